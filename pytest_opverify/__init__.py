@@ -1,0 +1,55 @@
+"""Verifies tensor operators on every place and in every dtype.
+
+PYTEST_DONT_REWRITE: a conftest may import this package before pytest loads it as a plugin.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING
+
+from pytest_opverify.core.errors import PlaceUnavailable
+from pytest_opverify.plugin.marker import op_case
+from pytest_opverify.plugin.startup import (  # noqa: F401
+    pytest_addhooks,
+    pytest_addoption,
+    pytest_cmdline_main,
+    pytest_configure,
+)
+
+__all__ = [
+    "Backend",
+    "Gen",
+    "Op",
+    "Place",
+    "PlaceUnavailable",
+    "Scope",
+    "TensorArray",
+    "assert_close",
+    "op_case",
+]
+
+# These import NumPy, which a project without `@op_case` should not pay for.
+_LAZY = {
+    "Backend": "backends.protocol",
+    "Gen": "core.data",
+    "Op": "core.operator",
+    "Place": "core.place",
+    "Scope": "core.scope",
+    "TensorArray": "core.scope",
+    "assert_close": "assertion",
+}
+
+if TYPE_CHECKING:
+    from pytest_opverify.assertion import assert_close
+    from pytest_opverify.backends.protocol import Backend
+    from pytest_opverify.core.data import Gen
+    from pytest_opverify.core.operator import Op
+    from pytest_opverify.core.place import Place
+    from pytest_opverify.core.scope import Scope, TensorArray
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)

@@ -1,0 +1,57 @@
+"""`assert_close`: the comparison alone, inside a case or outside pytest."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any
+
+from pytest_opverify.backends.foreign import to_host
+from pytest_opverify.checks.pairing import pair_up
+from pytest_opverify.checks.tolerance import parse_bound
+from pytest_opverify.checks.verdict import require_agreement
+from pytest_opverify.core.place import Place
+from pytest_opverify.core.trees import map_leaves
+
+__tracebackhide__ = True
+
+# `assert_close` takes no fixture, so this is the only way for it to find the running case.
+_running: ContextVar[tuple[Place, str] | None] = ContextVar("opverify_case", default=None)
+
+
+@contextlib.contextmanager
+def reporting_to(place: Place, title: str) -> Iterator[None]:
+    outer = _running.get()
+    _running.set((place, title))
+    try:
+        yield
+    finally:
+        _running.set(outer)
+
+
+def assert_close(
+    actual: Any, expected: Any, *, rtol: float | None = None, atol: float | None = None
+) -> None:
+    """Assert that two arrays or tensors, or lists, tuples and dicts of them, agree.
+
+    Count, shape and dtype must be the same; nothing is broadcast. Integers and booleans are
+    exact, and NaN and infinity must match by position. Other floating values must satisfy
+    `abs(actual - expected) <= atol + rtol * abs(expected)`. Both bounds default by dtype; if you
+    state one, the other is zero.
+    """
+    rtol, atol = parse_bound("rtol", rtol), parse_bound("atol", atol)
+    place, title = _running.get() or (None, "")
+    name = "output"
+    if place is not None:
+        name = place._evidence.variable_name(actual) or name
+        # Through the place, which refuses a result that lies on another device.
+        actual = map_leaves(
+            actual, lambda leaf: place.numpy(leaf) if place._backend.is_tensor(leaf) else leaf
+        )
+    pairs = list(pair_up(to_host(actual, place), to_host(expected, place), name))
+    if actual is None and expected is None:
+        raise AssertionError("both values are None, so nothing was compared.")
+    compared = require_agreement(pairs, rtol, atol, title)
+    if place is not None:
+        place._evidence.comparisons += compared

@@ -1,0 +1,1 @@
+"""The backend protocol, and one module or package per framework."""

@@ -1,0 +1,72 @@
+"""Reads any framework's tensor into NumPy, without importing a framework that is not in use."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from pytest_opverify.core.dtypes import NUMPY_NAMES, Array, parse_dtype
+from pytest_opverify.core.place import Place
+from pytest_opverify.core.scope import TensorArray
+from pytest_opverify.core.trees import map_leaves
+
+__tracebackhide__ = True
+
+
+def to_host(tree: Any, place: Place | None = None) -> Any:
+    """`tree` with each tensor as a NumPy array. `place` reads those that only its backend can."""
+
+    def convert(leaf: Any) -> Any:
+        if isinstance(leaf, (np.ndarray, np.generic, str, bytes, type)):
+            return leaf
+        if isinstance(leaf, TensorArray):
+            return list(leaf)
+        array = _read_known(leaf)
+        if array is not None:
+            return array
+        if place is not None and place._backend.is_tensor(leaf):
+            return place.numpy(leaf)
+        if hasattr(leaf, "__array__"):
+            return np.array(leaf)
+        return np.from_dlpack(leaf) if hasattr(leaf, "__dlpack__") else leaf
+
+    return map_leaves(tree, convert)
+
+
+def _read_known(value: Any) -> Array | None:
+    for base in type(value).__mro__:
+        reader = _READERS.get((base.__module__.partition(".")[0], base.__name__))
+        if reader is not None:
+            return reader(value)
+    return None
+
+
+def _from_torch(tensor: Any) -> Array:
+    import torch
+
+    tensor = tensor.detach().cpu()
+    if tensor.layout != torch.strided:
+        tensor = tensor.to_dense()
+    tensor = tensor.resolve_conj().resolve_neg()
+    dtype = parse_dtype(tensor.dtype)
+    if dtype.name in NUMPY_NAMES:
+        return np.array(tensor.numpy())
+    bits = getattr(torch, f"int{8 * dtype.itemsize}")
+    return np.array(tensor.view(bits).numpy()).view(dtype)
+
+
+def _from_paddle(tensor: Any) -> Array:
+    from pytest_opverify.backends.paddle import tensors
+
+    return tensors.to_array(tensor)
+
+
+# By package and class name. `np.array` refuses these, or misreads their bfloat16 as uint16.
+_READERS: dict[tuple[str, str], Callable[[Any], Array]] = {
+    ("torch", "Tensor"): _from_torch,
+    ("paddle", "Tensor"): _from_paddle,
+    ("paddle", "DenseTensor"): _from_paddle,
+    ("cupy", "ndarray"): lambda array: np.asarray(array.get()),
+}

@@ -1,0 +1,94 @@
+"""PaddlePaddle 3. The submodules import it, so this module imports them only when called."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+from pytest_opverify.backends.protocol import Backend
+from pytest_opverify.core.dtypes import Array
+from pytest_opverify.core.names import EAGER
+from pytest_opverify.core.place import Place
+from pytest_opverify.core.slots import SlotOperator
+from pytest_opverify.core.store import Store
+
+if TYPE_CHECKING:
+    from pytest_opverify.backends.paddle.registry import Registry
+    from pytest_opverify.backends.paddle.runtime import Runtime
+
+__tracebackhide__ = True
+
+
+class PaddleBackend(Backend):
+    name = "paddle"
+    package = "paddle"
+    modes = (EAGER, "static")
+
+    _registry: Registry
+    _runtime: Runtime
+
+    def load(self) -> str:
+        with warnings.catch_warnings():
+            # Paddle warns on import, which `-W error` would turn into a broken installation.
+            warnings.simplefilter("ignore")
+            version = super().load()
+        # A build from source calls itself 0.0.0.
+        if version.partition(".")[0] in ("1", "2"):
+            raise RuntimeError(f"this is Paddle {version}, and Paddle 3 is needed")
+        from pytest_opverify.backends.paddle.registry import Registry
+        from pytest_opverify.backends.paddle.runtime import Runtime
+
+        self._registry, self._runtime = Registry(), Runtime()
+        return version
+
+    def device(self, kind: str, index: int) -> Any:
+        from pytest_opverify.backends.paddle.devices import find_device
+
+        return find_device(kind, index)
+
+    def is_tensor(self, value: object) -> bool:
+        return self._runtime.is_tensor(value)
+
+    def to_tensor(self, array: Array, place: Place) -> Any:
+        return self._runtime.to_tensor(array, place)
+
+    def to_numpy(self, tensor: Any, place: Place) -> Array:
+        return self._runtime.to_numpy(tensor, place)
+
+    def operator(self, name: str) -> Callable[..., Any] | None:
+        return self._registry.function(name)
+
+    def operator_names(self) -> Iterable[str]:
+        return self._registry.names()
+
+    def place_dtypes(self, place: Place) -> Iterable[object]:
+        # Every place has `add`, in the dtypes that it can compute in at all.
+        return self._registry.dtypes("add", place) or self.usual_dtypes
+
+    def operator_dtypes(
+        self, op: str | Callable[..., Any], place: Place
+    ) -> Iterable[object] | None:
+        return self._registry.dtypes(op, place)
+
+    def activate(self, place: Place, mode: str) -> contextlib.AbstractContextManager[object]:
+        return self._runtime.activate(place, mode)
+
+    def call(
+        self,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        place: Place,
+        mode: str,
+    ) -> Any:
+        return self._runtime.call(function, args, kwargs, place, mode)
+
+    def _new_store(self, place: Place) -> Store:
+        from pytest_opverify.backends.paddle.store import PaddleStore
+
+        return PaddleStore(place)
+
+    def _slot_operator(self, name: str) -> SlotOperator | None:
+        return self._registry.slot_operator(name)

@@ -1,0 +1,105 @@
+"""Paddle's operators by name, and the dtypes of their kernels."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import paddle
+from paddle.base import core, framework
+
+from pytest_opverify.backends.lookup import find_function, function_names
+from pytest_opverify.backends.paddle.operator import RegistryOperator
+from pytest_opverify.core.dtypes import parse_dtype
+from pytest_opverify.core.place import Place
+
+# Picks the registry's operator where the API has another of that name, as with `sum`.
+_REGISTRY_PREFIX = "registry."
+# Left out: ONEDNN kernels, which do not run unless oneDNN is switched on.
+_KERNEL_BACKENDS = {"cpu": ("CPU",), "gpu": ("GPU", "GPUDNN", "KPS"), "xpu": ("XPU", "KPS")}
+
+
+class Registry:
+    """A name is tried in the Python API, then in the operator registry, then in `_C_ops`."""
+
+    def __init__(self) -> None:
+        self._api = (paddle, paddle.nn.functional, paddle.linalg, paddle.fft, paddle.tensor)
+
+    def function(self, name: str) -> Callable[..., Any] | None:
+        found = self._api_function(name)
+        if found is None and name not in self._protos:
+            return find_function([paddle._C_ops], name)
+        return found
+
+    def slot_operator(self, name: str) -> RegistryOperator | None:
+        name = name.removeprefix(_REGISTRY_PREFIX)
+        if name not in self._protos:
+            # `add` is `elementwise_add` there.
+            name = next(iter(self._registry_names(self._kernel_name(name))), "")
+        return RegistryOperator(self._protos[name]) if name else None
+
+    def names(self) -> Iterator[str]:
+        yield from function_names(self._api)
+        yield from self._protos
+
+    def dtypes(self, op: str | Callable[..., Any], place: Place) -> list[str] | None:
+        kernel = self._kernel_name(op)
+        if kernel not in self._kernels:
+            return None
+        names = kernel_dtypes(self._kernels[kernel], place.kind)
+        if place.kind == "xpu":
+            names = self._on_this_xpu(kernel, names, place.index)
+        return names
+
+    def _on_this_xpu(self, kernel: str, names: list[str], index: int) -> list[str]:
+        """Each XPU generation runs a part of the compiled kernels, listed by operator name."""
+        version = core.get_xpu_device_version(index)
+        supported = {
+            parse_dtype(dtype).name
+            for name in (kernel, *self._registry_names(kernel))
+            for dtype in core.get_xpu_device_op_support_types(name, version)
+        }
+        return [name for name in names if name in supported]
+
+    def _api_function(self, name: str) -> Callable[..., Any] | None:
+        return find_function(self._api, name.removeprefix("paddle."))
+
+    def _kernel_name(self, op: str | Callable[..., Any]) -> str:
+        if not isinstance(op, str):
+            # A user's function that is called `add` need not be Paddle's.
+            name = getattr(op, "__name__", "")
+            own = (self._api_function(name), find_function([paddle._C_ops], name))
+            return name if any(op is function for function in own) else ""
+        last = op.rpartition(".")[2]
+        if self._api_function(op) is not None:
+            return last
+        if op.removeprefix(_REGISTRY_PREFIX) in self._protos:
+            return str(core._get_phi_kernel_name(last))
+        return op
+
+    def _registry_names(self, kernel: str) -> list[str]:
+        return self._by_kernel.get(kernel, [])
+
+    @functools.cached_property
+    def _by_kernel(self) -> dict[str, list[str]]:
+        names: dict[str, list[str]] = {}
+        for name in sorted(self._protos):
+            names.setdefault(core._get_phi_kernel_name(name), []).append(name)
+        return names
+
+    @property
+    def _protos(self) -> dict[str, Any]:
+        protos: dict[str, Any] = framework.OpProtoHolder.instance().op_proto_map
+        return protos
+
+    @functools.cached_property
+    def _kernels(self) -> dict[str, list[str]]:
+        return dict(core._get_registered_phi_kernels("all"))
+
+
+def kernel_dtypes(keys: Iterable[str], kind: str) -> list[str]:
+    """The dtypes on a kind of place, from keys such as "(CPU, Undefined(AnyLayout), float32)"."""
+    parts = [key[1:-1].split(", ") for key in keys]
+    names = {part[-1] for part in parts if part[0] in _KERNEL_BACKENDS[kind]}
+    return sorted(names - {"pstring"})

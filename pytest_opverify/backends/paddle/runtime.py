@@ -1,0 +1,106 @@
+"""Runs Python functions on Paddle tensors, eagerly or as a static program."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle.base import core
+
+from pytest_opverify.backends.paddle import state, tensors
+from pytest_opverify.backends.paddle.devices import require_on
+from pytest_opverify.backends.paddle.graph import Graph, is_symbol
+from pytest_opverify.core.dtypes import Array, is_dtype
+from pytest_opverify.core.errors import UsageError, WrongPlaceError
+from pytest_opverify.core.names import EAGER
+from pytest_opverify.core.place import Place
+from pytest_opverify.core.trees import leaves, map_leaves
+
+__tracebackhide__ = True
+
+
+class Runtime:
+    def __init__(self) -> None:
+        # The program of the static case that is running; `place.tensor` adds to it.
+        self._graph: Graph | None = None
+
+    @contextlib.contextmanager
+    def activate(self, place: Place, mode: str) -> Iterator[None]:
+        with state.isolated(place), self._entered(place, mode):
+            yield
+
+    @contextlib.contextmanager
+    def _entered(self, place: Place, mode: str) -> Iterator[None]:
+        outer = self._graph
+        with state.switched_to(place, mode):
+            self._graph = None if mode == EAGER else Graph(place)
+            try:
+                with self._graph.building() if self._graph else contextlib.nullcontext():
+                    yield
+            finally:
+                self._graph = outer
+
+    def is_tensor(self, value: object) -> bool:
+        return is_symbol(value) or isinstance(value, (paddle.Tensor, core.DenseTensor))
+
+    def to_tensor(self, array: Array, place: Place) -> Any:
+        self._require_own_mode()
+        return self._graph.feed(array) if self._graph else tensors.to_eager(array, place.native)
+
+    def to_numpy(self, tensor: Any, place: Place) -> Array:
+        if is_symbol(tensor):
+            self._require_own_mode()
+            if self._graph is None:
+                raise UsageError("an eager case cannot read a static tensor. Use modes='static'.")
+            return self._graph.fetch([tensor])[0]
+        array = tensors.to_array(tensor)
+        if array.size:
+            is_eager = isinstance(tensor, paddle.Tensor)
+            require_on(place, tensor.place if is_eager else tensor._place())
+        return array
+
+    def call(
+        self,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        place: Place,
+        mode: str,
+    ) -> Any:
+        def send(leaf: Any) -> Any:
+            if isinstance(leaf, np.ndarray):
+                return self.to_tensor(leaf, place)
+            return tensors.data_type(leaf) if is_dtype(leaf) else leaf
+
+        # Each static call is a program of its own, so values of the case's program are fed to it.
+        arguments = map_leaves(
+            (args, kwargs), lambda leaf: self.to_numpy(leaf, place) if is_symbol(leaf) else leaf
+        )
+        # Entered anew, in case the test or one of its fixtures has switched mode or device.
+        with self._entered(place, mode):
+            args, kwargs = map_leaves(arguments, send)
+            return self._read(function(*args, **kwargs), place)
+
+    def _read(self, result: Any, place: Place) -> Any:
+        if self._graph is None:
+            return map_leaves(
+                result, lambda leaf: self.to_numpy(leaf, place) if self.is_tensor(leaf) else leaf
+            )
+        symbols = [leaf for leaf in leaves(result) if is_symbol(leaf)]
+        for leaf in leaves(result):
+            if not is_symbol(leaf) and (self.is_tensor(leaf) or isinstance(leaf, np.ndarray)):
+                raise WrongPlaceError(
+                    "the case is static, but the operator computed its result outside the program."
+                )
+        fetched = iter(self._graph.fetch(symbols))
+        return map_leaves(result, lambda leaf: next(fetched) if is_symbol(leaf) else leaf)
+
+    def _require_own_mode(self) -> None:
+        if paddle.in_dynamic_mode() != (self._graph is None):
+            raise UsageError(
+                "the test has switched Paddle out of the mode that its id names. Choose the mode "
+                "with op_case(modes=...), not with enable_static or disable_static."
+            )

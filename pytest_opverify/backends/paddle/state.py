@@ -1,0 +1,64 @@
+"""Paddle's process-wide settings: set for a case, and put back afterwards."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import paddle
+from paddle.base import core, framework
+
+from pytest_opverify.core.names import EAGER
+from pytest_opverify.core.place import Place
+
+__tracebackhide__ = True
+
+
+@contextlib.contextmanager
+def switched_to(place: Place, mode: str) -> Iterator[None]:
+    """Make `place` the default device and `mode` the current mode."""
+    before = (paddle.in_dynamic_mode(), framework._current_expected_place_())
+    _switch(mode == EAGER, place.native)
+    try:
+        yield
+    finally:
+        _switch(*before)
+
+
+def _switch(eager: bool, native: Any) -> None:
+    if eager != paddle.in_dynamic_mode():
+        (paddle.disable_static if eager else paddle.enable_static)()
+    # After the mode: leaving eager mode resets the device.
+    framework._set_expected_place(native)
+
+
+@contextlib.contextmanager
+def isolated(place: Place) -> Iterator[None]:
+    """Undo changes to the flags, the default dtype and gradient recording."""
+    flags, dtype, grad = _flags(), paddle.get_default_dtype(), paddle.is_grad_enabled()
+    try:
+        if place.kind != "cpu":
+            # Otherwise a missing kernel runs on the CPU, and its output still names the device.
+            paddle.set_flags({"FLAGS_enable_api_kernel_fallback": False})
+        yield
+    finally:
+        _restore_flags(flags)
+        paddle.set_default_dtype(dtype)
+        paddle.set_grad_enabled(grad)
+
+
+def _flags() -> dict[str, Any]:
+    table = core.globals()
+    return {name: table[name] for name in table.keys() if table.is_public(name)}  # noqa: SIM118
+
+
+def _restore_flags(flags: dict[str, Any]) -> None:
+    changed = {name: flags[name] for name, value in _flags().items() if value != flags[name]}
+    if "FLAGS_enable_pir_api" in changed:
+        # This one also rebinds paddle.static's classes, which the flag alone does not undo.
+        paddle.set_flags({"FLAGS_enable_pir_api": flags["FLAGS_enable_pir_api"]})
+        utils = paddle.pir_utils
+        (utils._switch_to_pir_ if flags["FLAGS_enable_pir_api"] else utils._switch_to_old_ir_)()
+        changed = {name: flags[name] for name, value in _flags().items() if value != flags[name]}
+    paddle.set_flags(changed)

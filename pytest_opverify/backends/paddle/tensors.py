@@ -1,0 +1,103 @@
+"""NumPy arrays to Paddle tensors and back, bit for bit."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle.base import core
+
+from pytest_opverify.core.dtypes import Array, DType, parse_dtype
+from pytest_opverify.core.errors import UsageError
+
+__tracebackhide__ = True
+
+# Paddle's NumPy bridge refuses these or misreads them (any uint16 array as bfloat16), so they
+# cross it as the integers given here, and are converted on the CPU.
+_CARRIERS = {
+    **dict.fromkeys(("uint16", "uint32", "uint64"), "int64"),
+    **dict.fromkeys(("float8_e4m3fn", "float8_e5m2"), "int8"),
+}
+
+
+def data_type(dtype: object) -> Any:
+    """What the Python API calls `dtype`."""
+    name = parse_dtype(dtype).name
+    if not hasattr(core.DataType, name.upper()):
+        raise UsageError(f"Paddle has no dtype {name}. Leave it out of the case's dtypes.")
+    return getattr(core.DataType, name.upper())
+
+
+def var_type(dtype: object) -> Any:
+    """What the operator registry calls `dtype`."""
+    return paddle.pir.core.datatype_to_vartype[data_type(dtype)]
+
+
+def to_dense(array: Array, native: Any) -> Any:
+    """A copy of `array` on the Paddle place `native`, as a scope holds it."""
+    data_type(array.dtype)
+    array = np.array(array, dtype=array.dtype.newbyteorder("="), order="C")
+    name = array.dtype.name
+    dense = core.DenseTensor()
+    if name in _CARRIERS:
+        carrier = array.view("int8") if array.itemsize == 1 else array.astype("int64")
+        return _convert(to_dense(carrier, core.CPUPlace()), array.dtype)._copy(_general(native))
+    dense.set(array.view("uint16") if name == "bfloat16" else array, native)
+    return dense
+
+
+def to_eager(array: Array, native: Any) -> Any:
+    # Not paddle.to_tensor, which makes a one-element array on a GPU by running `full`.
+    return paddle.Tensor(to_dense(array, native), place=native)
+
+
+def to_array(tensor: Any) -> Array:
+    """A copy of an eager tensor or a DenseTensor."""
+    if isinstance(tensor, paddle.Tensor):
+        tensor = (tensor.to_dense() if tensor.is_sparse() else tensor).get_tensor()
+    if not holds_data(tensor):
+        raise AssertionError("the tensor holds no data: nothing has written to it.")
+    dtype = parse_dtype(tensor._dtype())
+    if not tensor._is_initialized():
+        return np.empty(tensor.shape(), dtype)
+    if dtype.name in _CARRIERS:
+        on_host = tensor._copy(_general(core.CPUPlace()))
+        carrier = np.array(_convert(on_host, np.dtype(_CARRIERS[dtype.name])))
+        return carrier.view(dtype) if dtype.itemsize == 1 else carrier.astype(dtype)
+    return np.array(tensor).view(dtype)
+
+
+def holds_data(dense: Any) -> bool:
+    """False for a tensor that was never written, which otherwise looks like an empty one."""
+    # A kernel may give an empty result its shape without allocating; a new tensor's is [0].
+    shape = list(dense.shape())
+    return bool(dense._is_initialized()) or (0 in shape and shape != [0])
+
+
+def shared(dense: Any) -> Any:
+    """Another handle on the same memory, which outlives the variable that `dense` belongs to."""
+    handle = core.DenseTensor()
+    share(dense, handle)
+    return handle
+
+
+def share(source: Any, target: Any) -> None:
+    target._share_data_nocheck_with(source)
+
+
+def _convert(dense: Any, dtype: DType) -> Any:
+    """A CPU tensor in another dtype: the same bits for one-byte types, else the same values."""
+    with paddle.base.dygraph.guard(core.CPUPlace()):
+        tensor = paddle.Tensor(dense, place=core.CPUPlace()).reshape([-1])
+        target = data_type(dtype)
+        converted = tensor.view(target) if dtype.itemsize == 1 else paddle.cast(tensor, target)
+        result = shared(converted.get_tensor())
+    result._set_dims(dense.shape())
+    return result
+
+
+def _general(native: Any) -> Any:
+    place = core.Place()
+    place.set_place(native)
+    return place

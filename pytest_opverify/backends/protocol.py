@@ -1,0 +1,104 @@
+"""What a framework has to provide. Built-in backends and vendors' backends are alike."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import importlib
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from pytest_opverify.core.dtypes import Array
+from pytest_opverify.core.names import EAGER
+from pytest_opverify.core.place import Place
+from pytest_opverify.core.slots import SlotOperator
+from pytest_opverify.core.store import DictStore, Store
+from pytest_opverify.core.trees import map_arrays, map_leaves
+
+__tracebackhide__ = True
+
+
+class Backend(abc.ABC):
+    """Subclass this, and return an instance from the `pytest_opverify_backends` hook.
+
+    It is a base class and not a Protocol so that a later release can add methods with defaults.
+    Creating an instance must not import the framework: `load` does, once a case needs it.
+    """
+
+    name: str
+    """Lower-case letters, digits and underscores. It begins each test id."""
+    package: str | None = None
+    """The framework's import name. Callables from it belong to this backend."""
+    modes: tuple[str, ...] = (EAGER,)
+    usual_dtypes: tuple[str, ...] = ("float32", "float64")
+    """For a case that names no dtypes, on an operator that declares none."""
+
+    def load(self) -> str:
+        """Import the framework and return its version."""
+        if self.package is None:
+            return ""
+        return str(getattr(importlib.import_module(self.package), "__version__", ""))
+
+    def extra_kinds(self) -> Iterable[str]:
+        """Kinds of place beyond cpu, gpu and xpu."""
+        return ()
+
+    @abc.abstractmethod
+    def device(self, kind: str, index: int) -> Any:
+        """The framework's device object. Raises `PlaceUnavailable` with the reason if absent."""
+
+    @abc.abstractmethod
+    def is_tensor(self, value: object) -> bool: ...
+
+    @abc.abstractmethod
+    def to_tensor(self, array: Array, place: Place) -> Any:
+        """A copy of `array` on `place`, with the same shape and dtype."""
+
+    @abc.abstractmethod
+    def to_numpy(self, tensor: Any, place: Place) -> Array:
+        """A finished copy of `tensor` on the host. Raises if the tensor is not on `place`."""
+
+    def operator(self, name: str) -> Callable[..., Any] | None:
+        """The framework's own operator of that name, if it has one."""
+        return None
+
+    def operator_names(self) -> Iterable[str]:
+        """The names that are offered as near matches for an unknown one."""
+        return ()
+
+    def place_dtypes(self, place: Place) -> Iterable[object]:
+        """The dtypes that `place` computes in. Groups such as "floating" are drawn from them."""
+        return self.usual_dtypes
+
+    def operator_dtypes(
+        self, op: str | Callable[..., Any], place: Place
+    ) -> Iterable[object] | None:
+        """The dtypes in which `op` has a kernel on `place`, or None if that is not known."""
+        return None
+
+    def activate(self, place: Place, mode: str) -> contextlib.AbstractContextManager[object]:
+        """Make `place` and `mode` current for one case, and undo whatever the case changed."""
+        return contextlib.nullcontext()
+
+    def call(
+        self,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        place: Place,
+        mode: str,
+    ) -> Any:
+        """Run `function` on `place` in `mode`, from NumPy arguments to NumPy results."""
+        args, kwargs = map_arrays((args, kwargs), lambda array: self.to_tensor(array, place))
+        return map_leaves(
+            function(*args, **kwargs),
+            lambda leaf: self.to_numpy(leaf, place) if self.is_tensor(leaf) else leaf,
+        )
+
+    # For frameworks with scopes and an operator registry of their own. Not public.
+
+    def _new_store(self, place: Place) -> Store:
+        return DictStore(place)
+
+    def _slot_operator(self, name: str) -> SlotOperator | None:
+        return None

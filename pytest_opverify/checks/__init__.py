@@ -1,0 +1,1 @@
+"""Verdicts on arrays. Knows neither pytest nor any framework."""

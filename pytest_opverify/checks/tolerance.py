@@ -1,0 +1,54 @@
+"""How far a floating result may lie from the expected one."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from dataclasses import dataclass
+
+from pytest_opverify.core.dtypes import DType, real_part
+from pytest_opverify.core.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """An element agrees when `abs(actual - expected) <= atol + rtol * abs(expected)`."""
+
+    rtol: float
+    atol: float
+
+    def __str__(self) -> str:
+        return f"rtol={self.rtol:g}, atol={self.atol:g}"
+
+
+# `atol` covers cancellation in a float32 accumulator on data of size one. It stays that small for
+# the half types, whose own step at one would let zeros pass for a softmax over 1,000 classes.
+_DEFAULTS = {
+    # Four steps of the type: room for a few roundings in a row.
+    "bfloat16": Tolerance(rtol=4 * 2**-7, atol=1e-5),
+    "float16": Tolerance(rtol=4 * 2**-10, atol=1e-5),
+    # About 100 steps: fast-math functions and short sums pass, half precision inside does not.
+    "float32": Tolerance(rtol=1e-5, atol=1e-5),
+    # Well below float32's step, so a kernel that computes in float32 fails.
+    "float64": Tolerance(rtol=1e-10, atol=1e-12),
+}
+# In a type of eight bits or fewer, a single step is an error of several percent.
+_EXACT = Tolerance(rtol=0, atol=0)
+
+
+def tolerance_for(dtype: DType, rtol: float | None, atol: float | None) -> Tolerance:
+    """The default for an inexact dtype, unless a bound is stated: then the other one is zero."""
+    if rtol is not None or atol is not None:
+        return Tolerance(rtol or 0, atol or 0)
+    part = real_part(dtype)
+    return _DEFAULTS["float64"] if part.itemsize > 8 else _DEFAULTS.get(part.name, _EXACT)
+
+
+def parse_bound(name: str, value: object) -> float | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise UsageError(f"{name} is a number, not {value!r}.")
+    if not 0 <= float(value) < math.inf:
+        raise UsageError(f"{name} must be finite and not negative, but it is {value!r}.")
+    return float(value)

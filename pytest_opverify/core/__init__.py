@@ -1,0 +1,1 @@
+"""The values that a case is made of. Knows neither pytest nor any framework."""

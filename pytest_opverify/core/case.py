@@ -1,0 +1,84 @@
+"""One operator on one place, in one dtype and mode."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from pytest_opverify.core.dtypes import DType
+from pytest_opverify.core.names import EAGER
+from pytest_opverify.core.place import Place
+from pytest_opverify.core.slots import SlotOperator
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """The ways in which a backend reaches an operator. At least one is set."""
+
+    function: Callable[..., Any] | None = None
+    slots: SlotOperator | None = None
+
+
+@dataclass(frozen=True)
+class Oracle:
+    """What `op.check` holds the kernel to."""
+
+    ref: Callable[..., Any] | None = None
+    out_dtypes: tuple[DType | None, ...] | DType | None = None
+    rtol: float | None = None
+    atol: float | None = None
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    """Why a case cannot run."""
+
+    kind: Literal["absent", "not installed", "broken", "empty"]
+    reason: str
+
+
+@dataclass(frozen=True, repr=False)
+class Case:
+    operator: str
+    backend: str = ""
+    place_name: str = ""
+    """The place that was asked for."""
+    redirect: str = ""
+    """The place that stands in for it, if any."""
+    dtype: DType | None = None
+    mode: str = EAGER
+    place: Place | None = None
+    kernel: Kernel | None = None
+    oracle: Oracle = field(default_factory=Oracle)
+    undeclared: bool = False
+    """The backend lists this operator's dtypes on the place, and this one is not among them."""
+    obstacle: Obstacle | None = None
+    variant: str = ""
+    """Ends the id where a test has several markers that would otherwise share it."""
+
+    def __repr__(self) -> str:
+        return f"<case {self.operator} {self.id}>"
+
+    @property
+    def id(self) -> str:
+        place = f"{self.place_name}_on_{self.redirect}" if self.redirect else self.place_name
+        dtype = "nothing" if self.dtype is None else self.dtype.name
+        parts = (self.backend, place, dtype, "" if self.mode == EAGER else self.mode)
+        return "-".join(part for part in (*parts, self.variant) if part)
+
+    @property
+    def skip_reason(self) -> str:
+        assert self.obstacle is not None
+        if self.obstacle.kind == "absent":
+            return f"{self.backend} has no {self.place_name} here: {self.obstacle.reason}"
+        if self.obstacle.kind == "empty":
+            return f"{self.operator} expands to nothing: {self.obstacle.reason}"
+        return self.obstacle.reason
+
+    @property
+    def title(self) -> str:
+        """How a failure begins."""
+        place = self.place_name + (f" (redirected to {self.redirect})" if self.redirect else "")
+        mode = "" if self.mode == EAGER else f", {self.mode}"
+        return f"{self.operator} on {self.backend} {place}, {self.dtype}{mode}"

@@ -1,0 +1,151 @@
+"""Seeded test data."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import numbers
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from pytest_opverify.core.dtypes import Array, DType, kind_of, parse_dtype, real_part
+from pytest_opverify.core.errors import UsageError
+
+__tracebackhide__ = True
+
+_FLOAT_RANGE = (-1.0, 1.0)
+# Narrow enough that the sum of two values fits in int8.
+_INTEGER_RANGE = (-50, 50)
+# A draw from two values is dull at most half the time, so this many never all are.
+_MOST_DRAWS = 64
+
+Shape = tuple[int, ...]
+
+
+class Gen:
+    """The `gen` fixture. Its values depend on the seed, the key and the calls before, only."""
+
+    def __init__(self, dtype: DType, seed: int, key: str) -> None:
+        self.dtype = dtype
+        self._chosen: set[DType] = set()
+        digest = hashlib.sha256(key.encode(errors="backslashreplace")).digest()
+        self._rng = np.random.default_rng([seed, int.from_bytes(digest[:16], "little")])
+
+    def __repr__(self) -> str:
+        return f"<gen {self.dtype}>"
+
+    def __call__(
+        self,
+        shape: int | Iterable[int] = (),
+        low: float | None = None,
+        high: float | None = None,
+        dtype: object = None,
+    ) -> Array:
+        """Uniform values from `low` up to but not including `high`, never all zero or all alike."""
+        sizes = _parse_shape(shape)
+        for bound in (low, high):
+            _check_bound(bound)
+        target = self.dtype if dtype is None else parse_dtype(dtype)
+        if dtype is not None:
+            self._chosen.add(target)
+
+        exact = kind_of(target) in ("bool", "integer")
+        low, high = _fill_range(low, high, _INTEGER_RANGE if exact else _FLOAT_RANGE)
+        first, last = (_integer_span if exact else _float_span)(low, high, real_part(target))
+        if not first <= last:
+            raise UsageError(
+                f"gen: no {target} value lies in [{low}, {high}). "
+                "Widen the range, or narrow the case's dtypes."
+            )
+        if first == last == 0 and dtype is None:
+            raise UsageError(
+                f"gen: the only {target} value in [{low}, {high}) is zero, and a kernel that does "
+                "nothing passes on zeros. Raise `high`, or narrow the case's dtypes."
+            )
+
+        draw: Callable[[Shape, Any, Any, DType], Array] = self._integers if exact else self._floats
+        for _ in range(_MOST_DRAWS):
+            array = draw(sizes, first, last, target)
+            if first == last or _is_telling(array):
+                break
+        return array
+
+    def _integers(self, shape: Shape, first: int, last: int, dtype: DType) -> Array:
+        wide: Any = np.int64 if first < 0 else np.uint64
+        values = self._rng.integers(first, last, shape, dtype=wide, endpoint=True)
+        return np.asarray(values).astype(dtype)
+
+    def _floats(self, shape: Shape, first: float, last: float, dtype: DType) -> Array:
+        def part() -> Array:
+            share = self._rng.random(shape)
+            # Not `first + share * (last - first)`: that difference can overflow.
+            return np.asarray(np.clip(first * (1 - share) + last * share, first, last))
+
+        values = part() + 1j * part() if kind_of(dtype) == "complex" else part()
+        return np.asarray(values).astype(dtype)
+
+
+def _parse_shape(shape: Any) -> Shape:
+    single = isinstance(shape, numbers.Number) or not isinstance(shape, Iterable)
+    sizes = (shape,) if single else tuple(shape)
+    if not all(isinstance(size, numbers.Integral) and int(size) >= 0 for size in sizes):
+        raise UsageError(
+            f"gen: {shape!r} is not a shape. Pass a size or a tuple of sizes, as in gen((2, 3))."
+        )
+    return tuple(int(size) for size in sizes)
+
+
+def _check_bound(bound: Any) -> None:
+    if bound is not None and not (isinstance(bound, numbers.Real) and math.isfinite(bound)):
+        raise UsageError(f"gen: `low` and `high` are finite real numbers, not {bound!r}.")
+
+
+def _fill_range(
+    low: float | None, high: float | None, default: tuple[float, float]
+) -> tuple[float, float]:
+    width = default[1] - default[0]
+    if low is None:
+        low = default[0] if high is None or high > default[0] else high - width
+    if high is None:
+        high = default[1] if low < default[1] else low + width
+    return low, high
+
+
+def _integer_span(low: float, high: float, dtype: DType) -> tuple[float, float]:
+    """The first and the last value of `dtype` in [low, high)."""
+    if kind_of(dtype) == "bool":
+        least, most = 0, 1
+    else:
+        info = ml_dtypes.iinfo(dtype)
+        least, most = int(info.min), int(info.max)
+    # math.ceil would take a NumPy integer through float64 and lose its last digits.
+    start, stop = (int(x) if isinstance(x, numbers.Integral) else math.ceil(x) for x in (low, high))
+    return max(start, least), min(stop - 1, most)
+
+
+def _float_span(low: float, high: float, dtype: DType) -> tuple[float, float]:
+    """The first and the last value of `dtype` in [low, high), so rounding cannot leave it."""
+    info = ml_dtypes.finfo(dtype)
+    least, most = float(info.min), float(info.max)
+    low, high = float(low), float(high)
+    if low > most or high <= least:
+        return math.inf, -math.inf
+    first, last = (np.array(x).astype(dtype) for x in (max(low, least), min(high, most)))
+    with np.errstate(all="ignore"):
+        if float(first) < low:
+            first = np.nextafter(first, np.array(most).astype(dtype))
+        if float(last) >= high:
+            last = np.nextafter(last, np.array(least).astype(dtype))
+    return float(first), float(last)
+
+
+def _is_telling(array: Array) -> bool:
+    """Whether a kernel that writes zeros, or one value everywhere, would be caught on it."""
+    if array.size == 0:
+        return True
+    if array.size == 1:
+        return bool(array.item())
+    return bool((array != array.flat[0]).any())

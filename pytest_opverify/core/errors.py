@@ -1,0 +1,49 @@
+"""The errors that we raise, and the wording that they share."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+
+# A longer list hides the answer instead of giving it.
+_MOST_CHOICES_SHOWN = 50
+
+
+class UsageError(ValueError):
+    """The test or the command line asks for something impossible. The kernel is not at fault."""
+
+
+class WrongPlaceError(AssertionError):
+    """The work did not happen on the place that the case's id names."""
+
+
+class PlaceUnavailable(Exception):
+    """Raised by `Backend.device`, with the reason why this machine lacks the place."""
+
+
+def unknown(what: str, value: object, choices: Iterable[str], hint: str = "") -> UsageError:
+    """The error for a name that is not among `choices`, with near matches and the valid ones."""
+    valid = list(dict.fromkeys(choices))
+    by_lower = {choice.lower(): choice for choice in valid}
+    near = difflib.get_close_matches(str(value).lower(), by_lower, n=4)
+    sentences = [f"unknown {what} {value!r}."]
+    if near:
+        sentences.append(f"Did you mean {' or '.join(repr(by_lower[name]) for name in near)}?")
+    if not valid:
+        sentences.append("There are none to choose from.")
+    elif len(valid) <= _MOST_CHOICES_SHOWN:
+        sentences.append(f"Valid choices: {', '.join(valid)}.")
+    if hint:
+        sentences.append(hint)
+    return UsageError(" ".join(sentences))
+
+
+def describe(error: BaseException) -> str:
+    """Someone else's exception, on one line."""
+    return " ".join(f"{type(error).__name__}: {error}".split())
+
+
+def type_name(value: object) -> str:
+    kind = type(value)
+    package = kind.__module__.partition(".")[0]
+    return kind.__name__ if package == "builtins" else f"{package}.{kind.__name__}"

@@ -1,0 +1,39 @@
+"""What a running case has really done, which decides whether its pass counts as verified."""
+
+from __future__ import annotations
+
+import weakref
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from pytest_opverify.core.dtypes import Array, DType
+from pytest_opverify.core.trees import leaves
+
+
+@dataclass
+class Evidence:
+    calls: int = 0
+    """Calls of the operator that returned."""
+    comparisons: int = 0
+    """Arrays that were compared and agreed."""
+    dtypes: set[DType] = field(default_factory=set)
+    """Every dtype that went to the place or came back from it."""
+    gap: str = ""
+    """Why an `op.check` could not give a verdict."""
+    _variables: dict[int, tuple[weakref.ref[Array], str]] = field(default_factory=dict)
+
+    def saw(self, tree: Any) -> None:
+        self.dtypes.update(
+            leaf.dtype for leaf in leaves(tree) if isinstance(leaf, (np.ndarray, np.generic))
+        )
+
+    def read_variable(self, name: str, array: Array) -> None:
+        """Remember where `array` came from, so that a failure can call it by that name."""
+        self.saw(array)
+        self._variables[id(array)] = (weakref.ref(array), name)
+
+    def variable_name(self, value: object) -> str | None:
+        known = self._variables.get(id(value))
+        return known[1] if known and known[0]() is value else None

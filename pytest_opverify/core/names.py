@@ -1,0 +1,70 @@
+"""Places, modes and lists of them, as people spell them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping, Set
+from dataclasses import dataclass
+from typing import Any
+
+from pytest_opverify.core.errors import UsageError
+
+STANDARD_KINDS = ("cpu", "gpu", "xpu")
+EAGER = "eager"
+
+_KIND_ALIASES = {"cuda": "gpu", "cpuplace": "cpu", "cudaplace": "gpu", "xpuplace": "xpu"}
+_MODE_ALIASES = {"dygraph": EAGER, "dynamic": EAGER}
+_PLACE = re.compile(r"([a-z]\w*)(?::([0-9]+))?", re.ASCII)
+
+
+@dataclass(frozen=True)
+class PlaceName:
+    """A kind of place and, if one was asked for, a device of that kind."""
+
+    kind: str
+    index: int | None = None
+
+    def __str__(self) -> str:
+        return self.kind if self.index is None else f"{self.kind}:{self.index}"
+
+    def meet(self, other: PlaceName) -> PlaceName | None:
+        """The place that both names describe, if there is one."""
+        if self.kind != other.kind:
+            return None
+        if self.index is None:
+            return other
+        return self if other.index in (None, self.index) else None
+
+
+def parse_place(value: object) -> PlaceName:
+    match = _PLACE.fullmatch(value.strip().lower()) if isinstance(value, str) else None
+    if match is None:
+        raise UsageError(
+            f"{value!r} is not a place. Write a kind ({', '.join(STANDARD_KINDS)}) as a string, "
+            "with a device index if you need one, as in 'gpu:1'."
+        )
+    kind, index = match.groups()
+    return PlaceName(_KIND_ALIASES.get(kind, kind), None if index is None else int(index))
+
+
+def parse_mode(value: object) -> str:
+    mode = parse_word(value)
+    return _MODE_ALIASES.get(mode, mode)
+
+
+def parse_word(value: object) -> str:
+    if not isinstance(value, str):
+        raise UsageError(f"{value!r} is not a name. Write it as a string.")
+    return value.strip().lower()
+
+
+def listed(value: object) -> list[Any]:
+    """One value, a collection of values or comma-separated text, as a flat list."""
+    if isinstance(value, str):
+        return value.replace(",", " ").split()
+    if isinstance(value, Set):
+        # Set order differs between xdist workers, which must collect the same cases.
+        return listed(sorted(value, key=str))
+    if isinstance(value, Iterable) and not isinstance(value, (type, bytes, Mapping)):
+        return [item for part in value for item in listed(part)]
+    return [value]

@@ -1,0 +1,166 @@
+"""Named tensors and tensor arrays on a place."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from pytest_opverify.core.dtypes import Array
+from pytest_opverify.core.errors import type_name, unknown
+from pytest_opverify.core.place import Place
+from pytest_opverify.core.store import Store
+
+__tracebackhide__ = True
+
+
+class Scope:
+    """The `scope` fixture. Item access takes and gives copies, as NumPy arrays.
+
+    A child scope sees the variables of its ancestors, and its own hide theirs.
+    """
+
+    def __init__(self, place: Place, store: Store, parent: Scope | None = None) -> None:
+        self.place = place
+        self.parent = parent
+        self._store = store
+        self._children: list[Scope] = []
+
+    def __repr__(self) -> str:
+        return f"<scope on {self.place.backend} {self.place}: {', '.join(self) or 'empty'}>"
+
+    @property
+    def native(self) -> Any:
+        """The framework's own scope, or a dict of its tensors where it has none."""
+        return self._store.native
+
+    def child(self) -> Scope:
+        self._children.append(Scope(self.place, self._store.child(), self))
+        return self._children[-1]
+
+    def tensor_array(self, name: str, items: Sequence[Any] | None = None) -> TensorArray:
+        """Create the tensor array `name`, empty or from a list of arrays."""
+        if items is not None and not isinstance(items, (list, tuple, TensorArray)):
+            raise TypeError(
+                f"the tensor array {name!r} starts from a list of arrays, "
+                f"not from a {type_name(items)}."
+            )
+        # Converted first, so that a bad item leaves the scope as it was.
+        tensors = [
+            self._pack(item, f"item {position} of the tensor array {name!r}")
+            for position, item in enumerate(items or ())
+        ]
+        self._store.set_array(_checked(name), tensors)
+        return TensorArray(self, name)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        hint = " For a tensor array, call scope.tensor_array(name, items)."
+        self._store.set(_checked(name), self._pack(value, f"the variable {name!r}", hint))
+
+    def __getitem__(self, name: str) -> Any:
+        """The variable as a NumPy array, or as a live `TensorArray`."""
+        owner = self._owner(name)
+        if owner is None:
+            raise KeyError(str(unknown("variable", name, self)))
+        if owner._store.is_array(name):
+            return TensorArray(owner, name)
+        return self._unpack(owner._store.get(name), name)
+
+    def __delitem__(self, name: str) -> None:
+        if name not in self._store.names():
+            raise KeyError(str(unknown("variable of this scope", name, self._store.names())))
+        self._store.erase(name)
+
+    def __contains__(self, name: object) -> bool:
+        return self._owner(name) is not None
+
+    def __iter__(self) -> Iterator[str]:
+        """The names of the variables in sight."""
+        return iter(sorted({*self._store.names(), *(self.parent or ())}))
+
+    def __len__(self) -> int:
+        return len(list(iter(self)))
+
+    def __bool__(self) -> bool:
+        return True
+
+    def _owner(self, name: object) -> Scope | None:
+        if name in self._store.names():
+            return self
+        return self.parent._owner(name) if self.parent else None
+
+    def _pack(self, value: Any, what: str, hint: str = "") -> Any:
+        if not isinstance(value, (np.ndarray, np.generic)):
+            if not self.place._backend.is_tensor(value):
+                raise TypeError(
+                    f"{what} must be a NumPy array or a {self.place.backend} tensor, "
+                    f"not a {type_name(value)}.{hint}"
+                )
+            value = self.place.numpy(value)
+        array = np.asarray(value)
+        if array.dtype.kind in "OSU":
+            raise TypeError(f"{what} must hold numbers, not {array.dtype.name}.")
+        self.place._evidence.saw(array)
+        return self._store.pack(array)
+
+    def _unpack(self, tensor: Any, name: str) -> Array:
+        array = self._store.unpack(tensor, name)
+        self.place._evidence.read_variable(name, array)
+        return array
+
+    def _clear(self) -> None:
+        for child in self._children:
+            child._clear()
+        for name in self._store.names():
+            self._store.erase(name)
+
+
+class TensorArray(Sequence[Array]):
+    """A list of tensors in a scope. Changes go straight to the scope's variable."""
+
+    def __init__(self, scope: Scope, name: str) -> None:
+        self.name = name
+        self._scope = scope
+
+    def __repr__(self) -> str:
+        return f"<tensor array {self.name!r}>"
+
+    def append(self, value: Any) -> None:
+        self._tensors.append(self._pack(value))
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [self[position] for position in range(len(self))[index]]
+        position = self._position(index)
+        return self._scope._unpack(self._tensors[position], f"{self.name}[{position}]")
+
+    def __setitem__(self, index: int, value: Any) -> None:
+        self._tensors[self._position(index)] = self._pack(value)
+
+    @property
+    def _tensors(self) -> Any:
+        # Looked up each time: a framework's handle dangles once the variable is replaced.
+        store = self._scope._store
+        if self.name not in store.names() or not store.is_array(self.name):
+            raise KeyError(f"the tensor array {self.name!r} has been deleted or replaced.")
+        return store.get(self.name)
+
+    def _pack(self, value: Any) -> Any:
+        return self._scope._pack(value, f"an item of the tensor array {self.name!r}")
+
+    def _position(self, index: int) -> int:
+        size = len(self)
+        if not -size <= operator.index(index) < size:
+            raise IndexError(f"the tensor array {self.name!r} has {size} items, so no [{index}].")
+        return operator.index(index) % size
+
+
+def _checked(name: object) -> str:
+    if not isinstance(name, str) or not name:
+        raise TypeError(f"a variable's name is a non-empty string, not {name!r}.")
+    return name

@@ -1,0 +1,36 @@
+"""Lists, tuples and dicts of values, nested to any depth."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from pytest_opverify.core.dtypes import Array
+
+__tracebackhide__ = True
+
+
+def map_leaves(tree: Any, convert: Callable[[Any], Any]) -> Any:
+    """A tree of the same form, with each leaf converted."""
+    if isinstance(tree, Mapping):
+        return {key: map_leaves(value, convert) for key, value in tree.items()}
+    if isinstance(tree, (list, tuple)):
+        items = [map_leaves(item, convert) for item in tree]
+        if hasattr(tree, "_fields"):
+            return type(tree)(*items)
+        return items if isinstance(tree, list) else tuple(items)
+    return convert(tree)
+
+
+def map_arrays(tree: Any, convert: Callable[[Array], Any]) -> Any:
+    return map_leaves(tree, lambda leaf: convert(leaf) if isinstance(leaf, np.ndarray) else leaf)
+
+
+def leaves(tree: Any) -> Iterator[Any]:
+    if isinstance(tree, (Mapping, list, tuple)):
+        for item in tree.values() if isinstance(tree, Mapping) else tree:
+            yield from leaves(item)
+    else:
+        yield tree

@@ -1,0 +1,33 @@
+"""The hooks that a `conftest.py` or a plugin can implement.
+
+A hook in a directory's `conftest.py` applies to the tests in that directory only.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+if TYPE_CHECKING:
+    from pytest_opverify.backends.protocol import Backend
+    from pytest_opverify.core.place import Place
+
+
+@pytest.hookspec
+def pytest_opverify_backends(config: pytest.Config) -> Iterable[Backend] | None:
+    """Return the backends that this plugin adds.
+
+    Called once per process, when the first `@op_case` test is collected. Leave importing the
+    framework to `Backend.load`.
+    """
+
+
+@pytest.hookspec(firstresult=True)
+def pytest_opverify_dtypes(op: str | Callable[..., Any], place: Place) -> Iterable[object] | None:
+    """Return the dtypes in which `op` has a kernel on `place`, in place of the backend's answer.
+
+    `op` is the name or the callable that the case gives. Return None to leave the answer to the
+    next plugin, and in the end to the backend.
+    """

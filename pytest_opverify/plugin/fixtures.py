@@ -1,0 +1,77 @@
+"""The five fixtures. Each is a view of the running case."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import pytest
+
+from pytest_opverify.plugin.collection import case_of
+
+if TYPE_CHECKING:
+    from pytest_opverify.core.data import Gen
+    from pytest_opverify.core.dtypes import DType
+    from pytest_opverify.core.operator import Op
+    from pytest_opverify.core.place import Place
+    from pytest_opverify.core.scope import Scope
+    from pytest_opverify.plugin.running import RunningCase
+
+__tracebackhide__ = True
+
+
+@pytest.fixture
+def place(request: pytest.FixtureRequest) -> Place:
+    """Where this `@op_case` test runs: .backend, .kind, .index, .native, .tensor(), .numpy()."""
+    return _running(request).place
+
+
+@pytest.fixture
+def dtype(request: pytest.FixtureRequest) -> DType:
+    """The NumPy dtype of this `@op_case` test."""
+    return _running(request).dtype
+
+
+@pytest.fixture
+def scope(request: pytest.FixtureRequest) -> Scope:
+    """Named tensors and tensor arrays on the place, new for each case."""
+    return _running(request).scope
+
+
+@pytest.fixture
+def gen(request: pytest.FixtureRequest) -> Gen:
+    """Seeded data in the case's dtype: gen(shape, low=, high=, dtype=)."""
+    return _running(request).gen
+
+
+@pytest.fixture
+def op(request: pytest.FixtureRequest) -> Op:
+    """The operator that `@op_case` names: op(...), op.check(...), op.run(scope, ...)."""
+    found = _running(request).op
+    if found is None:
+        pytest.fail(
+            "the `op` fixture needs an operator. Name one, as in @op_case('add') or "
+            "@op_case(my_kernel).",
+            pytrace=False,
+        )
+    return found
+
+
+def _running(request: pytest.FixtureRequest) -> RunningCase:
+    if case_of(request.node) is None:
+        pytest.fail(
+            f"the `{request.fixturename}` fixture works only in a test marked with @op_case. "
+            "Import the marker from pytest_opverify.",
+            pytrace=False,
+        )
+    from pytest_opverify.plugin.running import running_case
+
+    return running_case(request.node)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection(session: pytest.Session) -> None:
+    """Let a project's fixture of the same name win, even from a plugin that loaded before us."""
+    # The last definition wins, and pytest has no public way to say "lowest priority".
+    table = getattr(getattr(session, "_fixturemanager", None), "_arg2fixturedefs", {})
+    for name in ("place", "dtype", "scope", "gen", "op"):
+        table.get(name, []).sort(key=lambda fixture: fixture.func.__module__ != __name__)

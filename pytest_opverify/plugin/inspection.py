@@ -1,0 +1,51 @@
+"""Tells when a test cannot have asserted anything of its own."""
+
+from __future__ import annotations
+
+import builtins
+import dis
+import inspect
+import re
+from collections.abc import Iterator
+from types import CodeType, ModuleType
+from typing import Any
+
+_OUR_FIXTURES = ("op", "gen", "place", "scope", "dtype", "self")
+_ASSERTING_NAME = re.compile("assert|testing")
+_DATA = (bool, int, float, complex, str, bytes, type(None))
+
+
+def may_assert(item: Any) -> bool:
+    """False only where it is certain: no assert, no raise, and no call of an unknown function."""
+    function = inspect.unwrap(item.function)
+    if not inspect.isfunction(function) or function.__closure__:
+        return True
+    for name in inspect.signature(function).parameters:
+        if name not in _OUR_FIXTURES and not _is_inert(item.funcargs.get(name, callable)):
+            return True
+    for step in _instructions(function.__code__):
+        name = str(step.argval)
+        if step.opname in ("RAISE_VARARGS", "IMPORT_NAME") or _ASSERTING_NAME.search(name):
+            return True
+        if step.opname.startswith("LOAD") and re.search(r"\bself\b", name):
+            return True
+        if step.opname == "LOAD_GLOBAL":
+            is_builtin = name not in function.__globals__ and hasattr(builtins, name)
+            if not (is_builtin or _is_inert(function.__globals__.get(name, callable))):
+                return True
+    return False
+
+
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _instructions(constant)
+
+
+def _is_inert(value: Any) -> bool:
+    if isinstance(value, (list, tuple)):
+        return all(map(_is_inert, value))
+    if isinstance(value, ModuleType):
+        return value.__name__ == "numpy"
+    return isinstance(value, _DATA) or hasattr(value, "__array_interface__")

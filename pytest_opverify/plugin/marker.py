@@ -1,0 +1,112 @@
+"""`op_case`, which only records what it was given. `spec` reads and checks that at collection."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from types import FrameType
+from typing import Any
+
+import pytest
+
+__tracebackhide__ = True
+
+MARK = "op_case"
+
+Operator = str | Callable[..., Any]
+
+
+def op_case(
+    op: Operator | Mapping[str, Operator] | None = None,
+    *,
+    ref: Callable[..., Any] | None = None,
+    dtypes: object = None,
+    places: object = None,
+    backends: object = None,
+    modes: object = None,
+    out_dtype: object = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    **unknown: object,
+) -> Callable[..., Any]:
+    """Run a test, or the tests of a class or module, on every place and in every dtype.
+
+    Args:
+        op: A framework's operator by name, a callable, or a dict from backend name to either.
+        ref: The reference for `op.check`. It takes NumPy arrays, floating ones as float64.
+        dtypes: Dtypes, or the groups "floating", "integer", "complex" and "all". By default,
+            those in which the backend has the operator on each place.
+        places: By default "cpu", "gpu", "xpu" and the backend's own kinds.
+        backends: By default those that have the operator.
+        modes: By default "eager". "all" is every mode of the backend.
+        out_dtype: The dtype of every output, or a list with one dtype or None per output.
+        rtol: The relative tolerance of `op.check`. If only `atol` is given, it is zero.
+        atol: The absolute tolerance of `op.check`. If only `rtol` is given, it is zero.
+
+    One value may stand for a list. Any other keyword is a collection error.
+    """
+    known = {
+        "ref": ref,
+        "dtypes": dtypes,
+        "places": places,
+        "backends": backends,
+        "modes": modes,
+        "out_dtype": out_dtype,
+        "rtol": rtol,
+        "atol": atol,
+    }
+    options = {name: value for name, value in known.items() if value is not None} | unknown
+    bare = getattr(pytest.mark, MARK)
+    if op is None:
+        return bare.with_args(**options)  # type: ignore[no-any-return]
+    marker: pytest.MarkDecorator = bare.with_args(op=op, **options)
+    if options or isinstance(op, (str, Mapping)):
+        return marker
+    if _is_surely_a_test(op, sys._getframe(1)):
+        return bare(op)  # type: ignore[no-any-return]
+    if _is_function(op):
+        return bare(_test_or_marker(op, marker))  # type: ignore[no-any-return]
+    return marker
+
+
+def _is_function(value: Any) -> bool:
+    return callable(value) and inspect.isfunction(inspect.unwrap(value))
+
+
+def _is_surely_a_test(value: Any, caller: FrameType) -> bool:
+    if inspect.isclass(value):
+        # While a class is being decorated, its name is not yet bound to it.
+        is_new = value.__module__ == caller.f_globals.get("__name__") and all(
+            names.get(value.__name__) is not value for names in (caller.f_locals, caller.f_globals)
+        )
+        return is_new or value.__name__.startswith("Test")
+    if isinstance(value, (staticmethod, classmethod)):
+        return True
+    return inspect.isfunction(value) and (
+        inspect.iscoroutinefunction(value)
+        or inspect.isgeneratorfunction(value)
+        or value.__code__.co_varnames[:1] == ("cls",)
+    )
+
+
+def _test_or_marker(function: Callable[..., Any], marker: pytest.MarkDecorator) -> Any:
+    """Serve both `@op_case` on a test and `@op_case(kernel)`, which look the same from here.
+
+    Guessing by name would make a test vanish when the guess is wrong. So the result is the test
+    when pytest calls it, and the marker when it is applied to a test or put in `pytestmark`.
+    """
+
+    @functools.wraps(function)
+    def either(*args: Any, **kwargs: Any) -> Any:
+        if len(args) == 1 and not kwargs:
+            target = args[0]
+            if isinstance(target, (type, staticmethod, classmethod)) or _is_function(target):
+                return marker(target)
+        return function(*args, **kwargs)
+
+    either.mark = marker.mark  # type: ignore[attr-defined]
+    # The mark is found by name, and a lambda's is refused.
+    either.__name__ = function.__name__.strip("<>")
+    return either

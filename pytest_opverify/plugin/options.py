@@ -1,0 +1,155 @@
+"""The command-line flags and ini keys."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+import pytest
+
+from pytest_opverify.core.errors import UsageError
+from pytest_opverify.core.names import PlaceName, listed, parse_mode, parse_place, parse_word
+
+if TYPE_CHECKING:
+    from pytest_opverify.core.dtypes import DType
+
+T = TypeVar("T")
+
+_FILTERS = {
+    "place": "places, such as cpu, gpu, xpu or gpu:1",
+    "dtype": "dtypes, or the groups floating, integer and complex",
+    "backend": "backends",
+    "mode": "modes, such as eager or static",
+    "name": "operators",
+}
+
+
+@dataclass(frozen=True)
+class Filter(Generic[T]):
+    """The values of one selection flag, else of its ini key. Without any, everything passes."""
+
+    source: str
+    values: tuple[T, ...] = ()
+
+    def __bool__(self) -> bool:
+        return bool(self.values)
+
+    def allows(self, value: T) -> bool:
+        return not self.values or value in self.values
+
+    @property
+    def from_flag(self) -> bool:
+        return self.source.startswith("--")
+
+
+@dataclass(frozen=True)
+class Selection:
+    places: Filter[PlaceName]
+    dtypes: Filter[DType | str]
+    backends: Filter[str]
+    modes: Filter[str]
+    names: Filter[str]
+    redirects: dict[PlaceName, PlaceName] = field(default_factory=dict)
+    seed: int = 0
+    allow_missing: bool = False
+
+    @property
+    def narrows(self) -> bool:
+        return any((self.places, self.dtypes, self.backends, self.modes, self.names))
+
+    def redirect_of(self, place: PlaceName) -> PlaceName | None:
+        for source in (place, PlaceName(place.kind, place.index or 0), PlaceName(place.kind)):
+            if source in self.redirects:
+                return self.redirects[source]
+        return None
+
+
+SELECTION = pytest.StashKey[Selection]()
+
+
+def add_options(parser: pytest.Parser) -> None:
+    group = parser.getgroup("opverify", "operator verification")
+    for name, what in _FILTERS.items():
+        group.addoption(
+            f"--op-{name}",
+            action="append",
+            metavar=name.upper(),
+            help=f"Run only the cases of these {what}. Repeatable or comma-separated.",
+        )
+        parser.addini(f"op_{name}", f"The default for --op-{name}.", type="args")
+    group.addoption(
+        "--op-seed", type=_seed, default=0, metavar="N", help="The seed of `gen`. Default: 0."
+    )
+    group.addoption(
+        "--op-redirect",
+        action="append",
+        metavar="FROM=TO",
+        help="Run one place's cases on another, as in xpu=cpu. They do not count as verified.",
+    )
+    group.addoption(
+        "--op-allow-missing",
+        action="store_true",
+        help="Do not fail the run when no case ran on a selected place or backend.",
+    )
+    group.addoption(
+        "--op-list",
+        action="store_true",
+        help="List this machine's backends and places, and why the others are absent, then exit.",
+    )
+
+
+def _seed(text: str) -> int:
+    if not (text.isascii() and text.isdigit()):
+        raise argparse.ArgumentTypeError(f"the seed is a whole number, 0 or more, not {text!r}")
+    return int(text)
+
+
+def read_selection(config: pytest.Config) -> Selection:
+    """Check what can be checked now. A conftest found later may still add backends and places."""
+    return Selection(
+        places=_read_filter(config, "place", parse_place),
+        dtypes=_read_filter(config, "dtype", _parse_dtype),
+        backends=_read_filter(config, "backend", parse_word),
+        modes=_read_filter(config, "mode", parse_mode),
+        names=_read_filter(config, "name", parse_word),
+        redirects=_read_redirects(config.getoption("op_redirect") or []),
+        seed=config.getoption("op_seed"),
+        allow_missing=config.getoption("op_allow_missing"),
+    )
+
+
+def _read_filter(config: pytest.Config, name: str, parse: Callable[[Any], T]) -> Filter[T]:
+    given = config.getoption(f"op_{name}")
+    source = f"op_{name}" if given is None else f"--op-{name}"
+    try:
+        words = listed(config.getini(source) if given is None else given)
+        if given is not None and not words:
+            # An unset shell variable must not quietly select everything.
+            raise UsageError(f"no value is given. Name one or more {_FILTERS[name]}.")
+        return Filter(source, tuple(dict.fromkeys(map(parse, words))))
+    except (TypeError, ValueError) as error:
+        raise pytest.UsageError(f"{source}: {error}") from None
+
+
+def _parse_dtype(word: str) -> DType | str:
+    from pytest_opverify.core.dtypes import parse_dtype_or_group
+
+    return parse_dtype_or_group(word)
+
+
+def _read_redirects(given: list[str]) -> dict[PlaceName, PlaceName]:
+    redirects: dict[PlaceName, PlaceName] = {}
+    try:
+        for rule in (rule for text in given for rule in text.split(",")):
+            if rule.count("=") != 1:
+                raise UsageError(f"write FROM=TO, as in --op-redirect=xpu=cpu, not {rule!r}.")
+            source, target = map(parse_place, rule.split("="))
+            if source == target:
+                raise UsageError(f"{source} is redirected to itself.")
+            if redirects.setdefault(source, target) != target:
+                raise UsageError(f"{source} goes to both {redirects[source]} and {target}.")
+    except UsageError as error:
+        raise pytest.UsageError(f"--op-redirect: {error}") from None
+    return redirects

@@ -1,0 +1,53 @@
+"""The shell command that runs one case again."""
+
+from __future__ import annotations
+
+import shlex
+from typing import TYPE_CHECKING
+
+import pytest
+
+from pytest_opverify.plugin.options import SELECTION
+
+if TYPE_CHECKING:
+    from pytest_opverify.core.case import Case
+
+_PLUGIN = "pytest_opverify"
+
+
+def rerun_command(item: pytest.Item, case: Case) -> str:
+    """To be run from the directory in which this run started."""
+    config = item.config
+    selection = config.stash[SELECTION]
+    words = ["pytest"]
+    if _PLUGIN in config.getoption("plugins", []):
+        words += ["-p", _PLUGIN]
+    if config.getoption("inifilename", None):
+        words += ["-c", str(config.getoption("inifilename"))]
+    for override in config.getoption("override_ini", None) or ():
+        # The others come from addopts, and will again.
+        if any(str(arg).endswith(override) for arg in config.invocation_params.args):
+            words += ["-o", override]
+
+    start = config.invocation_params.dir
+    path = str(item.path.relative_to(start) if item.path.is_relative_to(start) else item.path)
+    # pytest reads a leading "-" as a flag, and a leading "@" as a file of arguments.
+    path = f"./{path}" if path[0] in "-@" else path
+    words.append(f"{path}::{item.nodeid.partition('::')[2]}")
+
+    # A flag may have overridden an ini key that would hide this case, so it is given again.
+    # A place from the ini key may have put a device index into the id, and stays in force.
+    for chosen, value in (
+        (selection.places, case.place_name),
+        (selection.dtypes, case.dtype),
+        (selection.backends, case.backend),
+        (selection.modes, case.mode),
+    ):
+        if chosen.from_flag:
+            words.append(f"{chosen.source}={value}")
+    if selection.names.from_flag and config.getini("op_name"):
+        words.append(f"--op-name={case.operator}")
+    if case.redirect:
+        words.append(f"--op-redirect={case.place_name}={case.redirect}")
+    words.append(f"--op-seed={selection.seed}")
+    return shlex.join(words)

@@ -1,0 +1,87 @@
+"""A case from its set-up to its teardown, and what its pass is worth."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+
+import pytest
+
+from pytest_opverify.assertion import reporting_to
+from pytest_opverify.backends.foreign import to_host
+from pytest_opverify.core.case import Case
+from pytest_opverify.core.data import Gen
+from pytest_opverify.core.dtypes import parse_dtype
+from pytest_opverify.core.errors import UsageError
+from pytest_opverify.core.evidence import Evidence
+from pytest_opverify.core.operator import Op
+from pytest_opverify.core.scope import Scope
+from pytest_opverify.plugin.collection import case_of, own_id
+from pytest_opverify.plugin.options import SELECTION
+
+__tracebackhide__ = True
+
+_RUNNING = pytest.StashKey["RunningCase"]()
+
+
+def running_case(item: pytest.Function) -> RunningCase:
+    """Start the item's case, unless a fixture already has."""
+    if _RUNNING not in item.stash:
+        case = case_of(item)
+        assert case is not None
+        cleanup = contextlib.ExitStack()
+        item.addfinalizer(cleanup.close)
+        item.stash[_RUNNING] = RunningCase(item, case, cleanup)
+        cleanup.callback(item.stash.__delitem__, _RUNNING)
+    return item.stash[_RUNNING]
+
+
+class RunningCase:
+    def __init__(self, item: pytest.Function, case: Case, cleanup: contextlib.ExitStack) -> None:
+        assert case.place is not None and case.dtype is not None
+        self.case = case
+        self.dtype = case.dtype
+        self.evidence = Evidence()
+        self.place = dataclasses.replace(case.place, _evidence=self.evidence)
+        self._item = item
+        self._cleanup = cleanup
+        cleanup.enter_context(self.place._backend.activate(self.place, case.mode))
+        cleanup.enter_context(reporting_to(self.place, case.title))
+
+    @functools.cached_property
+    def gen(self) -> Gen:
+        # Nothing here depends on the backend, place, mode, root directory or run order.
+        item = self._item
+        test = item.getmodpath().partition("[")[0]
+        key = f"{item.path.name}::{test}{own_id(item)}"
+        return Gen(self.dtype, item.config.stash[SELECTION].seed, key)
+
+    @functools.cached_property
+    def scope(self) -> Scope:
+        scope = Scope(self.place, self.place._backend._new_store(self.place))
+        self._cleanup.callback(scope._clear)
+        return scope
+
+    @functools.cached_property
+    def op(self) -> Op | None:
+        if self.case.kernel is None:
+            return None
+        reader = functools.partial(to_host, place=self.place)
+        return Op(self.case, self.case.kernel, self.place, self.gen, reader)
+
+    @property
+    def used_its_dtype(self) -> bool:
+        return self.dtype in self.evidence.dtypes
+
+    def agrees_with(self, fixture: str, value: object) -> bool:
+        """Whether a value that the test gets under one of our fixtures' names fits the id."""
+        if fixture == "place":
+            return value is self.place or value is self.place.native
+        if fixture == "scope":
+            ours = isinstance(value, Scope) and value.place is self.place
+            return ours or value is self.scope.native
+        try:
+            return bool(parse_dtype(value) == self.dtype)
+        except UsageError:
+            return False

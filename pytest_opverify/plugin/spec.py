@@ -1,0 +1,166 @@
+"""Reads the `op_case` marks of a test and of its class and module."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import pytest
+
+from pytest_opverify.checks.tolerance import parse_bound
+from pytest_opverify.core.case import Oracle
+from pytest_opverify.core.dtypes import DType, parse_dtype, parse_dtype_or_group
+from pytest_opverify.core.errors import UsageError, unknown
+from pytest_opverify.core.names import PlaceName, listed, parse_mode, parse_place, parse_word
+from pytest_opverify.plugin.marker import MARK, Operator
+
+T = TypeVar("T")
+Options = dict[str, Any]
+
+_KEYWORDS = ("op", "ref", "dtypes", "places", "backends", "modes", "out_dtype", "rtol", "atol")
+
+
+@dataclass(frozen=True)
+class Spec:
+    """One marker with what it inherits. None means that the test leaves the choice to us."""
+
+    op: Operator | Mapping[str, Operator] | None
+    test_name: str
+    oracle: Oracle
+    dtypes: tuple[DType | str, ...] | None
+    places: tuple[PlaceName, ...] | None
+    backends: tuple[str, ...] | None
+    modes: tuple[str, ...] | None
+    variant: str = ""
+
+    def op_on(self, backend: str) -> Operator | None:
+        return self.op[backend] if isinstance(self.op, Mapping) else self.op
+
+    def label(self, op: Operator | None) -> str:
+        """What the summary and failures call the operator."""
+        while isinstance(op, functools.partial):
+            op = op.func
+        if isinstance(op, str):
+            return op
+        name = "" if op is None else str(getattr(op, "__name__", type(op).__name__))
+        if not name or name.startswith("<"):
+            return self.test_name.removeprefix("test_") or self.test_name
+        return name
+
+    @property
+    def labels(self) -> list[str]:
+        ops = list(self.op.values()) if isinstance(self.op, Mapping) else [self.op]
+        return [self.label(op) for op in ops or [None]]
+
+    @property
+    def names(self) -> set[str]:
+        """The values of `--op-name` that select it."""
+        labels = {label.lower() for label in self.labels}
+        return labels | {label.rpartition(".")[2] for label in labels}
+
+
+def read_specs(test: pytest.Function) -> list[Spec]:
+    """Markers stacked on one test add up; a class's or module's give defaults to those inside."""
+    marks = test.iter_markers_with_node(MARK)
+    levels = [
+        _share_operator([_options(mark) for _, mark in stack])
+        for _, stack in itertools.groupby(marks, key=lambda found: found[0])
+    ]
+    specs = [
+        _parse({k: v for options in chain for k, v in options.items()}, test.originalname)
+        for chain in itertools.product(*reversed(levels))
+    ]
+    return _with_variants(specs)
+
+
+def _with_variants(specs: list[Spec]) -> list[Spec]:
+    """Where a test has several operators, each one's name goes into its ids."""
+    ops: list[object] = []
+    for spec in specs:
+        if spec.op not in ops:
+            ops.append(spec.op)
+    if len(ops) == 1:
+        return specs
+    words = {
+        ops.index(spec.op): re.sub(r"[^\w.]", "_", spec.labels[0], flags=re.ASCII) for spec in specs
+    }
+    # Two lambdas, or two partials of one function, share a name.
+    alike = len(set(words.values())) < len(words)
+    variants = [f"{words[i]}{i + 1}" if alike else words[i] for i in range(len(ops))]
+    return [dataclasses.replace(spec, variant=variants[ops.index(spec.op)]) for spec in specs]
+
+
+def _options(mark: pytest.Mark) -> Options:
+    if len(mark.args) + ("op" in mark.kwargs) > 1:
+        raise UsageError("it takes one operator. Stack two markers to test two.")
+    for keyword in mark.kwargs:
+        if keyword not in _KEYWORDS:
+            raise unknown("keyword", keyword, _KEYWORDS)
+    options = {**dict(zip(["op"], mark.args, strict=False)), **mark.kwargs}
+    return {keyword: value for keyword, value in options.items() if value is not None}
+
+
+def _share_operator(stack: list[Options]) -> list[Options]:
+    """Where only one marker of a stack names an operator, the others test that one too."""
+    naming = [options for options in stack if "op" in options]
+    if len(naming) == 1:
+        lent = {k: v for k, v in naming[0].items() if k in ("op", "ref", "backends", "out_dtype")}
+        stack = [lent | options for options in stack]
+    # Decorators apply from the bottom, and are read from the top.
+    return stack[::-1]
+
+
+def _parse(options: Options, test_name: str) -> Spec:
+    def each(keyword: str, parse: Callable[[Any], T]) -> tuple[T, ...] | None:
+        if keyword not in options:
+            return None
+        return tuple(dict.fromkeys(map(parse, listed(options[keyword]))))
+
+    ref = options.get("ref")
+    if ref is not None and not callable(ref):
+        raise UsageError(
+            f"ref is a function of NumPy arrays, not {ref!r}. "
+            "Pass a fixed result to op.check(..., expect=...)."
+        )
+    oracle = Oracle(
+        ref,
+        _parse_out_dtype(options.get("out_dtype")),
+        parse_bound("rtol", options.get("rtol")),
+        parse_bound("atol", options.get("atol")),
+    )
+    return Spec(
+        op=_parse_op(options.get("op")),
+        test_name=test_name,
+        oracle=oracle,
+        dtypes=each("dtypes", parse_dtype_or_group),
+        places=each("places", parse_place),
+        backends=each("backends", parse_word),
+        modes=each("modes", parse_mode),
+    )
+
+
+def _parse_op(op: Any) -> Operator | Mapping[str, Operator] | None:
+    if isinstance(op, Mapping):
+        return {parse_word(backend): _parse_operator(value) for backend, value in op.items()}
+    return None if op is None else _parse_operator(op)
+
+
+def _parse_operator(op: Any) -> Operator:
+    if isinstance(op, str) and op.strip():
+        return op.strip()
+    if callable(op):
+        return op  # type: ignore[no-any-return]
+    raise UsageError(
+        f"the operator is a name, a callable, or a dict from backend name to either, not {op!r}."
+    )
+
+
+def _parse_out_dtype(value: Any) -> tuple[DType | None, ...] | DType | None:
+    if isinstance(value, (list, tuple)):
+        return tuple(None if item is None else parse_dtype(item) for item in value)
+    return None if value is None else parse_dtype(value)

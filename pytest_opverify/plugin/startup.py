@@ -1,0 +1,44 @@
+"""The hooks that `-p pytest_opverify` loads. They register the rest of the plugin."""
+
+from __future__ import annotations
+
+import pytest
+
+from pytest_opverify import hookspecs
+from pytest_opverify.backends import builtin
+from pytest_opverify.plugin import collection, fixtures, options, runner
+from pytest_opverify.plugin.marker import MARK
+from pytest_opverify.plugin.summary import Summary
+
+
+def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
+    pluginmanager.add_hookspecs(hookspecs)
+    for plugin in (builtin, fixtures):
+        pluginmanager.register(plugin)
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    options.add_options(parser)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_cmdline_main(config: pytest.Config) -> int | None:
+    if not config.getoption("op_list"):
+        return None
+    from pytest_opverify.plugin.listing import describe_machine
+
+    print("\n".join(describe_machine(config)))
+    return pytest.ExitCode.OK
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers",
+        f"{MARK}(op=None, *, ref, dtypes, places, backends, modes, out_dtype, rtol, atol): "
+        "run the test on every place and in every dtype. Import it from pytest_opverify.",
+    )
+    selection = config.stash[options.SELECTION] = options.read_selection(config)
+    config.pluginmanager.register(collection)
+    config.pluginmanager.register(runner)
+    if not hasattr(config, "workerinput"):
+        config.pluginmanager.register(Summary(selection), "opverify-summary")

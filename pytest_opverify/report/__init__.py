@@ -1,0 +1,1 @@
+"""The result record, and what is rendered from it."""

@@ -1,0 +1,38 @@
+"""The result of one case."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+REPORT_ATTRIBUTE = "opverify_result"
+
+Outcome = Literal[
+    "failed",
+    "unfinished",  # set up, and never heard of again
+    "verified",
+    "redirected",  # would be verified, had it run on the place that was asked for
+    "unchecked",  # passed, but we saw no comparison of the place's results in the case's dtype
+    "xfailed",
+    "skipped",
+    "empty",  # the marker expands to nothing here
+    "absent",  # the place is
+    "not installed",  # the backend's framework is
+    "broken",  # the backend's framework fails to load
+]
+
+
+@dataclass(frozen=True)
+class Result:
+    """Plain values only, since it travels from xdist workers on the test report."""
+
+    operator: str
+    backend: str
+    place: str
+    redirect: str
+    dtype: str
+    mode: str
+    outcome: Outcome
+    reason: str
+    ran: bool
+    """The test's body ran to a pass or a failure."""

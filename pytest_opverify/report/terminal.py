@@ -1,0 +1,118 @@
+"""Results as lines of text. The order in which they arrived leaves no trace."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar, get_args
+
+from pytest_opverify.core.names import EAGER
+from pytest_opverify.core.text import counted, table
+from pytest_opverify.report.record import Outcome, Result
+
+K = TypeVar("K", bound=Hashable)
+
+_OUTCOMES = get_args(Outcome)
+_COULD_NOT_RUN = ("empty", "absent", "not installed", "broken")
+_COLOURS = {"failed": "red", "unfinished": "red", "broken": "red", "verified": "green"}
+
+
+@dataclass(frozen=True)
+class Line:
+    text: str
+    colour: str = ""
+
+
+def render(results: Sequence[Result]) -> list[Line]:
+    """Operator by place by dtype, then what did not run and why, then the totals."""
+    if not results:
+        return []
+    matrix = list(_matrix([r for r in results if r.outcome not in _COULD_NOT_RUN]))
+    notes = [*_could_not_run(results), *_caveats(results)]
+    counts = Counter("not run" if r.outcome in _COULD_NOT_RUN else r.outcome for r in results)
+    others = [f"{counts[o]} {o}" for o in (*_OUTCOMES, "not run") if counts[o] and o != "verified"]
+    totals = ", ".join([f"{counts['verified']} verified", *others])
+    return [*matrix, *[Line("")] * bool(matrix), *notes, Line(f"cases: {totals}")]
+
+
+def why_none_ran(results: Sequence[Result]) -> str:
+    reasons = sorted({r.reason or "set-up failed" for r in results})
+    return "; ".join(reasons) or "none of the selected tests has a case for it"
+
+
+def _matrix(results: Sequence[Result]) -> Iterator[Line]:
+    if not results:
+        return
+    rows, colours = [("operator", "backend", "place", "result", "dtypes")], [""]
+    for heading, cases in _grouped(results, _heading):
+        totals = Counter(case.dtype for case in cases)
+        for outcome in _OUTCOMES:
+            counts = Counter(case.dtype for case in cases if case.outcome == outcome)
+            # A dtype whose cases ended in different ways shows its share on each of its rows.
+            cells = [
+                dtype
+                if counts[dtype] == totals[dtype]
+                else f"{dtype}({counts[dtype]}/{totals[dtype]})"
+                for dtype in sorted(counts, key=_dtype_order)
+            ]
+            if cells:
+                word = outcome.upper() if outcome == "failed" else outcome
+                rows.append((*heading, word, " ".join(cells)))
+                colours.append(_COLOURS.get(outcome, "yellow"))
+    yield from map(Line, table(rows), colours)
+
+
+def _heading(result: Result) -> tuple[str, str, str]:
+    backend = result.backend + ("" if result.mode == EAGER else f" {result.mode}")
+    place = f"{result.place} on {result.redirect}" if result.redirect else result.place
+    return _printable(result.operator), backend, place
+
+
+def _dtype_order(name: str) -> tuple[int, list[Any]]:
+    families = ("bool", "int", "uint", "bfloat", "float")
+    family = next((i for i, start in enumerate(families) if name.startswith(start)), len(families))
+    return family, [int(part) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
+
+
+def _could_not_run(results: Sequence[Result]) -> Iterator[Line]:
+    def having(*outcomes: str) -> list[Result]:
+        return [result for result in results if result.outcome in outcomes]
+
+    for place, cases in _grouped(having("absent"), lambda r: r.place):
+        reasons = "; ".join(sorted({f"{case.backend}: {case.reason}" for case in cases}))
+        yield Line(f"{place}: {counted(len(cases), 'case')} not run ({reasons})", "yellow")
+    for backend, cases in _grouped(having("not installed", "broken"), lambda r: r.backend):
+        text = f"{backend}: {counted(len(cases), 'case')} not run ({why_none_ran(cases)})"
+        yield Line(text, _COLOURS.get(cases[0].outcome, "yellow"))
+    for (operator, reason), _ in _grouped(having("empty"), lambda r: (r.operator, r.reason)):
+        yield Line(f"{_printable(operator)}: expands to nothing ({reason})", "yellow")
+
+
+def _caveats(results: Sequence[Result]) -> Iterator[Line]:
+    moved = [r for r in results if r.redirect and r.outcome not in _COULD_NOT_RUN]
+    for (place, target), cases in _grouped(moved, lambda r: (r.place, r.redirect)):
+        count = counted(len(cases), "case")
+        yield Line(f"{place}: not verified ({count} redirected to {target})", "yellow")
+    uncompared = [r for r in results if r.outcome == "skipped" and r.reason.startswith("nothing ")]
+    for reason, cases in _grouped(uncompared, lambda r: r.reason):
+        yield Line(f"skipped: {counted(len(cases), 'case')} ({reason})", "yellow")
+    unchecked = sum(result.outcome == "unchecked" for result in results)
+    if unchecked:
+        yield Line(
+            f"unchecked: {counted(unchecked, 'case')} passed without op.check or assert_close on "
+            "the place's data in the case's dtype",
+            "yellow",
+        )
+
+
+def _grouped(results: Iterable[Result], key: Callable[[Result], K]) -> list[tuple[K, list[Result]]]:
+    groups: dict[Any, list[Result]] = defaultdict(list)
+    for result in results:
+        groups[key(result)].append(result)
+    return [(name, groups[name]) for name in sorted(groups)]
+
+
+def _printable(text: str) -> str:
+    return text if text.isprintable() else repr(text)
