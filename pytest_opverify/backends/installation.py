@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib.util
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from pytest_opverify.backends.protocol import Backend
 from pytest_opverify.core.case import Kernel, Obstacle
-from pytest_opverify.core.errors import PlaceUnavailable, describe
-from pytest_opverify.core.names import STANDARD_KINDS, PlaceName
+from pytest_opverify.core.errors import PlaceUnavailable, UsageError, describe
+from pytest_opverify.core.names import STANDARD_KINDS, PlaceName, listed, parse_place
 from pytest_opverify.core.place import Place
 
 
@@ -19,6 +21,7 @@ class Installation:
         self.backend = backend
         self.name = backend.name
         self._places: dict[PlaceName, Place | Obstacle] = {}
+        self._kernels: dict[str, Kernel | None] = {}
 
     @functools.cached_property
     def installed(self) -> bool:
@@ -56,8 +59,9 @@ class Installation:
 
     @functools.cached_property
     def kinds(self) -> tuple[str, ...]:
-        extra = self.backend.extra_kinds() if self.installed else ()
-        return tuple(dict.fromkeys((*STANDARD_KINDS, *extra)))
+        with self.asking("extra_kinds"):
+            extra = listed(self.backend.extra_kinds()) if self.installed else []
+            return tuple(dict.fromkeys((*STANDARD_KINDS, *(parse_place(k).kind for k in extra))))
 
     def place(self, name: PlaceName) -> Place | Obstacle:
         if name not in self._places:
@@ -79,5 +83,18 @@ class Installation:
         """How to reach `op`, a name or a callable; None if the backend has no such operator."""
         if not isinstance(op, str):
             return Kernel(function=op)
-        kernel = Kernel(self.backend.operator(op), self.backend._slot_operator(op))
-        return None if kernel.function is None and kernel.slots is None else kernel
+        if op not in self._kernels:
+            with self.asking("operator"):
+                found = Kernel(self.backend.operator(op), self.backend._slot_operator(op))
+            self._kernels[op] = None if found.function is None and found.slots is None else found
+        return self._kernels[op]
+
+    @contextlib.contextmanager
+    def asking(self, topic: str) -> Iterator[None]:
+        """Blame the backend, not the test, for what its methods and hooks raise."""
+        try:
+            yield
+        except Exception as error:
+            raise UsageError(
+                f"asking the backend {self.name!r} for its {topic} raised {describe(error)}"
+            ) from error

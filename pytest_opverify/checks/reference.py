@@ -11,7 +11,6 @@ from pytest_opverify.checks.pairing import FormMismatch, Pair, pair_up
 from pytest_opverify.checks.verdict import require_agreement
 from pytest_opverify.core.case import Case
 from pytest_opverify.core.dtypes import (
-    DType,
     in_precision_of,
     is_inexact,
     kind_of,
@@ -60,10 +59,10 @@ def check_outputs(actual: Any, expected: Any, case: Case, name: str) -> int:
     return require_agreement(due, oracle.rtol, oracle.atol, case.title)
 
 
-def _in_due_dtype(pair: Pair, case: Case, stated: DType | None) -> Pair | FormMismatch:
+def _in_due_dtype(pair: Pair, case: Case, stated: str | None) -> Pair | FormMismatch:
     assert case.dtype is not None
     given = pair.expected
-    due = in_precision_of(given.dtype, case.dtype) if stated is None else stated
+    due = in_precision_of(given.dtype, case.dtype) if stated is None else np.dtype(stated)
     if pair.actual.dtype != due and pair.actual.shape == given.shape and kind_of(due) != "other":
         return FormMismatch(
             pair.name,

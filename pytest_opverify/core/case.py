@@ -25,7 +25,8 @@ class Oracle:
     """What `op.check` holds the kernel to."""
 
     ref: Callable[..., Any] | None = None
-    out_dtypes: tuple[DType | None, ...] | DType | None = None
+    out_dtypes: tuple[str | None, ...] | str | None = None
+    """By name, since NumPy holds float64 to be equal to None."""
     rtol: float | None = None
     atol: float | None = None
 

@@ -11,6 +11,7 @@ from pytest_opverify.core.errors import UsageError
 
 STANDARD_KINDS = ("cpu", "gpu", "xpu")
 EAGER = "eager"
+ALL_MODES = "all"
 
 _KIND_ALIASES = {"cuda": "gpu", "cpuplace": "cpu", "cudaplace": "gpu", "xpuplace": "xpu"}
 _MODE_ALIASES = {"dygraph": EAGER, "dynamic": EAGER}

@@ -153,7 +153,7 @@ def call_slots(
         scope._clear()
     if len(arrays) == 1:
         return arrays[0]
-    return namedtuple("Outputs", list(outputs), rename=True)(*arrays)  # type: ignore[misc]
+    return namedtuple("Outputs", list(outputs), rename=True)(*arrays)
 
 
 def _put(scope: Scope, slot: Slot, value: Any) -> str | list[str]:

@@ -88,7 +88,7 @@ def pytest_collection_modifyitems(
     session: pytest.Session, config: pytest.Config, items: list[pytest.Item]
 ) -> None:
     selection = config.stash[SELECTION]
-    if not (selection.narrows or selection.redirects):
+    if not (selection.filters or selection.redirects):
         return
     problem = _check_selection(session)
     if problem and hasattr(config, "workeroutput"):
@@ -111,8 +111,7 @@ def _check_selection(session: pytest.Session) -> str | None:
     """Check the flags, now that every conftest has had its chance to add backends and places."""
     config = session.config
     selection, names = config.stash[SELECTION], config.stash.get(_OPERATOR_NAMES, None)
-    filters = (selection.places, selection.backends, selection.modes, selection.names)
-    if names is None and not (selection.redirects or any(f.from_flag for f in filters)):
+    if names is None and not (selection.redirects or any(f.from_flag for f in selection.filters)):
         return None
     from pytest_opverify.plugin.expansion import check_choices
     from pytest_opverify.plugin.machine import all_installations

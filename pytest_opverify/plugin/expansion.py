@@ -6,7 +6,6 @@ needs is never imported.
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -16,15 +15,14 @@ from typing import Any
 from pytest_opverify.backends.installation import Installation
 from pytest_opverify.core.case import Case, Obstacle
 from pytest_opverify.core.dtypes import DType, in_order, matches, parse_dtype
-from pytest_opverify.core.errors import UsageError, describe, unknown
-from pytest_opverify.core.names import EAGER, STANDARD_KINDS, PlaceName, listed
+from pytest_opverify.core.errors import UsageError, unknown
+from pytest_opverify.core.names import ALL_MODES, EAGER, STANDARD_KINDS, PlaceName, listed
 from pytest_opverify.core.place import Place
 from pytest_opverify.plugin.marker import Operator
 from pytest_opverify.plugin.options import Selection
 from pytest_opverify.plugin.spec import Spec
 
 _DEFAULT_BACKEND = "numpy"
-_ALL_MODES = "all"
 
 
 @dataclass(frozen=True)
@@ -41,21 +39,27 @@ class Expander:
         backends = self._backends()
         if not any(self.selection.names.allows(name) for name in spec.names):
             return []
-        for keyword in ("backends", "places", "dtypes", "modes"):
-            if (backends if keyword == "backends" else getattr(spec, keyword)) in ((), []):
+        choices = {
+            "backends": backends,
+            "places": spec.places,
+            "dtypes": spec.dtypes,
+            "modes": spec.modes,
+        }
+        for keyword, values in choices.items():
+            if values is not None and not values:
                 case = Case(spec.labels[0], variant=spec.variant)
                 return [_empty(case, f"its list of {keyword} is empty")]
 
         selected = [backend for backend in backends if self._is_selected(backend)]
-        found = {backend.name: list(self._cases_on(backend)) for backend in selected}
+        self._check_name(backends, selected)
         if self._is_open_name():
             # Nobody asked for a backend that lacks the operator or the mode, so it is no gap.
-            able = [b for b in selected if self._has_operator(b) and self._modes(b)]
-            selected = able or [b for b in selected if self._has_operator(b)]
-        self._check_name(backends, [b for b in backends if b.name in found])
-        return [case for backend in selected for case in found[backend.name]]
+            selected = [backend for backend in selected if self._has_operator(backend)]
+            selected = [backend for backend in selected if self._modes(backend)] or selected
+        return [case for backend in selected for case in self._cases_on(backend)]
 
     def _is_open_name(self) -> bool:
+        """A name without `backends`, which stands for every backend that has it."""
         return isinstance(self.spec.op, str) and self.spec.backends is None
 
     def _backends(self) -> list[Installation]:
@@ -65,7 +69,7 @@ class Expander:
             for name in named or ():
                 if name not in op:
                     raise UsageError(f"backends names {name!r}, but the operator dict does not.")
-            named = tuple(op) if named is None else named
+            return [self.installations[name] for name in (op if named is None else named)]
         if named is not None:
             return [self.installations[name] for name in named]
         if isinstance(op, str):
@@ -88,7 +92,7 @@ class Expander:
         dtypes = self.spec.dtypes
         return (
             self.selection.backends.allows(backend.name)
-            and any(map(self.selection.modes.allows, self._modes(backend) or self.spec.modes or ()))
+            and any(map(self.selection.allows_mode, self._modes(backend) or self.spec.modes or ()))
             and bool(self._selected_places(self._places(backend)))
             and (dtypes is None or any(isinstance(d, str) or self._allows(d) for d in dtypes))
         )
@@ -96,12 +100,10 @@ class Expander:
     def _has_operator(self, backend: Installation) -> bool:
         """True also where the framework is not there to ask."""
         op = self.spec.op_on(backend.name)
-        if op is None or backend.obstacle is not None:
-            return True
-        with _asking(backend, "operator"):
-            return backend.kernel(op) is not None
+        return op is None or backend.obstacle is not None or backend.kernel(op) is not None
 
     def _check_name(self, backends: list[Installation], asked: list[Installation]) -> None:
+        """Refuse a name that an operator dict gives to the wrong backend, or that none knows."""
         lacking = [backend for backend in asked if not self._has_operator(backend)]
         if isinstance(self.spec.op, Mapping):
             lacking = lacking[:1]
@@ -121,13 +123,12 @@ class Expander:
 
     def _modes(self, backend: Installation) -> list[str]:
         wanted = self.spec.modes or (EAGER,)
-        return [mode for mode in backend.backend.modes if mode in wanted or _ALL_MODES in wanted]
+        return [mode for mode in backend.backend.modes if mode in wanted or ALL_MODES in wanted]
 
     def _places(self, backend: Installation) -> list[PlaceName]:
         if self.spec.places is not None:
             return list(self.spec.places)
-        with _asking(backend, "extra_kinds"):
-            return [PlaceName(kind) for kind in backend.kinds]
+        return [PlaceName(kind) for kind in backend.kinds]
 
     def _selected_places(self, places: list[PlaceName]) -> list[PlaceName]:
         if not self.selection.places:
@@ -173,7 +174,7 @@ class Expander:
             yield base if obstacle else _empty(base, reason)
         for dtype in filter(self._allows, dtypes):
             undeclared = declared is not None and dtype not in declared
-            for mode in filter(self.selection.modes.allows, self._modes(backend)):
+            for mode in filter(self.selection.allows_mode, self._modes(backend)):
                 yield dataclasses.replace(base, dtype=dtype, mode=mode, undeclared=undeclared)
 
     def _dtypes(
@@ -181,7 +182,7 @@ class Expander:
     ) -> tuple[tuple[DType, ...] | None, list[DType]]:
         """What the backend declares for the operator, if anything, and what the case runs in."""
         op = self.spec.op_on(backend.name)
-        with _asking(backend, "dtypes"):
+        with backend.asking("dtypes"):
             pool = usual = _parsed(backend.backend.usual_dtypes)
             declared = None
             if place is not None and op is not None:
@@ -223,7 +224,7 @@ def check_choices(
                 raise unknown("place", place.kind, kinds)
     known_modes = [mode for installation in known for mode in installation.backend.modes]
     for mode in modes or ():
-        if mode not in (*known_modes, _ALL_MODES):
+        if mode not in (*known_modes, ALL_MODES):
             raise unknown("mode", mode, known_modes)
 
 
@@ -233,14 +234,3 @@ def _parsed(dtypes: Iterable[object]) -> tuple[DType, ...]:
 
 def _empty(case: Case, reason: str) -> Case:
     return dataclasses.replace(case, obstacle=Obstacle("empty", reason))
-
-
-@contextlib.contextmanager
-def _asking(backend: Installation, topic: str) -> Iterator[None]:
-    """Blame the backend, not the test, for what its methods and hooks raise."""
-    try:
-        yield
-    except Exception as error:
-        raise UsageError(
-            f"asking the backend {backend.name!r} for its {topic} raised {describe(error)}"
-        ) from error

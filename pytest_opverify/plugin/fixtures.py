@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from types import ModuleType
 from typing import TYPE_CHECKING
 
 import pytest
+from _pytest.fixtures import getfixturemarker
 
 from pytest_opverify.plugin.collection import case_of
 
@@ -68,10 +70,21 @@ def _running(request: pytest.FixtureRequest) -> RunningCase:
     return running_case(request.node)
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection(session: pytest.Session) -> None:
-    """Let a project's fixture of the same name win, even from a plugin that loaded before us."""
-    # The last definition wins, and pytest has no public way to say "lowest priority".
-    table = getattr(getattr(session, "_fixturemanager", None), "_arg2fixturedefs", {})
-    for name in ("place", "dtype", "scope", "gen", "op"):
-        table.get(name, []).sort(key=lambda fixture: fixture.func.__module__ != __name__)
+def unclaimed(pluginmanager: pytest.PytestPluginManager) -> ModuleType:
+    """A plugin with those of our fixtures whose names no earlier plugin has taken.
+
+    The last plugin's fixture wins, so ours would break the project's unmarked tests. A conftest's
+    fixtures win anyway, and can build on ours.
+    """
+    taken = set()
+    for name, plugin in pluginmanager.list_name_plugin():
+        if plugin is None or name.endswith("conftest.py"):
+            continue
+        holder = plugin if isinstance(plugin, (ModuleType, type)) else type(plugin)
+        if not getattr(holder, "__name__", "").startswith("_pytest."):
+            markers = {key: getfixturemarker(value) for key, value in vars(holder).items()}
+            taken |= {marker.name or key for key, marker in markers.items() if marker}
+    ours = ModuleType(__name__)
+    fixtures = {"place": place, "dtype": dtype, "scope": scope, "gen": gen, "op": op}
+    vars(ours).update((name, fixture) for name, fixture in fixtures.items() if name not in taken)
+    return ours

@@ -21,9 +21,9 @@ def describe_machine(config: pytest.Config) -> list[str]:
     try:
         installations = installations_by_name(config, config.hook).values()
         check_choices(installations, backends=wanted.values)
+        return [line for i in installations if wanted.allows(i.name) for line in _describe(i)]
     except UsageError as error:
         raise pytest.UsageError(str(error)) from None
-    return [line for i in installations if wanted.allows(i.name) for line in _describe(i)]
 
 
 def _describe(installation: Installation) -> Iterator[str]:

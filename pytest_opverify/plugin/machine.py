@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
 from typing import Any
 
 import pluggy
@@ -12,6 +11,7 @@ import pytest
 from pytest_opverify.backends.installation import Installation
 from pytest_opverify.backends.protocol import Backend
 from pytest_opverify.core.errors import UsageError, describe
+from pytest_opverify.core.names import listed
 
 _INSTALLATIONS = pytest.StashKey[dict[pluggy.HookImpl, list[Installation]]]()
 
@@ -40,8 +40,7 @@ def installations_by_name(config: pytest.Config, hooks: Any) -> dict[str, Instal
 def _ask(impl: pluggy.HookImpl, config: pytest.Config) -> list[Backend]:
     where = f"pytest_opverify_backends in {impl.plugin_name}"
     try:
-        answer = impl.function(*(config for _ in impl.argnames))
-        found = list(answer) if isinstance(answer, Iterable) else [answer] * (answer is not None)
+        found = listed(impl.function(*(config for _ in impl.argnames)) or [])
     except Exception as error:
         raise UsageError(f"{where} raised {describe(error)}") from error
     for backend in found:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import FrameType
 from typing import Any
 
@@ -57,7 +57,12 @@ def op_case(
         "rtol": rtol,
         "atol": atol,
     }
-    options = {name: value for name, value in known.items() if value is not None} | unknown
+    options = {
+        # An iterator would be used up by the first test of a class.
+        name: list(value) if isinstance(value, Iterator) else value
+        for name, value in known.items()
+        if value is not None
+    } | unknown
     bare = getattr(pytest.mark, MARK)
     if op is None:
         return bare.with_args(**options)  # type: ignore[no-any-return]
@@ -69,6 +74,10 @@ def op_case(
     if _is_function(op):
         return bare(_test_or_marker(op, marker))  # type: ignore[no-any-return]
     return marker
+
+
+# pytest looks for this attribute in `pytestmark = op_case`.
+op_case.mark = pytest.Mark(MARK, (), {}, _ispytest=True)  # type: ignore[attr-defined]
 
 
 def _is_function(value: Any) -> bool:

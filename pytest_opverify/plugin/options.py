@@ -10,7 +10,14 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 import pytest
 
 from pytest_opverify.core.errors import UsageError
-from pytest_opverify.core.names import PlaceName, listed, parse_mode, parse_place, parse_word
+from pytest_opverify.core.names import (
+    ALL_MODES,
+    PlaceName,
+    listed,
+    parse_mode,
+    parse_place,
+    parse_word,
+)
 
 if TYPE_CHECKING:
     from pytest_opverify.core.dtypes import DType
@@ -36,6 +43,9 @@ class Filter(Generic[T]):
     def __bool__(self) -> bool:
         return bool(self.values)
 
+    def __str__(self) -> str:
+        return f"{self.source}={','.join(map(str, self.values))}"
+
     def allows(self, value: T) -> bool:
         return not self.values or value in self.values
 
@@ -56,8 +66,13 @@ class Selection:
     allow_missing: bool = False
 
     @property
-    def narrows(self) -> bool:
-        return any((self.places, self.dtypes, self.backends, self.modes, self.names))
+    def filters(self) -> list[Filter[Any]]:
+        """Those that are set."""
+        every: list[Filter[Any]] = [self.places, self.dtypes, self.backends, self.modes, self.names]
+        return list(filter(None, every))
+
+    def allows_mode(self, mode: str) -> bool:
+        return self.modes.allows(mode) or ALL_MODES in self.modes.values
 
     def redirect_of(self, place: PlaceName) -> PlaceName | None:
         for source in (place, PlaceName(place.kind, place.index or 0), PlaceName(place.kind)):

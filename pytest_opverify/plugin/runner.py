@@ -48,13 +48,16 @@ def _refuse_other_fixtures(item: Any, running: RunningCase) -> None:
         "place": "choose places with op_case(places=...), and read the case's from op.place",
         "scope": "build yours on ours, as in `def scope(scope): ...; return scope`",
     }
+    request = item._request
     for name, way_out in ways_out.items():
-        if name in item.funcargs and not running.agrees_with(name, item.funcargs[name]):
-            pytest.fail(
-                f"the case is {running.case.id}, but the project's own fixture or parameter "
-                f"`{name}` gives the test {item.funcargs[name]!r}. Rename it, or {way_out}.",
-                pytrace=False,
-            )
+        if name in request.fixturenames:
+            value = request.getfixturevalue(name)
+            if not running.agrees_with(name, value):
+                pytest.fail(
+                    f"the case is {running.case.id}, but the project's own fixture or parameter "
+                    f"`{name}` gives the test {value!r}. Rename it, or {way_out}.",
+                    pytrace=False,
+                )
 
 
 @pytest.hookimpl(wrapper=True)
@@ -63,6 +66,8 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     if case_of(item) is None:
         return result
     running = _running(item)
+    # Again, since the test may have asked for a fixture while it ran.
+    _refuse_other_fixtures(item, running)
     evidence = running.evidence
     if evidence.calls and not running.used_its_dtype:
         seen = ", ".join(sorted(map(str, evidence.dtypes))) or "no array"
@@ -98,7 +103,7 @@ def pytest_runtest_makereport(
         mode=case.mode,
         outcome=outcome,
         reason=reason,
-        ran=report.when == "call" and outcome != "skipped",
+        ran=report.when == "call" and outcome not in ("skipped", "uncompared"),
     )
     # Plain values only: anything else aborts an xdist run.
     setattr(report, REPORT_ATTRIBUTE, dataclasses.asdict(result))
@@ -116,7 +121,9 @@ def _outcome(item: pytest.Item, case: Case, report: pytest.TestReport) -> tuple[
         return "xfailed", str(report.wasxfail)
     if report.skipped:
         reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else ""
-        return "skipped", reason.removeprefix("Skipped: ")
+        reason = reason.removeprefix("Skipped: ")
+        is_ours = report.when == "call" and reason and reason == _running(item).evidence.gap
+        return ("uncompared" if is_ours else "skipped"), reason
     if report.when == "setup":
         return "unfinished", ""
     running = _running(item)

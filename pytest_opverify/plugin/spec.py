@@ -160,7 +160,7 @@ def _parse_operator(op: Any) -> Operator:
     )
 
 
-def _parse_out_dtype(value: Any) -> tuple[DType | None, ...] | DType | None:
+def _parse_out_dtype(value: Any) -> tuple[str | None, ...] | str | None:
     if isinstance(value, (list, tuple)):
-        return tuple(None if item is None else parse_dtype(item) for item in value)
-    return None if value is None else parse_dtype(value)
+        return tuple(None if item is None else parse_dtype(item).name for item in value)
+    return None if value is None else parse_dtype(value).name

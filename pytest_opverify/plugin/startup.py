@@ -13,8 +13,8 @@ from pytest_opverify.plugin.summary import Summary
 
 def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
     pluginmanager.add_hookspecs(hookspecs)
-    for plugin in (builtin, fixtures):
-        pluginmanager.register(plugin)
+    pluginmanager.register(builtin)
+    pluginmanager.register(fixtures.unclaimed(pluginmanager))
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

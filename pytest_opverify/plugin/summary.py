@@ -71,10 +71,13 @@ class Summary:
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         results = list(self._results.values())
-        if not self._reportable or not (results or self._shortfalls):
+        flags = " ".join(str(chosen) for chosen in self._selection.filters if chosen.from_flag)
+        if not self._reportable or not (results or self._shortfalls or flags):
             return
         terminalreporter.section(f"operator verification (seed {self._selection.seed})")
-        for line in terminal.render(results):
+        for line in terminal.render(results) or [
+            terminal.Line(f"no case ran for {flags}", "yellow")
+        ]:
             terminalreporter.line(line.text, **{line.colour: True} if line.colour else {})
         for shortfall in self._shortfalls:
             terminalreporter.line(f"ERROR: {shortfall}", red=True, bold=True)

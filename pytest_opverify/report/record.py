@@ -13,6 +13,7 @@ Outcome = Literal[
     "verified",
     "redirected",  # would be verified, had it run on the place that was asked for
     "unchecked",  # passed, but we saw no comparison of the place's results in the case's dtype
+    "uncompared",  # ran, and then skipped since there was nothing to compare with
     "xfailed",
     "skipped",
     "empty",  # the marker expands to nothing here

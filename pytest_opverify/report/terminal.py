@@ -95,9 +95,9 @@ def _caveats(results: Sequence[Result]) -> Iterator[Line]:
     for (place, target), cases in _grouped(moved, lambda r: (r.place, r.redirect)):
         count = counted(len(cases), "case")
         yield Line(f"{place}: not verified ({count} redirected to {target})", "yellow")
-    uncompared = [r for r in results if r.outcome == "skipped" and r.reason.startswith("nothing ")]
+    uncompared = [r for r in results if r.outcome == "uncompared"]
     for reason, cases in _grouped(uncompared, lambda r: r.reason):
-        yield Line(f"skipped: {counted(len(cases), 'case')} ({reason})", "yellow")
+        yield Line(f"uncompared: {counted(len(cases), 'case')} ({reason})", "yellow")
     unchecked = sum(result.outcome == "unchecked" for result in results)
     if unchecked:
         yield Line(

@@ -29,6 +29,7 @@ class Graph:
         self._place = place
         self._main = paddle.static.Program()
         self._startup = paddle.static.Program()
+        self.programs = (self._main, self._startup)
         self._feed: dict[str, Array] = {}
 
     @contextlib.contextmanager

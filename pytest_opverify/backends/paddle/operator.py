@@ -38,13 +38,12 @@ class RegistryOperator:
         # The kernel writes these whether or not the test wants them.
         self._scratch = [s.name for s in proto.outputs if s.intermediate and not s.dispensable]
         self._attr_kinds: dict[str, str | None] = {
-            **dict.fromkeys(sorted(core.get_op_extra_attrs(self.name))),
-            **{
-                attr.name: core.AttrType(attr.type).name
-                for attr in proto.attrs
-                if attr.name not in _INTERNAL_ATTRS
-            },
+            attr.name: core.AttrType(attr.type).name
+            for attr in proto.attrs
+            if attr.name not in _INTERNAL_ATTRS
         }
+        for name in sorted(core.get_op_extra_attrs(self.name)):
+            self._attr_kinds.setdefault(name, None)
         defaults = core.get_op_attrs_default_value(self.name.encode())
         self.attrs = tuple(
             Slot(name, required=kind is not None and name not in defaults)
@@ -113,13 +112,11 @@ def _declare(block: Any, name: str, store: Store) -> None:
     kinds, value = core.VarDesc.VarType, store.get(name)
     is_array = store.is_array(name)
     sample = (value[0] if len(value) else None) if is_array else value
-    known = sample is not None and tensors.holds_data(sample)
-    block.create_var(
-        name=name,
-        type=kinds.DENSE_TENSOR_ARRAY if is_array else kinds.DENSE_TENSOR,
-        persistable=True,
-        **({"shape": sample.shape(), "dtype": sample._dtype()} if known else {}),
-    )
+    form = {}
+    if sample is not None and tensors.holds_data(sample):
+        form = {"shape": sample.shape(), "dtype": sample._dtype()}
+    kind = kinds.DENSE_TENSOR_ARRAY if is_array else kinds.DENSE_TENSOR
+    block.create_var(name=name, type=kind, persistable=True, **form)
 
 
 def _hand_over(name: str, source: Store, target: Store) -> None:

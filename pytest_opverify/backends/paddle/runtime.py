@@ -26,9 +26,14 @@ class Runtime:
     def __init__(self) -> None:
         # The program of the static case that is running; `place.tensor` adds to it.
         self._graph: Graph | None = None
+        # A static tensor does not keep its program alive, and printing it afterwards, as pytest
+        # does for a failure, crashes the process. So a case's programs last until the next case.
+        self._programs: list[Any] = []
 
     @contextlib.contextmanager
     def activate(self, place: Place, mode: str) -> Iterator[None]:
+        if self._graph is None:
+            self._programs.clear()
         with state.isolated(place), self._entered(place, mode):
             yield
 
@@ -37,6 +42,7 @@ class Runtime:
         outer = self._graph
         with state.switched_to(place, mode):
             self._graph = None if mode == EAGER else Graph(place)
+            self._programs += self._graph.programs if self._graph else ()
             try:
                 with self._graph.building() if self._graph else contextlib.nullcontext():
                     yield

@@ -42,7 +42,7 @@ def to_dense(array: Array, native: Any) -> Any:
     dense = core.DenseTensor()
     if name in _CARRIERS:
         carrier = array.view("int8") if array.itemsize == 1 else array.astype("int64")
-        return _convert(to_dense(carrier, core.CPUPlace()), array.dtype)._copy(_general(native))
+        return _moved(_convert(to_dense(carrier, core.CPUPlace()), array.dtype), native)
     dense.set(array.view("uint16") if name == "bfloat16" else array, native)
     return dense
 
@@ -55,14 +55,16 @@ def to_eager(array: Array, native: Any) -> Any:
 def to_array(tensor: Any) -> Array:
     """A copy of an eager tensor or a DenseTensor."""
     if isinstance(tensor, paddle.Tensor):
-        tensor = (tensor.to_dense() if tensor.is_sparse() else tensor).get_tensor()
+        # Named, since `get_tensor` does not keep its owner alive.
+        owner = tensor.to_dense() if tensor.is_sparse() else tensor
+        return to_array(owner.get_tensor())
     if not holds_data(tensor):
         raise AssertionError("the tensor holds no data: nothing has written to it.")
     dtype = parse_dtype(tensor._dtype())
-    if not tensor._is_initialized():
+    if tensor._numel() == 0:
         return np.empty(tensor.shape(), dtype)
     if dtype.name in _CARRIERS:
-        on_host = tensor._copy(_general(core.CPUPlace()))
+        on_host = _moved(tensor, core.CPUPlace())
         carrier = np.array(_convert(on_host, np.dtype(_CARRIERS[dtype.name])))
         return carrier.view(dtype) if dtype.itemsize == 1 else carrier.astype(dtype)
     return np.array(tensor).view(dtype)
@@ -88,16 +90,20 @@ def share(source: Any, target: Any) -> None:
 
 def _convert(dense: Any, dtype: DType) -> Any:
     """A CPU tensor in another dtype: the same bits for one-byte types, else the same values."""
+    flat = shared(dense)
+    flat._set_dims([dense._numel()])
     with paddle.base.dygraph.guard(core.CPUPlace()):
-        tensor = paddle.Tensor(dense, place=core.CPUPlace()).reshape([-1])
-        target = data_type(dtype)
-        converted = tensor.view(target) if dtype.itemsize == 1 else paddle.cast(tensor, target)
+        tensor, target = paddle.Tensor(flat, place=core.CPUPlace()), data_type(dtype)
+        by_bits = dtype.itemsize == 1 and dense._numel() > 0
+        converted = tensor.view(target) if by_bits else paddle.cast(tensor, target)
         result = shared(converted.get_tensor())
     result._set_dims(dense.shape())
     return result
 
 
-def _general(native: Any) -> Any:
+def _moved(dense: Any, native: Any) -> Any:
+    if dense._numel() == 0:
+        return dense  # There is nothing to move, and `_copy` would lose the shape.
     place = core.Place()
     place.set_place(native)
-    return place
+    return dense._copy(place)

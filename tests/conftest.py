@@ -1,0 +1,177 @@
+"""Drives the plugin through pytester, as a user would."""
+
+import importlib
+import os
+import pkgutil
+import re
+import sys
+import textwrap
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+import pytest_opverify
+
+ROOT = Path(__file__).parent.parent
+
+settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("seeded")
+
+# pytester forgets the modules that a run imports, and extension modules cannot be loaded twice.
+importlib.import_module("numpy.random")
+importlib.import_module("numpy.fft")
+for module in pkgutil.walk_packages(pytest_opverify.__path__, "pytest_opverify."):
+    if ".paddle." not in module.name:
+        importlib.import_module(module.name)
+
+HEADER = """\
+import numpy as np
+import pytest
+from pytest_opverify import assert_close, op_case
+"""
+
+# A vendor's backend: its "gpu" and "npu" hold arrays in boxes, which NumPy cannot open.
+ACME = """
+import numpy as np
+from pytest_opverify import Backend, PlaceUnavailable
+
+class Box:
+    def __init__(self, data, kind):
+        self.data, self.kind = data, kind
+
+class Acme(Backend):
+    name = "acme"
+
+    def extra_kinds(self):
+        return ["npu"]
+
+    def device(self, kind, index):
+        if kind == "xpu" or index > 1:
+            raise PlaceUnavailable("no such card")
+        return f"acme/{kind}/{index}"
+
+    def is_tensor(self, value):
+        return isinstance(value, Box)
+
+    def to_tensor(self, array, place):
+        return Box(array.copy(), place.kind)
+
+    def to_numpy(self, tensor, place):
+        assert tensor.kind == place.kind, "on another place"
+        return tensor.data.copy()
+
+    def operator(self, name):
+        return {
+            "twice": lambda x: Box(x.data * 2, x.kind),
+            "skewed": lambda x: Box(x.data + (x.kind != "cpu"), x.kind),
+        }.get(name)
+
+    def operator_names(self):
+        return ["twice", "skewed"]
+
+def pytest_opverify_backends():
+    return [Acme()]
+"""
+
+
+@dataclass
+class Run:
+    code: int
+    text: str
+
+    @property
+    def outcomes(self):
+        """From the id without its file, in the order of the run, to the worst outcome."""
+        found = re.findall(
+            r"^\S+?::(\S+) (PASSED|FAILED|ERROR|SKIPPED|XFAIL|XPASS)", self.text, re.M
+        )
+        return {name: outcome.lower() for name, outcome in found}
+
+    @property
+    def ids(self):
+        return list(self.outcomes)
+
+    def having(self, outcome):
+        return [name for name, found in self.outcomes.items() if found == outcome]
+
+    @property
+    def summary(self):
+        """The lines of our section, with runs of spaces folded."""
+        section = re.search(r"= operator verification.*?\n(.*?)^[=!]", self.text, re.M | re.S)
+        return (
+            [" ".join(line.split()) for line in section[1].splitlines() if line] if section else []
+        )
+
+    def assert_green(self, passed):
+        assert (self.code, len(self.having("passed"))) == (0, passed), self.text
+
+    def assert_refused(self, *phrases):
+        """A usage or collection error that says these things, and shows no traceback."""
+        assert self.code in (pytest.ExitCode.INTERRUPTED, pytest.ExitCode.USAGE_ERROR), self.text
+        assert "INTERNALERROR" not in self.text
+        assert not re.search(r"\.py:\d+: in |Traceback", self.text), self.text
+        for phrase in phrases:
+            assert phrase in self.text
+
+
+class Project:
+    def __init__(self, pytester):
+        self.pytester = pytester
+
+    def write(self, source, name="test_it"):
+        self.pytester.makepyfile(**{name: HEADER + textwrap.dedent(source)})
+        return self
+
+    def ini(self, text):
+        self.pytester.makeini("[pytest]\n" + textwrap.dedent(text))
+        return self
+
+    def conftest(self, source="", *, acme=False, name="conftest"):
+        self.pytester.makepyfile(**{name: ACME * acme + textwrap.dedent(source)})
+        return self
+
+    def without_paddle(self):
+        """For `spawn`: as on a machine that lacks it."""
+        return self.conftest("import sys; sys.modules['paddle'] = None")
+
+    def run(self, *args):
+        return self._finish(self.pytester.runpytest_inprocess("-p", "pytest_opverify", "-v", *args))
+
+    def spawn(self, *args, load=("-p", "pytest_opverify")):
+        return self._finish(self.pytester.runpytest_subprocess(*load, "-v", *args))
+
+    def shell(self, command):
+        """Run a command that begins with `pytest` through a real shell."""
+        assert command.startswith("pytest ")
+        return self._finish(self.pytester.run("sh", "-c", f'"$0" -m {command} -v', sys.executable))
+
+    def _finish(self, result):
+        return Run(result.ret, "\n".join([*result.outlines, *result.errlines]))
+
+
+@pytest.fixture
+def project(pytester, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    monkeypatch.setenv("COLUMNS", "200")
+    for name in ("PYTEST_XDIST_WORKER", "OPVERIFY_REQUIRE_FRAMEWORKS"):
+        monkeypatch.delenv(name, raising=False)
+    return Project(pytester)
+
+
+@pytest.fixture(scope="session")
+def paddle():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        paddle = pytest.importorskip("paddle")
+    for module in pkgutil.walk_packages(pytest_opverify.__path__, "pytest_opverify."):
+        importlib.import_module(module.name)
+    return paddle
+
+
+@pytest.fixture
+def root():
+    return ROOT

@@ -1,0 +1,105 @@
+"""The examples pass on the real operators, and fail on wrong ones."""
+
+import shutil
+
+import pytest
+
+
+@pytest.fixture
+def examples(project, root):
+    shutil.copytree(root / "examples", project.pytester.path, dirs_exist_ok=True)
+    return project
+
+
+@pytest.fixture
+def cpu_only(paddle):
+    if paddle.is_compiled_with_cuda() or paddle.is_compiled_with_xpu():
+        pytest.skip("needs a CPU build of Paddle")
+
+
+def test_without_paddle_the_numpy_cases_run_and_the_rest_say_why(examples):
+    run = examples.without_paddle().spawn()
+    assert run.code == 0
+    assert "softmax numpy cpu verified float16 float32 float64" in run.summary
+    assert any(line.endswith("not run (paddle is not installed)") for line in run.summary)
+
+
+@pytest.mark.usefixtures("cpu_only")
+def test_they_pass_on_the_cpu_and_say_why_not_elsewhere(examples):
+    run = examples.run()
+    assert run.code == 0
+    assert all(" cpu verified " in line for line in run.summary[1:-3]), run.summary
+    assert run.summary[-3].startswith("gpu:") and "no CUDA support" in run.summary[-3]
+    assert run.summary[-2].startswith("xpu:") and "no XPU support" in run.summary[-2]
+
+
+@pytest.mark.usefixtures("cpu_only")
+def test_xpu_without_the_hardware(examples):
+    absent = examples.run("--op-place=xpu")
+    assert absent.code == 1
+    assert "this Paddle build has no XPU support" in absent.summary[-2]
+    assert "test_meshgrid[paddle-xpu-float32-sizes0]" in absent.having("skipped")
+
+    redirected = examples.run("--op-place=xpu", "--op-redirect=xpu=cpu")
+    redirected.assert_green(len(absent.ids))
+    assert redirected.summary[-1].startswith("cases: 0 verified")
+
+
+@pytest.mark.usefixtures("paddle")
+@pytest.mark.parametrize("seed", range(1, 4))
+def test_they_pass_with_other_seeds(examples, seed):
+    assert examples.run("--op-place=cpu", f"--op-seed={seed}").code == 0
+
+
+# Each fault is one that the old style of test lets through, or a close relative.
+API_FAULTS = {
+    "test_add.py::test_add": ("add", "lambda x, y: real(x, y)[..., :1]"),
+    "test_meshgrid.py": ("meshgrid", "lambda *xs: [y.flip(0) for y in real(*xs)]"),
+    "test_assign_value.py::test_assign": ("assign", "paddle.zeros_like"),
+}
+SLOT_FAULTS = {
+    "test_add.py::test_add_by_slots": "scope[out] = scope['x']",
+    "test_assign_value.py::test_assign_value": "scope[out] = np.zeros_like(scope[out])",
+    "test_tensor_array.py::test_concatenate": "scope[out] = np.concatenate(scope['steps'][::-1])",
+    "test_where_index.py::test_where_index": "scope[out] = scope[out][::-1]",
+    "test_where_index.py::test_all_false": "scope[out] = scope[out].reshape(0)",
+}
+
+
+def assert_all_fail(examples, test):
+    run = examples.run(test, "--op-place=cpu", "--op-backend=paddle")
+    assert set(run.outcomes.values()) == {"failed"}, run.text
+    assert run.text.count("E       AssertionError: ") == len(run.ids), run.text
+
+
+@pytest.mark.parametrize("test", API_FAULTS)
+def test_a_wrong_api_kernel_fails(paddle, examples, monkeypatch, test):
+    name, source = API_FAULTS[test]
+    monkeypatch.setattr(
+        paddle, name, eval(source, {"real": getattr(paddle, name), "paddle": paddle})
+    )
+    assert_all_fail(examples, test)
+
+
+@pytest.mark.usefixtures("paddle")
+@pytest.mark.parametrize("test", SLOT_FAULTS)
+def test_a_wrong_registry_kernel_fails(examples, test):
+    examples.conftest(
+        f"""
+        import numpy as np
+        import pytest
+        from pytest_opverify.backends.paddle.operator import RegistryOperator
+
+        real = RegistryOperator.run
+
+        def wrong(self, scope, mode, inputs, outputs, attrs):
+            real(self, scope, mode, inputs, outputs, attrs)
+            out = outputs["Out"]
+            {SLOT_FAULTS[test]}
+
+        @pytest.fixture(autouse=True)
+        def fault(monkeypatch):
+            monkeypatch.setattr(RegistryOperator, "run", wrong)
+        """
+    )
+    assert_all_fail(examples, test)
