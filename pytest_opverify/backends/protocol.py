@@ -30,6 +30,7 @@ class Backend(abc.ABC):
     package: str | None = None
     """The framework's import name. Callables from it belong to this backend."""
     modes: tuple[str, ...] = (EAGER,)
+    """The first is for a case that names none."""
     usual_dtypes: tuple[str, ...] = ("float32", "float64")
     """For a case that names no dtypes, on an operator that declares none."""
 

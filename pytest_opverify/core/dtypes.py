@@ -68,7 +68,8 @@ def parse_dtype(value: object) -> DType:
 
 
 def _numpy_name(value: Any) -> str:
-    if value in _ABSTRACT_TYPES:
+    # NumPy 1 turns an abstract type, such as np.number, into float64.
+    if is_dtype(value) and isinstance(value, type) and value not in np.sctypeDict.values():
         return ""
     try:
         return str(np.dtype(value).name)

@@ -16,7 +16,7 @@ from pytest_opverify.backends.installation import Installation
 from pytest_opverify.core.case import Case, Obstacle
 from pytest_opverify.core.dtypes import DType, in_order, matches, parse_dtype
 from pytest_opverify.core.errors import UsageError, unknown
-from pytest_opverify.core.names import ALL_MODES, EAGER, STANDARD_KINDS, PlaceName, listed
+from pytest_opverify.core.names import ALL_MODES, STANDARD_KINDS, PlaceName, listed
 from pytest_opverify.core.place import Place
 from pytest_opverify.plugin.marker import Operator
 from pytest_opverify.plugin.options import Selection
@@ -122,7 +122,7 @@ class Expander:
         raise unknown("operator", self.spec.op_on(lacking[0].name), names, hint)
 
     def _modes(self, backend: Installation) -> list[str]:
-        wanted = self.spec.modes or (EAGER,)
+        wanted = self.spec.modes or backend.backend.modes[:1]
         return [mode for mode in backend.backend.modes if mode in wanted or ALL_MODES in wanted]
 
     def _places(self, backend: Installation) -> list[PlaceName]:

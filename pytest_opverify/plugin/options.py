@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
@@ -85,32 +86,37 @@ SELECTION = pytest.StashKey[Selection]()
 
 
 def add_options(parser: pytest.Parser) -> None:
+    # Each default is spelled out: pytest 8 sets no others for a plugin that a test module loads.
     group = parser.getgroup("opverify", "operator verification")
     for name, what in _FILTERS.items():
         group.addoption(
             f"--op-{name}",
             action="append",
+            default=None,
             metavar=name.upper(),
             help=f"Run only the cases of these {what}. Repeatable or comma-separated.",
         )
-        parser.addini(f"op_{name}", f"The default for --op-{name}.", type="args")
+        parser.addini(f"op_{name}", f"The default for --op-{name}.", type="linelist")
     group.addoption(
         "--op-seed", type=_seed, default=0, metavar="N", help="The seed of `gen`. Default: 0."
     )
     group.addoption(
         "--op-redirect",
         action="append",
+        default=None,
         metavar="FROM=TO",
         help="Run one place's cases on another, as in xpu=cpu. They do not count as verified.",
     )
     group.addoption(
         "--op-allow-missing",
         action="store_true",
+        default=False,
         help="Do not fail the run when no case ran on a selected place or backend.",
     )
     group.addoption(
         "--op-list",
         action="store_true",
+        default=False,
         help="List this machine's backends and places, and why the others are absent, then exit.",
     )
 
@@ -139,7 +145,8 @@ def _read_filter(config: pytest.Config, name: str, parse: Callable[[Any], T]) ->
     given = config.getoption(f"op_{name}")
     source = f"op_{name}" if given is None else f"--op-{name}"
     try:
-        words = listed(config.getini(source) if given is None else given)
+        # An ini file leaves a comment at the end of a line in the value.
+        words = listed(given or [re.split("[#;]", str(line))[0] for line in config.getini(source)])
         if given is not None and not words:
             # An unset shell variable must not quietly select everything.
             raise UsageError(f"no value is given. Name one or more {_FILTERS[name]}.")

@@ -126,8 +126,7 @@ def _outcome(item: pytest.Item, case: Case, report: pytest.TestReport) -> tuple[
         return ("uncompared" if is_ours else "skipped"), reason
     if report.when == "setup":
         return "unfinished", ""
-    running = _running(item)
-    if not (running.evidence.comparisons and running.used_its_dtype):
+    if not _running(item).is_verified:
         return "unchecked", ""
     return ("redirected" if case.redirect else "verified"), ""
 

@@ -74,6 +74,12 @@ class RunningCase:
     def used_its_dtype(self) -> bool:
         return self.dtype in self.evidence.dtypes
 
+    @property
+    def is_verified(self) -> bool:
+        """Whether what the test did, had it passed, shows that the kernel is right."""
+        ignored_op = vars(self).get("op") is not None and not self.evidence.calls
+        return self.evidence.comparisons > 0 and self.used_its_dtype and not ignored_op
+
     def agrees_with(self, fixture: str, value: object) -> bool:
         """Whether a value that the test gets under one of our fixtures' names fits the id."""
         if fixture == "place":

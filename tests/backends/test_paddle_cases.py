@@ -19,7 +19,9 @@ def refused(message):
 @op_case(lambda x: x, dtypes=EVERY_DTYPE, places="cpu")
 # Paddle's own feed and fetch operators have no kernels for these.
 @op_case(dtypes="uint16 uint32 uint64 float8_e4m3fn float8_e5m2", places="cpu", modes="eager")
-def test_every_dtype_crosses_bit_for_bit(op, scope, place, dtype, gen):
+def test_every_dtype_crosses_bit_for_bit(paddle, op, scope, place, dtype, gen):
+    if dtype.kind == "u" and dtype.itemsize > 1 and paddle.__version__.startswith("3.0"):
+        pytest.skip("Paddle 3.0 cannot make such a tensor")
     bits = np.arange(-128, 128, dtype="int8").repeat(dtype.itemsize)
     every_byte = gen(8) if dtype.kind == "b" else bits.view(dtype)
     for x in (every_byte, gen(()), gen((0, 2)), gen((2, 3)).T):
@@ -88,6 +90,11 @@ def test_a_dtype_as_an_attribute(paddle, op, scope, gen, dtype, spelling):
 @op_case("mean_all", ref=np.mean)
 def test_api_names(op, gen):
     op.check(gen((3, 4)))
+
+
+@op_case("softmax", ref=lambda x, axis: np.exp(x) / np.exp(x).sum(axis))
+def test_a_name_means_the_operator_and_not_its_torch_style_alias(op, gen):
+    op.check(gen((3, 4)), axis=0)
 
 
 @op_case("registry.sum", ref=sum)

@@ -58,6 +58,11 @@ def test_a_faulty_backend_plugin_is_named(project, source, message):
     project.conftest(source, acme=True).write(ACME_TEST).run().assert_refused(message)
 
 
+def test_a_backends_first_mode_is_its_default(project):
+    project.conftest("Acme.modes = ('graph', 'eager')", acme=True).write(ACME_TEST)
+    assert project.run().outcomes == {"test_a[acme-npu-int8-graph]": "passed"}
+
+
 def test_a_driver_error_makes_the_place_absent(project):
     project.conftest("Acme.device = lambda *_: {}['driver']", acme=True).write(ACME_TEST)
     assert "looking for the device raised KeyError: 'driver'" in project.run().summary[0]

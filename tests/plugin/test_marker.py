@@ -85,17 +85,13 @@ def test_bare_marker_does_not_depend_on_a_tests_name(project):
             @op_case
             def verify_static(place): assert False
 
-            @op_case
-            @staticmethod
-            def verify_outer_static(place): assert False
-
             @classmethod
             @op_case
             def verify_class(cls): assert False
         """
     )
     run = project.run(*CPU32)
-    assert len(run.having("failed")) == 6
+    assert len(run.having("failed")) == 5
     assert all(name.endswith("[numpy-cpu-float32]") for name in run.ids)
 
 

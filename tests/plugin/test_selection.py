@@ -63,6 +63,11 @@ def test_ini_keys_in_native_toml(project, value):
         run.assert_refused("op_place", "expects a list")
 
 
+def test_an_ini_value_may_span_lines_and_carry_comments(project):
+    project.ini("op_backend = acme ; ours\nop_place =\n  gpu  # the rack's card\n  npu")
+    assert project.run().ids == [TWICE("gpu"), TWICE("npu")]
+
+
 def test_a_flag_replaces_its_ini_key(project):
     assert project.ini("op_place = cpu").run("--op-place=npu").ids == [TWICE("npu")]
 

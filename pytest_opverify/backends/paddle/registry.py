@@ -24,7 +24,8 @@ class Registry:
     """A name is tried in the Python API, then in the operator registry, then in `_C_ops`."""
 
     def __init__(self) -> None:
-        self._api = (paddle, paddle.nn.functional, paddle.linalg, paddle.fft, paddle.tensor)
+        # Where both have a name, the first is the operator; `paddle.softmax` imitates torch's.
+        self._api = (paddle.nn.functional, paddle, paddle.linalg, paddle.fft, paddle.tensor)
 
     def function(self, name: str) -> Callable[..., Any] | None:
         found = self._api_function(name)
@@ -63,13 +64,14 @@ class Registry:
         return [name for name in names if name in supported]
 
     def _api_function(self, name: str) -> Callable[..., Any] | None:
-        return find_function(self._api, name.removeprefix("paddle."))
+        path = name.removeprefix("paddle.")
+        return find_function(self._api if path == name else [paddle], path)
 
     def _kernel_name(self, op: str | Callable[..., Any]) -> str:
         if not isinstance(op, str):
             # A user's function that is called `add` need not be Paddle's.
             name = getattr(op, "__name__", "")
-            own = (self._api_function(name), find_function([paddle._C_ops], name))
+            own = (find_function([module], name) for module in (*self._api, paddle._C_ops))
             return name if any(op is function for function in own) else ""
         last = op.rpartition(".")[2]
         if self._api_function(op) is not None:
