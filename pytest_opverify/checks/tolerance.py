@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pytest_opverify.core.dtypes import DType, real_part
 from pytest_opverify.core.errors import UsageError
 
+__tracebackhide__ = True
+
 
 @dataclass(frozen=True)
 class Tolerance:

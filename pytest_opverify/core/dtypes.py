@@ -11,6 +11,8 @@ import numpy as np
 
 from pytest_opverify.core.errors import UsageError, unknown
 
+__tracebackhide__ = True
+
 DType: TypeAlias = "np.dtype[Any]"
 Array: TypeAlias = "np.ndarray[Any, np.dtype[Any]]"
 

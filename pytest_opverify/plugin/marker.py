@@ -85,18 +85,30 @@ def _is_function(value: Any) -> bool:
 
 
 def _is_surely_a_test(value: Any, caller: FrameType) -> bool:
-    if inspect.isclass(value):
-        # While a class is being decorated, its name is not yet bound to it.
-        is_new = value.__module__ == caller.f_globals.get("__name__") and all(
-            names.get(value.__name__) is not value for names in (caller.f_locals, caller.f_globals)
-        )
-        return is_new or value.__name__.startswith("Test")
+    """Tells for what `_test_or_marker` cannot wrap: classes, class methods and coroutines."""
     if isinstance(value, (staticmethod, classmethod)):
         return True
-    return inspect.isfunction(value) and (
-        inspect.iscoroutinefunction(value)
-        or inspect.isgeneratorfunction(value)
-        or value.__code__.co_varnames[:1] == ("cls",)
+    if inspect.isclass(value):
+        return _is_being_defined(value, caller) or value.__name__.startswith("Test")
+    return (
+        inspect.isfunction(value)
+        and _is_being_defined(value, caller)
+        and (
+            inspect.iscoroutinefunction(value)
+            or inspect.isgeneratorfunction(value)
+            or value.__code__.co_varnames[:1] == ("cls",)
+        )
+    )
+
+
+def _is_being_defined(value: Any, caller: FrameType) -> bool:
+    # While a definition is being decorated, its name is not yet bound to it.
+    return (
+        value.__module__ == caller.f_globals.get("__name__")
+        and value.__name__.isidentifier()
+        and all(
+            names.get(value.__name__) is not value for names in (caller.f_locals, caller.f_globals)
+        )
     )
 
 

@@ -25,6 +25,8 @@ def test_bare_marker_expands_over_every_place(project, marker):
         "TwiceClass",
         "decorated",
         "local()",
+        "takes_cls",
+        "lambda cls: 2 * cls",
     ],
 )
 def test_a_lone_callable_is_the_kernel_and_the_test_survives(project, kernel):
@@ -33,6 +35,7 @@ def test_a_lone_callable_is_the_kernel_and_the_test_survives(project, kernel):
         import functools
 
         def twice(x): return 2 * x
+        def takes_cls(cls): return 2 * cls
         def test_like(x): return 2 * x
         test_like.__test__ = False
 

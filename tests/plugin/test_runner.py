@@ -150,6 +150,23 @@ def test_the_rerun_command_reruns_just_that_case(project, ini, flags):
     assert not (project.pytester.path / "pwned").exists()
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "gen(2, dtype='float17')",
+        "assert_close(1, 1, rtol=-1)",
+        "assert_close(object(), 1)",
+        "scope['missing']",
+        "scope.tensor_array('a', 'text')",
+        "op.run(scope, {'y': 'a'}, {'out': 'b'})",
+        "place.numpy(None)",
+    ],
+)
+def test_misuse_is_reported_at_the_users_line(project, body):
+    run = project.write(f"@{ONE}\ndef test_a(op, gen, scope, place): {body}").run("--tb=short")
+    assert re.findall(r"^(\S+):\d+: in ", run.text, re.M) == ["test_it.py"]
+
+
 def test_a_kernel_that_raises_shows_its_own_frame_and_the_command(project):
     project.write(
         """
