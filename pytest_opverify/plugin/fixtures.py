@@ -9,6 +9,7 @@ import pytest
 from _pytest.fixtures import getfixturemarker
 
 from pytest_opverify.plugin.collection import case_of
+from pytest_opverify.plugin.runner import running_case
 
 if TYPE_CHECKING:
     from pytest_opverify.core.data import Gen
@@ -65,8 +66,6 @@ def _running(request: pytest.FixtureRequest) -> RunningCase:
             "Import the marker from pytest_opverify.",
             pytrace=False,
         )
-    from pytest_opverify.plugin.running import running_case
-
     return running_case(request.node)
 
 

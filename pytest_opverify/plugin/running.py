@@ -25,7 +25,7 @@ __tracebackhide__ = True
 _RUNNING = pytest.StashKey["RunningCase"]()
 
 
-def running_case(item: pytest.Function) -> RunningCase:
+def start_once(item: pytest.Function) -> RunningCase:
     """Start the item's case, unless a fixture already has."""
     if _RUNNING not in item.stash:
         case = case_of(item)

@@ -6,7 +6,7 @@ import pytest
 
 from pytest_opverify import hookspecs
 from pytest_opverify.backends import builtin
-from pytest_opverify.plugin import collection, fixtures, options, runner
+from pytest_opverify.plugin import collection, fixtures, options, results, runner, selection
 from pytest_opverify.plugin.marker import MARK
 from pytest_opverify.plugin.summary import Summary
 
@@ -37,8 +37,8 @@ def pytest_configure(config: pytest.Config) -> None:
         f"{MARK}(op=None, *, ref, dtypes, places, backends, modes, out_dtype, rtol, atol): "
         "run the test on every place and in every dtype. Import it from pytest_opverify.",
     )
-    selection = config.stash[options.SELECTION] = options.read_selection(config)
-    config.pluginmanager.register(collection)
-    config.pluginmanager.register(runner)
+    chosen = config.stash[options.SELECTION] = options.read_selection(config)
+    for plugin in (collection, selection, runner, results):
+        config.pluginmanager.register(plugin)
     if not hasattr(config, "workerinput"):
-        config.pluginmanager.register(Summary(selection), "opverify-summary")
+        config.pluginmanager.register(Summary(chosen), "opverify-summary")

@@ -1,0 +1,74 @@
+"""Puts each case's result, and the command that reruns a failure, on its test report."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Generator
+from typing import TYPE_CHECKING
+
+import pytest
+
+from pytest_opverify.plugin.collection import case_of
+from pytest_opverify.plugin.rerun import rerun_command
+from pytest_opverify.plugin.runner import running_case
+from pytest_opverify.report.record import REPORT_ATTRIBUTE, Outcome, Result
+
+if TYPE_CHECKING:
+    from pytest_opverify.core.case import Case
+
+__tracebackhide__ = True
+
+
+# Outermost, so that the report has already been through pytest's xfail handling.
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport(
+    item: pytest.Item,
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    report = yield
+    case = case_of(item)
+    if case is None or (report.when == "teardown" and not report.failed):
+        return report
+    outcome, reason = _outcome(item, case, report)
+    result = Result(
+        operator=case.operator,
+        backend=case.backend,
+        place=case.place_name,
+        redirect=case.redirect,
+        dtype="" if case.dtype is None else case.dtype.name,
+        mode=case.mode,
+        outcome=outcome,
+        reason=reason,
+        ran=report.when == "call" and outcome not in ("skipped", "uncompared"),
+    )
+    # Plain values only: anything else aborts an xdist run.
+    setattr(report, REPORT_ATTRIBUTE, dataclasses.asdict(result))
+    if report.failed:
+        _add_rerun_command(report, f"{case.title}\n{rerun_command(item, case)}")
+    return report
+
+
+def _outcome(item: pytest.Item, case: Case, report: pytest.TestReport) -> tuple[Outcome, str]:
+    if report.failed:
+        return "failed", ""
+    if case.obstacle is not None:
+        return case.obstacle.kind, case.obstacle.reason
+    if report.skipped and hasattr(report, "wasxfail"):
+        return "xfailed", str(report.wasxfail)
+    if report.skipped:
+        reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else ""
+        reason = reason.removeprefix("Skipped: ")
+        is_ours = report.when == "call" and reason and reason == running_case(item).evidence.gap
+        return ("uncompared" if is_ours else "skipped"), reason
+    if report.when == "setup":
+        return "unfinished", ""
+    if not running_case(item).is_verified:
+        return "unchecked", ""
+    return ("redirected" if case.redirect else "verified"), ""
+
+
+def _add_rerun_command(report: pytest.TestReport, text: str) -> None:
+    title = "rerun this case"
+    if hasattr(report.longrepr, "addsection"):
+        report.longrepr.addsection(title, text)  # type: ignore[union-attr]
+    else:
+        report.sections.append((title, text))

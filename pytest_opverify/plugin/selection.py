@@ -1,0 +1,79 @@
+"""Finishes the selection flags' work, once every test and conftest has been collected."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from pytest_opverify.core.errors import UsageError, unknown
+from pytest_opverify.plugin.collection import OPERATOR_NAMES, is_stand_in
+from pytest_opverify.plugin.options import SELECTION
+
+_WORKER_ERROR = pytest.StashKey[str]()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(
+    session: pytest.Session, config: pytest.Config, items: list[pytest.Item]
+) -> None:
+    selection = config.stash[SELECTION]
+    if not (selection.filters or selection.redirects):
+        return
+    problem = _check_selection(session)
+    if problem and hasattr(config, "workeroutput"):
+        # Raised in an xdist worker it would be an internal error, so the controller raises it.
+        config.workeroutput["opverify_error"] = problem
+        items.clear()
+    elif problem:
+        raise pytest.UsageError(problem)
+
+    deselected = list(filter(is_stand_in, items))
+    if deselected:
+        items[:] = [item for item in items if not is_stand_in(item)]
+        config.hook.pytest_deselected(items=deselected)
+
+
+def _check_selection(session: pytest.Session) -> str | None:
+    """Check the flags, now that every conftest has had its chance to add backends and places."""
+    config = session.config
+    selection, names = config.stash[SELECTION], config.stash.get(OPERATOR_NAMES, None)
+    if names is None and not (selection.redirects or any(f.from_flag for f in selection.filters)):
+        return None
+    from pytest_opverify.plugin.expansion import check_choices
+    from pytest_opverify.plugin.machine import all_installations
+
+    checks: list[tuple[str, dict[str, Any]]] = [
+        (selection.places.source, {"places": selection.places.values}),
+        (selection.backends.source, {"backends": selection.backends.values}),
+        (selection.modes.source, {"modes": selection.modes.values}),
+        ("--op-redirect", {"places": [*selection.redirects, *selection.redirects.values()]}),
+    ]
+    for source, choices in checks:
+        try:
+            check_choices(all_installations(config, config.hook), **choices)
+        except UsageError as error:
+            return f"{source}: {error}"
+    # An ini key, `--lf` or a collection error can leave a rightly named operator uncollected.
+    if selection.names.from_flag and not (session.testsfailed or config.getoption("lf", False)):
+        for name in selection.names.values:
+            if name not in (names or ()):
+                hint = "Only operators of the collected tests count."
+                return f"--op-name: {unknown('operator', name, sorted(names or ()), hint)}"
+    return None
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_testnodedown(node: Any) -> None:
+    problem = getattr(node, "workeroutput", {}).get("opverify_error")
+    if problem:
+        node.config.stash[_WORKER_ERROR] = problem
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtestloop(session: pytest.Session) -> Generator[None, object, object]:
+    result = yield
+    if _WORKER_ERROR in session.config.stash:
+        raise pytest.UsageError(session.config.stash[_WORKER_ERROR])
+    return result
