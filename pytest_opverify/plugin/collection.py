@@ -42,13 +42,11 @@ def _parameters(item: pytest.Item) -> dict[str, Any]:
 @pytest.hookimpl(wrapper=True)
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> Generator[None, None, None]:
     if metafunc.definition.get_closest_marker(MARK) is not None:
-        problem = None
         try:
             _parametrize(metafunc, _expand(metafunc.definition))
         except UsageError as error:
             problem = f"{metafunc.definition.nodeid}: op_case: {error}"
-        if problem:
-            raise pytest.Collector.CollectError(problem)
+            raise pytest.Collector.CollectError(problem) from None
     return (yield)
 
 

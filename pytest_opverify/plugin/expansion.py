@@ -7,7 +7,6 @@ needs is never imported.
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -20,7 +19,7 @@ from pytest_opverify.core.names import ALL_MODES, STANDARD_KINDS, PlaceName, lis
 from pytest_opverify.core.place import Place
 from pytest_opverify.plugin.marker import Operator
 from pytest_opverify.plugin.options import Selection
-from pytest_opverify.plugin.spec import Spec
+from pytest_opverify.plugin.spec import Spec, without_partial
 
 _DEFAULT_BACKEND = "numpy"
 
@@ -79,8 +78,7 @@ class Expander:
 
     def _owner(self, op: Operator | None) -> Installation:
         """The backend whose framework a callable comes from."""
-        while isinstance(op, functools.partial):
-            op = op.func
+        op = without_partial(op)
         module = f"{getattr(op, '__module__', None) or type(op).__module__}."
         for installation in self.installations.values():
             if module.startswith(f"{installation.backend.package}."):

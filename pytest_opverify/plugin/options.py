@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import pytest
@@ -62,9 +62,9 @@ class Selection:
     backends: Filter[str]
     modes: Filter[str]
     names: Filter[str]
-    redirects: dict[PlaceName, PlaceName] = field(default_factory=dict)
-    seed: int = 0
-    allow_missing: bool = False
+    redirects: dict[PlaceName, PlaceName]
+    seed: int
+    allow_missing: bool
 
     @property
     def filters(self) -> list[Filter[Any]]:

@@ -43,8 +43,7 @@ class Spec:
 
     def label(self, op: Operator | None) -> str:
         """What the summary and failures call the operator."""
-        while isinstance(op, functools.partial):
-            op = op.func
+        op = without_partial(op)
         if isinstance(op, str):
             return op
         name = "" if op is None else str(getattr(op, "__name__", type(op).__name__))
@@ -62,6 +61,13 @@ class Spec:
         """The values of `--op-name` that select it."""
         labels = {label.lower() for label in self.labels}
         return labels | {label.rpartition(".")[2] for label in labels}
+
+
+def without_partial(op: Operator | None) -> Operator | None:
+    """The function behind a `functools.partial`, which has neither its name nor its module."""
+    while isinstance(op, functools.partial):
+        op = op.func
+    return op
 
 
 def read_specs(test: pytest.Function) -> list[Spec]:
