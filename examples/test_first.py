@@ -7,8 +7,8 @@ from pytest_opverify import op_case
 
 
 def softmax(x, axis):
-    """The kernel under test: it runs in the dtype of its input."""
-    exponentials = np.exp(x - x.max(axis, keepdims=True))
+    """The kernel under test. `x` is an array of NumPy, CuPy or dpnp, in the case's dtype."""
+    exponentials = np.e ** (x - x.max(axis, keepdims=True))
     return exponentials / exponentials.sum(axis, keepdims=True)
 
 

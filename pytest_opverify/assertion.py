@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
+
+import numpy as np
 
 from pytest_opverify.backends.foreign import to_host
 from pytest_opverify.checks.pairing import pair_up
@@ -46,12 +49,16 @@ def assert_close(
     if place is not None:
         name = place._evidence.variable_name(actual) or name
         # Through the place, which refuses a result that lies on another device.
-        actual = map_leaves(
-            actual, lambda leaf: place.numpy(leaf) if place._backend.is_tensor(leaf) else leaf
-        )
+        actual = map_leaves(actual, functools.partial(_read, place))
     pairs = list(pair_up(to_host(actual, place), to_host(expected, place), name))
     if actual is None and expected is None:
         raise AssertionError("both values are None, so nothing was compared.")
     compared = require_agreement(pairs, rtol, atol, title)
     if place is not None:
         place._evidence.comparisons += compared
+
+
+def _read(place: Place, leaf: Any) -> Any:
+    # Beside a device, a NumPy array is what `op` or `scope` has already read from there.
+    is_read = place.kind != "cpu" and isinstance(leaf, (np.ndarray, np.generic))
+    return place.numpy(leaf) if place._backend.is_tensor(leaf) and not is_read else leaf

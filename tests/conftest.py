@@ -1,8 +1,6 @@
 """Drives the plugin through pytester, as a user would."""
 
-import importlib
 import os
-import pkgutil
 import re
 import sys
 import textwrap
@@ -11,22 +9,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+from _pytest.pytester import SysModulesSnapshot
 from hypothesis import settings
-
-import pytest_opverify
 
 ROOT = Path(__file__).parent.parent
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
 
-# pytester forgets the modules that a run imports, and extension modules cannot be loaded twice.
-importlib.import_module("numpy.random")
-importlib.import_module("numpy.fft")
-for module in pkgutil.walk_packages(pytest_opverify.__path__, "pytest_opverify."):
-    if ".paddle." not in module.name:
-        importlib.import_module(module.name)
-
+LIBRARIES = ("paddle", "torch", "jax", "onnxruntime", "cupy", "dpnp")
+DEVICE_LINE = re.compile(r"\w+(:\d+)? is .* \(.*\)$")
 HEADER = """\
 import numpy as np
 import pytest
@@ -99,7 +91,19 @@ class Run:
 
     @property
     def summary(self):
-        """The lines of our section, with runs of spaces folded."""
+        """The lines of our section but for `devices`, with runs of spaces folded."""
+        return [line for line in self._section if not DEVICE_LINE.match(line)]
+
+    @property
+    def devices(self):
+        return list(filter(DEVICE_LINE.match, self._section))
+
+    @property
+    def header(self):
+        return re.findall(r"^opverify: (.*)", self.text, re.M)
+
+    @property
+    def _section(self):
         section = re.search(r"= operator verification.*?\n(.*?)^[=!]", self.text, re.M | re.S)
         return (
             [" ".join(line.split()) for line in section[1].splitlines() if line] if section else []
@@ -133,9 +137,10 @@ class Project:
         self.pytester.makepyfile(**{name: ACME * acme + textwrap.dedent(source)})
         return self
 
-    def without_paddle(self):
-        """For `spawn`: as on a machine that lacks it."""
-        return self.conftest("import sys; sys.modules['paddle'] = None")
+    def without_frameworks(self, source="", **options):
+        """For `spawn`: as on a machine that has NumPy alone."""
+        hide = f"import sys; sys.modules.update(dict.fromkeys({LIBRARIES}))\n"
+        return self.conftest(hide + textwrap.dedent(source), **options)
 
     def run(self, *args):
         return self._finish(self.pytester.runpytest_inprocess("-p", "pytest_opverify", "-v", *args))
@@ -162,14 +167,51 @@ def project(pytester, monkeypatch):
     return Project(pytester)
 
 
-@pytest.fixture(scope="session")
-def paddle():
+@pytest.fixture(scope="session", autouse=True)
+def keep_libraries_loaded(tmp_path_factory):
+    """pytester forgets the modules that a run imports, but no framework can be loaded twice."""
+    projects, restore = str(tmp_path_factory.getbasetemp()), SysModulesSnapshot.restore
+
+    def restore_projects_only(snapshot):
+        libraries = {
+            name: module
+            for name, module in list(sys.modules.items())
+            if module is not None
+            and projects not in str(getattr(module, "__dict__", {}).get("__spec__"))
+        }
+        restore(snapshot)
+        sys.modules.update(libraries | sys.modules)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(SysModulesSnapshot, "restore", restore_projects_only)
+        yield
+
+
+def import_framework(name):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        paddle = pytest.importorskip("paddle")
-    for module in pkgutil.walk_packages(pytest_opverify.__path__, "pytest_opverify."):
-        importlib.import_module(module.name)
-    return paddle
+        return pytest.importorskip(name)
+
+
+@pytest.fixture(scope="session")
+def paddle():
+    return import_framework("paddle")
+
+
+@pytest.fixture(scope="session")
+def torch():
+    return import_framework("torch")
+
+
+@pytest.fixture(scope="session")
+def jax():
+    return import_framework("jax")
+
+
+@pytest.fixture(scope="session")
+def onnxruntime():
+    pytest.importorskip("onnx")
+    return import_framework("onnxruntime")
 
 
 @pytest.fixture

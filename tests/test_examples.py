@@ -18,7 +18,7 @@ def cpu_only(paddle):
 
 
 def test_without_paddle_the_numpy_cases_run_and_the_rest_say_why(examples):
-    run = examples.without_paddle().spawn()
+    run = examples.without_frameworks().spawn()
     assert run.code == 0
     assert "softmax numpy cpu verified float16 float32 float64" in run.summary
     assert any(line.endswith("not run (paddle is not installed)") for line in run.summary)

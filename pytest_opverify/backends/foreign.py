@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pytest_opverify.core.dtypes import NUMPY_NAMES, Array, parse_dtype
+from pytest_opverify.core.dtypes import Array
 from pytest_opverify.core.place import Place
 from pytest_opverify.core.scope import TensorArray
 from pytest_opverify.core.trees import map_leaves
@@ -44,17 +44,9 @@ def _read_known(value: Any) -> Array | None:
 
 
 def _from_torch(tensor: Any) -> Array:
-    import torch
+    from pytest_opverify.backends.torch import tensors
 
-    tensor = tensor.detach().cpu()
-    if tensor.layout != torch.strided:
-        tensor = tensor.to_dense()
-    tensor = tensor.resolve_conj().resolve_neg()
-    dtype = parse_dtype(tensor.dtype)
-    if dtype.name in NUMPY_NAMES:
-        return np.array(tensor.numpy())
-    bits = getattr(torch, f"int{8 * dtype.itemsize}")
-    return np.array(tensor.view(bits).numpy()).view(dtype)
+    return tensors.to_array(tensor)
 
 
 def _from_paddle(tensor: Any) -> Array:
@@ -69,4 +61,5 @@ _READERS: dict[tuple[str, str], Callable[[Any], Array]] = {
     ("paddle", "Tensor"): _from_paddle,
     ("paddle", "DenseTensor"): _from_paddle,
     ("cupy", "ndarray"): lambda array: np.asarray(array.get()),
+    ("dpnp", "dpnp_array"): lambda array: np.array(array.asnumpy()),
 }

@@ -1,18 +1,23 @@
-"""What one backend amounts to on this machine. Each question is put to the framework once."""
+"""What one backend amounts to on this machine."""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import importlib.util
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from pytest_opverify.backends.protocol import Backend
 from pytest_opverify.core.case import Kernel, Obstacle
-from pytest_opverify.core.errors import PlaceUnavailable, UsageError, describe
-from pytest_opverify.core.names import STANDARD_KINDS, PlaceName, listed, parse_place
+from pytest_opverify.core.errors import BackendFault, PlaceUnavailable, describe
+from pytest_opverify.core.evidence import Evidence
+from pytest_opverify.core.names import STANDARD_KINDS, Device, PlaceName, listed, parse_place
 from pytest_opverify.core.place import Place
 
 
@@ -20,29 +25,26 @@ class Installation:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self.name = backend.name
-        self._places: dict[PlaceName, Place | Obstacle] = {}
-        self._kernels: dict[str, Kernel | None] = {}
+        self._places: dict[tuple[str, int], Place | Obstacle] = {}
+        self._devices: dict[Place, Device | Obstacle] = {}
+        self._kernels: dict[str | Path, Kernel] = {}
 
     @functools.cached_property
+    def _missing(self) -> list[str]:
+        packages = filter(None, (self.backend.package, *self.backend._also_needs))
+        return [package for package in packages if not _can_be_found(package)]
+
+    @property
     def installed(self) -> bool:
         """Answered without importing the framework."""
-        package = self.backend.package
-        if package is None or sys.modules.get(package) is not None:
-            return True
-        try:
-            spec = importlib.util.find_spec(package)
-        except ModuleNotFoundError:
-            return False
-        except Exception:
-            return True  # `load` will meet the same error, and report it.
-        return spec is not None
+        return not self._missing
 
     @functools.cached_property
     def _loaded(self) -> str | Obstacle:
         if not self.installed:
-            return Obstacle("not installed", f"{self.backend.package} is not installed")
+            return Obstacle("not installed", f"{self._missing[0]} is not installed")
         try:
-            return self.backend.load()
+            return str(self.backend.load() or "")
         except (Exception, SystemExit) as error:
             return Obstacle(
                 "broken", f"{self.name} is installed but failed to load: {describe(error)}"
@@ -55,22 +57,35 @@ class Installation:
 
     @property
     def version(self) -> str:
-        return "" if isinstance(self._loaded, Obstacle) else self._loaded or ""
+        return "" if isinstance(self._loaded, Obstacle) else self._loaded
 
-    @functools.cached_property
     def kinds(self) -> tuple[str, ...]:
+        """Those that a case expands to. Not cached: any test module may load a device plugin."""
+        if not self.installed or (self.backend._kinds_need_framework and self.obstacle):
+            return STANDARD_KINDS
         with self.asking("extra_kinds"):
-            extra = listed(self.backend.extra_kinds()) if self.installed else []
-            return tuple(dict.fromkeys((*STANDARD_KINDS, *(parse_place(k).kind for k in extra))))
+            extra = [parse_place(kind).kind for kind in listed(self.backend.extra_kinds())]
+        return tuple(dict.fromkeys((*STANDARD_KINDS, *extra)))
+
+    @property
+    def possible_kinds(self) -> tuple[str, ...]:
+        """Those that it could have on some machine."""
+        return (*STANDARD_KINDS, *self.backend._own_kinds, *self.backend._plugin_kinds)
+
+    def has_kind(self, kind: str) -> bool:
+        return kind in self.possible_kinds or kind in self.kinds()
 
     def place(self, name: PlaceName) -> Place | Obstacle:
-        if name not in self._places:
-            self._places[name] = self.obstacle or self._probe(name.kind, name.index or 0)
-        return self._places[name]
+        if self.obstacle is not None:
+            return self.obstacle
+        key = (name.kind, name.index or 0)
+        if key not in self._places:
+            if not self.has_kind(name.kind):
+                return Obstacle("absent", f"{self.name} has no place of the kind {name.kind}")
+            self._places[key] = self._probe(*key)
+        return self._places[key]
 
     def _probe(self, kind: str, index: int) -> Place | Obstacle:
-        if kind not in self.kinds:
-            return Obstacle("absent", f"{self.name} has no place of the kind {kind}")
         try:
             native = self.backend.device(kind, index)
         except PlaceUnavailable as reason:
@@ -79,14 +94,42 @@ class Installation:
             return Obstacle("absent", f"looking for the device raised {describe(error)}")
         return Place(self.name, kind, index, native, self.backend)
 
+    def device_count(self, kind: str) -> int:
+        with self.asking("device_count"):
+            return max(1, int(self.backend.device_count(kind)))
+
+    def device(self, place: Place) -> Device | Obstacle:
+        """The hardware behind a place that is about to be used, or why it does not work."""
+        if place not in self._devices:
+            try:
+                if self.backend._builtin and place.kind != "cpu":
+                    self._try_out(dataclasses.replace(place, _evidence=Evidence()))
+                name = " ".join(str(self.backend.device_name(place)).split())
+                self._devices[place] = Device(str(place), name, self.name, self.version)
+            except Exception as error:
+                reason = f"{self.name} finds {place}, but using it raised {describe(error)}"
+                self._devices[place] = Obstacle("broken", reason)
+        return self._devices[place]
+
+    def _try_out(self, place: Place) -> None:
+        """A driver can list a device that it cannot use, which would fail every case alike."""
+        with self.backend.activate(place, self.backend.modes[0]):
+            place.numpy(place.tensor(np.ones(2, "float32")))
+
     def kernel(self, op: Any) -> Kernel | None:
-        """How to reach `op`, a name or a callable; None if the backend has no such operator."""
-        if not isinstance(op, str):
+        """How to reach `op`, a name, a model or a callable; None if the backend cannot."""
+        if not isinstance(op, (str, Path)):
             return Kernel(function=op)
+        # A miss is not kept: a later test module may register the operator.
         if op not in self._kernels:
-            with self.asking("operator"):
-                found = Kernel(self.backend.operator(op), self.backend._slot_operator(op))
-            self._kernels[op] = None if found.function is None and found.slots is None else found
+            if isinstance(op, Path):
+                found = Kernel(slots=self.backend._model(op))
+            else:
+                with self.asking("operator"):
+                    found = Kernel(self.backend.operator(op), self.backend._slot_operator(op))
+            if found.function is None and found.slots is None:
+                return None
+            self._kernels[op] = found
         return self._kernels[op]
 
     @contextlib.contextmanager
@@ -95,6 +138,18 @@ class Installation:
         try:
             yield
         except Exception as error:
-            raise UsageError(
+            raise BackendFault(
                 f"asking the backend {self.name!r} for its {topic} raised {describe(error)}"
             ) from error
+
+
+def _can_be_found(package: str) -> bool:
+    if sys.modules.get(package) is not None:
+        return True
+    try:
+        spec = importlib.util.find_spec(package)
+    except ModuleNotFoundError:
+        return False
+    except Exception:
+        return True  # `load` will meet the same error, and report it.
+    return spec is not None

@@ -6,8 +6,10 @@ import abc
 import contextlib
 import importlib
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
+from pytest_opverify.backends.host import cpu_name
 from pytest_opverify.core.dtypes import Array
 from pytest_opverify.core.names import EAGER
 from pytest_opverify.core.place import Place
@@ -48,6 +50,14 @@ class Backend(abc.ABC):
     def device(self, kind: str, index: int) -> Any:
         """The framework's device object. Raises `PlaceUnavailable` with the reason if absent."""
 
+    def device_count(self, kind: str) -> int:
+        """How many devices of a kind that is present xdist workers may spread over."""
+        return 1
+
+    def device_name(self, place: Place) -> str:
+        """The real device behind `place`, for the header and the summary."""
+        return cpu_name() if place.kind == "cpu" else str(place.native)
+
     @abc.abstractmethod
     def is_tensor(self, value: object) -> bool: ...
 
@@ -57,7 +67,10 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def to_numpy(self, tensor: Any, place: Place) -> Array:
-        """A finished copy of `tensor` on the host. Raises if the tensor is not on `place`."""
+        """A finished copy of `tensor` on the host.
+
+        For a tensor that is not on `place`, call `place.report_fallback` first, or raise.
+        """
 
     def operator(self, name: str) -> Callable[..., Any] | None:
         """The framework's own operator of that name, if it has one."""
@@ -96,10 +109,40 @@ class Backend(abc.ABC):
             lambda leaf: self.to_numpy(leaf, place) if self.is_tensor(leaf) else leaf,
         )
 
-    # For frameworks with scopes and an operator registry of their own. Not public.
+    # The rest serves the built-in backends, and is not public.
+
+    _builtin = False
+    _also_needs: tuple[str, ...] = ()
+    """Packages besides `package` without which it counts as not installed."""
+    _also_owns: tuple[str, ...] = ()
+    """Packages besides `package` whose callables belong to it."""
+    _kinds_need_framework = False
+    """`extra_kinds` works only after `load`."""
+    _own_kinds: tuple[str, ...] = ()
+    """The framework's further kinds. They expand where present or asked for."""
+    _plugin_kinds: tuple[str, ...] = ()
+    """Kinds from well-known device plugins. Naming an absent one is a skip, and not a typo."""
+    _sees_fallback = False
+    """It reports every fallback itself, so an undeclared dtype may have its run."""
+    _reads_models = False
+
+    def _lacks(self, op: Any, place: Place) -> str:
+        """Why `op` makes no sense on this place, if it does not."""
+        return ""
+
+    def _bind(self, function: Callable[..., Any], place: Place, mode: str) -> Callable[..., Any]:
+        """`function` as it runs on the framework's tensors, on `place` and in `mode`."""
+        return function
+
+    def _watch(self, place: Place) -> contextlib.AbstractContextManager[object]:
+        """Reports to a device `place` the fallbacks that happen inside. Watches can nest."""
+        return contextlib.nullcontext()
 
     def _new_store(self, place: Place) -> Store:
         return DictStore(place)
 
     def _slot_operator(self, name: str) -> SlotOperator | None:
+        return None
+
+    def _model(self, path: Path) -> SlotOperator | None:
         return None

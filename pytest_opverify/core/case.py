@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from pytest_opverify.core.dtypes import DType
-from pytest_opverify.core.names import EAGER
+from pytest_opverify.core.names import EAGER, Device
 from pytest_opverify.core.place import Place
 from pytest_opverify.core.slots import SlotOperator
 
@@ -54,6 +54,9 @@ class Case:
     oracle: Oracle = field(default_factory=Oracle)
     undeclared: bool = False
     """The backend lists this operator's dtypes on the place, and this one is not among them."""
+    allow_fallback: bool = False
+    allow_tf32: bool = False
+    device: Device | None = None
     obstacle: Obstacle | None = None
     variant: str = ""
     """Ends the id where a test has several markers that would otherwise share it."""
@@ -67,6 +70,11 @@ class Case:
         dtype = "nothing" if self.dtype is None else self.dtype.name
         parts = (self.backend, place, dtype, "" if self.mode == EAGER else self.mode)
         return "-".join(part for part in (*parts, self.variant) if part)
+
+    @property
+    def terms(self) -> object:
+        """What can differ between two cases with one id."""
+        return (self.oracle, self.allow_fallback, self.allow_tf32)
 
     @property
     def skip_reason(self) -> str:

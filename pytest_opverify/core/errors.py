@@ -17,6 +17,10 @@ class WrongPlaceError(AssertionError):
     """The work did not happen on the place that the case's id names."""
 
 
+class BackendFault(Exception):
+    """A backend or a hook raised when asked a question. Neither test nor kernel is at fault."""
+
+
 class PlaceUnavailable(Exception):
     """Raised by `Backend.device`, with the reason why this machine lacks the place."""
 

@@ -22,6 +22,10 @@ class Evidence:
     """Every dtype that went to the place or came back from it."""
     gap: str = ""
     """Why an `op.check` could not give a verdict."""
+    fallbacks: list[str] = field(default_factory=list)
+    """The work that happened on another device."""
+    doubt: str = ""
+    """Why nothing shows, so far, that the case ran on its place and in its mode."""
     _variables: dict[int, tuple[weakref.ref[Array], str]] = field(default_factory=dict)
 
     def saw(self, tree: Any) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 from collections.abc import Callable, Mapping
 from inspect import Parameter
@@ -22,13 +23,15 @@ Call = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 def run_function(
     name: str,
     function: Callable[..., Any],
+    bound: Callable[..., Any],
     call: Call,
     scope: Scope,
     inputs: Binding,
     outputs: Binding,
     attrs: Mapping[str, Any],
 ) -> None:
-    parameters = _parameters(name, function)
+    """`bound` is what runs: `function` as the backend has fitted it to the place and mode."""
+    parameters = _parameters(name, function, bound)
     for slot in inputs.keys() & attrs.keys():
         raise UsageError(f"{name}: {slot!r} is given both as an input slot and as an attribute.")
     if not outputs:
@@ -45,7 +48,7 @@ def run_function(
 
     def with_buffers(**values: Any) -> tuple[Any, dict[str, Any]]:
         args, kwargs = _arrange(parameters, values)
-        return function(*args, **kwargs), {slot: values[slot] for slot in buffers}
+        return bound(*args, **kwargs), {slot: values[slot] for slot in buffers}
 
     values = {slot: _read(scope, names) for slot, names in {**buffers, **inputs}.items()}
     returned, filled = call(with_buffers, (), {**values, **attrs})
@@ -56,7 +59,9 @@ def run_function(
         _write(name, scope, slot, names, results[slot])
 
 
-def _parameters(name: str, function: Callable[..., Any]) -> list[Parameter]:
+def _parameters(
+    name: str, function: Callable[..., Any], bound: Callable[..., Any]
+) -> list[Parameter]:
     if isinstance(function, np.ufunc):
         # NumPy's documentation names them so; only recent releases let us ask.
         inputs = ["x"] if function.nin == 1 else [f"x{i + 1}" for i in range(function.nin)]
@@ -64,13 +69,14 @@ def _parameters(name: str, function: Callable[..., Any]) -> list[Parameter]:
         return [Parameter(slot, Parameter.POSITIONAL_ONLY) for slot in inputs] + [
             Parameter(option, Parameter.KEYWORD_ONLY, default=None) for option in options
         ]
-    try:
-        return list(inspect.signature(function).parameters.values())
-    except (TypeError, ValueError):
-        raise UsageError(
-            f"{name}: Python cannot see its parameters, so it has no slots. "
-            "Wrap it in a function of your own, or call op(...) instead."
-        ) from None
+    # torch's built-in functions show no signature, but take every argument by keyword.
+    for candidate in (function, bound):
+        with contextlib.suppress(TypeError, ValueError):
+            return list(inspect.signature(candidate).parameters.values())
+    raise UsageError(
+        f"{name}: Python cannot see its parameters, so it has no slots. "
+        "Wrap it in a function of your own, or call op(...) instead."
+    )
 
 
 def _check(

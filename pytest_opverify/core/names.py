@@ -5,13 +5,14 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from pytest_opverify.core.errors import UsageError
 
 STANDARD_KINDS = ("cpu", "gpu", "xpu")
 EAGER = "eager"
-ALL_MODES = "all"
+COMPILED = "compiled"
+ALL_MODES = ALL_BACKENDS = "all"
 
 _KIND_ALIASES = {"cuda": "gpu", "cpuplace": "cpu", "cudaplace": "gpu", "xpuplace": "xpu"}
 _MODE_ALIASES = {"dygraph": EAGER, "dynamic": EAGER}
@@ -35,6 +36,15 @@ class PlaceName:
         if self.index is None:
             return other
         return self if other.index in (None, self.index) else None
+
+
+class Device(NamedTuple):
+    """The hardware behind a place of one backend."""
+
+    place: str
+    name: str
+    backend: str
+    version: str
 
 
 def parse_place(value: object) -> PlaceName:

@@ -86,12 +86,14 @@ class Op:
         if attrs is not None and not isinstance(attrs, Mapping):
             raise UsageError(f"op.run: attrs is a dict from name to value, not {attrs!r}.")
         arguments = (parse_binding("input", inputs), parse_binding("output", outputs), attrs or {})
-        self._refuse_fallback()
-        if self._kernel.slots is not None:
-            run_slots(self._kernel.slots, scope, self._case.mode, *arguments)
-        else:
-            assert self._kernel.function is not None
-            run_function(self._case.operator, self._kernel.function, self._call, scope, *arguments)
+        self._check_declared()
+        with self.place._watched():
+            if self._kernel.slots is not None:
+                run_slots(self._kernel.slots, scope, self._case.mode, *arguments)
+            else:
+                function, bound = self._kernel.function, self._bound(self.place)
+                assert function is not None
+                run_function(self._case.operator, function, bound, self._call, scope, *arguments)
         self._evidence.calls += 1
 
     def _round(self, array: Array) -> Array:
@@ -100,8 +102,9 @@ class Op:
         return rounded(array, in_precision_of(array.dtype, self.dtype))
 
     def _run_here(self, args: tuple[Any, ...], attrs: dict[str, Any]) -> Any:
-        self._refuse_fallback()
-        result = self._run_on(self.place, args, attrs)
+        self._check_declared()
+        with self.place._watched():
+            result = self._run_on(self.place, args, attrs)
         self._evidence.calls += 1
         self._evidence.saw((args, attrs, result))
         return result
@@ -111,7 +114,7 @@ class Op:
         try:
             cpu = dataclasses.replace(
                 self.place, kind="cpu", index=0, native=backend.device("cpu", 0),
-                _evidence=Evidence(),
+                allow_tf32=False, _allow_fallback=False, _evidence=Evidence(),
             )  # fmt: skip
             with backend.activate(cpu, self._case.mode):
                 return self._run_on(cpu, args, attrs)
@@ -123,9 +126,13 @@ class Op:
 
     def _run_on(self, place: Place, args: tuple[Any, ...], attrs: dict[str, Any]) -> Any:
         if self._kernel.function is not None:
-            return self._call(self._kernel.function, args, attrs, place)
+            return self._call(self._bound(place), args, attrs, place)
         assert self._kernel.slots is not None
         return call_slots(self._kernel.slots, place, self._case.mode, args, attrs)
+
+    def _bound(self, place: Place) -> Callable[..., Any]:
+        assert self._kernel.function is not None
+        return place._backend._bind(self._kernel.function, place, self._case.mode)
 
     def _call(
         self,
@@ -144,13 +151,10 @@ class Op:
 
         return place._backend.call(on_place, args, attrs, place, self._case.mode)
 
-    def _refuse_fallback(self) -> None:
-        if self._case.undeclared and self.place.kind != "cpu":
-            raise WrongPlaceError(
-                f"{self._case.title}: {self.place.backend} declares no {self.dtype} kernel on "
-                f"{self.place}, so a run would fail or fall back to the CPU. Register the kernel, "
-                "or let the case take its dtypes from the backend."
-            )
+    def _check_declared(self) -> None:
+        place = self.place
+        if self._case.undeclared and place.kind != "cpu" and not place._backend._sees_fallback:
+            place.report_fallback(f"{place.backend} declares no {self.dtype} kernel on {place}")
 
     def _output_name(self) -> str:
         if self._kernel.function is None and self._kernel.slots is not None:
@@ -165,7 +169,7 @@ def _check_origin(result: Any, place: Place) -> None:
     if place._backend.is_tensor(result):
         return
     if isinstance(result, (np.ndarray, np.generic)):
-        place._refuse_host_result()
+        place._report_host_result()
     elif hasattr(result, "__array__") or hasattr(result, "__dlpack__"):
         raise WrongPlaceError(
             f"the operator returned a {type_name(result)}, but the case runs on the "

@@ -7,11 +7,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-import numpy as np
-
 from pytest_opverify.core.errors import UsageError, unknown
 from pytest_opverify.core.place import Place
-from pytest_opverify.core.scope import Scope
+from pytest_opverify.core.scope import Scope, TensorArray
 
 __tracebackhide__ = True
 
@@ -121,6 +119,8 @@ def call_slots(
 ) -> Any:
     """Call it like a function: arguments fill the input slots in order or by name."""
     slots = [slot.name for slot in operator.inputs]
+    if len(args) > len(slots) > 0 and operator.inputs[-1].many:
+        args = [*args[: len(slots) - 1], list(args[len(slots) - 1 :])]
     if len(args) > len(slots):
         raise UsageError(
             f"{operator.name}: got {len(args)} inputs for the input slots "
@@ -148,7 +148,8 @@ def call_slots(
         }
         outputs: Binding = {slot.name: f"{slot.name}.out" for slot in results}
         run_slots(operator, scope, mode, inputs, outputs, attrs)
-        arrays = [np.asarray(scope[str(name)]) for name in outputs.values()]
+        values_out = (scope[str(name)] for name in outputs.values())
+        arrays = [list(value) if isinstance(value, TensorArray) else value for value in values_out]
     finally:
         scope._clear()
     if len(arrays) == 1:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Generator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 # The one hidden parameter. The fixtures derive from it, so a test may use any of them or none.
 _PARAMETER = "_op_case"
+_PACKAGE = Path(__file__).parent.parent
 OPERATOR_NAMES = pytest.StashKey[set[str]]()
 
 
@@ -52,19 +54,21 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> Generator[None, None, No
 
 def _expand(test: pytest.Function) -> list[Case]:
     from pytest_opverify.plugin.expansion import Expander
-    from pytest_opverify.plugin.machine import installations_by_name
+    from pytest_opverify.plugin.machine import machine_of
     from pytest_opverify.plugin.spec import read_specs
 
     config = test.config
-    # `ihook` sees the conftest files above this test and no others.
-    installations = installations_by_name(config, test.ihook)
+    # `ihook` sees the conftest files above this test and no others. Our own suites lie outside
+    # the project, and serve all of it.
+    hooks = config.hook if test.path.is_relative_to(_PACKAGE) else test.ihook
+    machine = machine_of(config, hooks)
     cases: dict[str, Case] = {}
     for number, spec in enumerate(read_specs(test), start=1):
         config.stash.setdefault(OPERATOR_NAMES, set()).update(spec.names)
-        hook = test.ihook.pytest_opverify_dtypes
-        for case in Expander(spec, config.stash[SELECTION], installations, hook).cases():
+        expander = Expander(spec, config.stash[SELECTION], machine, hooks.pytest_opverify_dtypes)
+        for case in expander.cases():
             # Stacked markers may overlap. Where they then differ, as in tolerance, both run.
-            if cases.setdefault(case.id, case).oracle != case.oracle:
+            if cases.setdefault(case.id, case).terms != case.terms:
                 variant = "-".join(filter(None, (case.variant, f"marker{number}")))
                 twin = dataclasses.replace(case, variant=variant)
                 cases[twin.id] = twin

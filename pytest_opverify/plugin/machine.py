@@ -1,57 +1,116 @@
-"""Collects the backends from the `pytest_opverify_backends` hook."""
+"""The backends that the `pytest_opverify_backends` hook gives, and the names that they know."""
 
 from __future__ import annotations
 
+import contextlib
 import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import pluggy
 import pytest
 
+from pytest_opverify.backends.builtin import REPLACEABLE
 from pytest_opverify.backends.installation import Installation
 from pytest_opverify.backends.protocol import Backend
-from pytest_opverify.core.errors import UsageError, describe
-from pytest_opverify.core.names import listed
+from pytest_opverify.core.errors import BackendFault, UsageError, describe, unknown
+from pytest_opverify.core.names import ALL_MODES, STANDARD_KINDS, PlaceName, listed
+from pytest_opverify.plugin.faults import note_fault
 
-_INSTALLATIONS = pytest.StashKey[dict[pluggy.HookImpl, list[Installation]]]()
+_ANSWERS = pytest.StashKey[dict[pluggy.HookImpl, tuple[list[Installation], list[str]]]]()
 
 
-def all_installations(config: pytest.Config, hooks: Any) -> list[Installation]:
-    """The backends that `hooks` can see, the built-in ones first."""
-    known = config.stash.setdefault(_INSTALLATIONS, {})
+@dataclass(frozen=True)
+class Machine:
+    installations: Sequence[Installation]
+    """The built-in ones first."""
+    faults: Sequence[str]
+    """What went wrong in plugins. The backends that they would have given are unknown."""
+
+    def by_name(self) -> dict[str, Installation]:
+        found: dict[str, Installation] = {}
+        for installation in self.installations:
+            first = found.setdefault(installation.name, installation)
+            if first.backend._builtin and first.name in REPLACEABLE:
+                found[first.name] = installation
+            elif first is not installation:
+                classes = " and ".join(type(i.backend).__qualname__ for i in (first, installation))
+                raise UsageError(f"two backends are named {first.name!r}: {classes}. Rename one.")
+        return found
+
+    def check_backends(self, names: Iterable[str]) -> None:
+        known = [installation.name for installation in self.installations]
+        for name in names:
+            if name not in known and not self.faults:
+                raise unknown("backend", name, known)
+
+    def check_modes(self, modes: Iterable[str]) -> None:
+        known = [mode for i in self.installations for mode in i.backend.modes]
+        for mode in modes:
+            if mode not in (*known, ALL_MODES) and not self.faults:
+                raise unknown("mode", mode, known)
+
+    def check_places(
+        self,
+        places: Iterable[PlaceName],
+        wanted: Sequence[Installation],
+        left_out: Sequence[Installation] = (),
+    ) -> None:
+        """Refuse an unknown kind. Only the frameworks of `wanted` are imported to find it."""
+        for kind in (place.kind for place in places):
+            if self.faults or any(kind in i.possible_kinds for i in self.installations):
+                continue
+            at_hand = [i for i in self.installations if not i.backend._kinds_need_framework]
+            known = list(STANDARD_KINDS)
+            # A backend that cannot answer may own the kind. Its cases will say what is wrong.
+            with contextlib.suppress(BackendFault):
+                for installation in (*at_hand, *wanted):
+                    known += installation.kinds()
+                    if kind in known:
+                        break
+                else:
+                    unheard = [*left_out, *(i for i in wanted if i.obstacle)]
+                    if not any(i.backend._kinds_need_framework for i in unheard):
+                        hint = "A vendor's device is a place once its plugin is loaded."
+                        raise unknown("place", kind, known, hint)
+
+
+def machine_of(config: pytest.Config, hooks: Any) -> Machine:
+    """What `hooks` can see."""
+    known = config.stash.setdefault(_ANSWERS, {})
     impls = hooks.pytest_opverify_backends.get_hookimpls()
     # Called one by one, so that an error can name its plugin and each is asked only once.
     for impl in impls:
         if impl not in known:
-            known[impl] = [Installation(backend) for backend in _ask(impl, config)]
-    return [installation for impl in impls for installation in known[impl]]
+            known[impl] = _ask(impl, config)
+            for fault in known[impl][1]:
+                note_fault(config, fault)
+    return Machine(
+        [installation for impl in impls for installation in known[impl][0]],
+        [fault for impl in impls for fault in known[impl][1]],
+    )
 
 
-def installations_by_name(config: pytest.Config, hooks: Any) -> dict[str, Installation]:
-    by_name: dict[str, Installation] = {}
-    for installation in all_installations(config, hooks):
-        first = by_name.setdefault(installation.name, installation)
-        if first is not installation:
-            classes = " and ".join(type(i.backend).__qualname__ for i in (first, installation))
-            raise UsageError(f"two backends are named {first.name!r}: {classes}. Rename one.")
-    return by_name
-
-
-def _ask(impl: pluggy.HookImpl, config: pytest.Config) -> list[Backend]:
+def _ask(impl: pluggy.HookImpl, config: pytest.Config) -> tuple[list[Installation], list[str]]:
     where = f"pytest_opverify_backends in {impl.plugin_name}"
     try:
         found = listed(impl.function(*(config for _ in impl.argnames)) or [])
-    except Exception as error:
-        raise UsageError(f"{where} raised {describe(error)}") from error
-    for backend in found:
-        if not isinstance(backend, Backend):
-            raise UsageError(
-                f"{where} returned {backend!r}. Return instances of a subclass of "
-                "pytest_opverify.Backend."
-            )
-        if not re.fullmatch(r"[a-z][a-z0-9_]*", str(getattr(backend, "name", ""))):
-            raise UsageError(
-                f"{where}: {type(backend).__qualname__} needs a `name` of lower-case letters, "
-                "digits and underscores."
-            )
-    return found
+    except (Exception, SystemExit) as error:
+        return [], [f"{where} raised {describe(error)}"]
+    flaws = [_flaw(backend) for backend in found]
+    return (
+        [Installation(backend) for backend, flaw in zip(found, flaws, strict=True) if not flaw],
+        [f"{where}: {flaw}" for flaw in flaws if flaw],
+    )
+
+
+def _flaw(backend: object) -> str:
+    if not isinstance(backend, Backend):
+        return f"it returned {backend!r}. Return instances of a subclass of pytest_opverify.Backend"
+    title = type(backend).__qualname__
+    if not re.fullmatch(r"[a-z][a-z0-9_]*", str(getattr(backend, "name", ""))):
+        return f"{title} needs a `name` of lower-case letters, digits and underscores"
+    if isinstance(backend.modes, str) or not backend.modes:
+        return f"{title} needs `modes` to be a tuple of one name or more, as in ('eager',)"
+    return ""

@@ -6,6 +6,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
@@ -15,7 +16,7 @@ __tracebackhide__ = True
 
 MARK = "op_case"
 
-Operator = str | Callable[..., Any]
+Operator = str | Path | Callable[..., Any]
 
 
 def op_case(
@@ -29,21 +30,27 @@ def op_case(
     out_dtype: object = None,
     rtol: float | None = None,
     atol: float | None = None,
+    allow_fallback: bool | None = None,
+    allow_tf32: bool | None = None,
     **unknown: object,
 ) -> Callable[..., Any]:
     """Run a test, or the tests of a class or module, on every place and in every dtype.
 
     Args:
-        op: A framework's operator by name, a callable, or a dict from backend name to either.
+        op: A framework's operator by name, a callable, the path of an ONNX model, or a dict from
+            backend name to any of these.
         ref: The reference for `op.check`. It takes NumPy arrays, floating ones as float64.
         dtypes: Dtypes, or the groups "floating", "integer", "complex" and "all". By default,
             those in which the backend has the operator on each place.
         places: By default "cpu", "gpu", "xpu" and the backend's own kinds.
-        backends: By default those that have the operator.
+        backends: By default those that have the operator. "all" is every installed one.
         modes: By default "eager". "all" is every mode of the backend.
         out_dtype: The dtype of every output, or a list with one dtype or None per output.
         rtol: The relative tolerance of `op.check`. If only `atol` is given, it is zero.
         atol: The absolute tolerance of `op.check`. If only `rtol` is given, it is zero.
+        allow_fallback: Pass, as "fell back", when work happens on the CPU instead of the place.
+            By default the ini key `op_allow_fallback`, else False.
+        allow_tf32: Turn TF32 and other reduced precision on. By default they are off.
 
     One value may stand for a list. Any other keyword is a collection error.
     """
@@ -56,6 +63,8 @@ def op_case(
         "out_dtype": out_dtype,
         "rtol": rtol,
         "atol": atol,
+        "allow_fallback": allow_fallback,
+        "allow_tf32": allow_tf32,
     }
     options = {
         # An iterator would be used up by the first test of a class.
@@ -67,7 +76,7 @@ def op_case(
     if op is None:
         return bare.with_args(**options)  # type: ignore[no-any-return]
     marker: pytest.MarkDecorator = bare.with_args(op=op, **options)
-    if options or isinstance(op, (str, Mapping)):
+    if options or isinstance(op, (str, Mapping, Path)):
         return marker
     if _is_surely_a_test(op, sys._getframe(1)):
         return bare(op)  # type: ignore[no-any-return]

@@ -29,7 +29,7 @@ _FILTERS = {
     "place": "places, such as cpu, gpu, xpu or gpu:1",
     "dtype": "dtypes, or the groups floating, integer and complex",
     "backend": "backends",
-    "mode": "modes, such as eager or static",
+    "mode": "modes, such as eager, static or compiled",
     "name": "operators",
 }
 
@@ -65,6 +65,9 @@ class Selection:
     redirects: dict[PlaceName, PlaceName]
     seed: int
     allow_missing: bool
+    allow_fallback: bool
+    worker: int | None
+    """The number of this xdist worker."""
 
     @property
     def filters(self) -> list[Filter[Any]]:
@@ -113,6 +116,19 @@ def add_options(parser: pytest.Parser) -> None:
         default=False,
         help="Do not fail the run when no case ran on a selected place or backend.",
     )
+    parser.addini(
+        "op_allow_fallback",
+        "Let a case pass, as `fell back`, when its work happens on the CPU instead of its place.",
+        type="bool",
+        default=False,
+    )
+    group.addoption(
+        "--op-sycl-device",
+        default=None,
+        metavar="FILTER",
+        help="The SYCL devices behind the numpy backend's xpu, as in opencl:cpu. Default: GPUs.",
+    )
+    parser.addini("op_sycl_device", "The default for --op-sycl-device.", default="")
     group.addoption(
         "--op-list",
         action="store_true",
@@ -138,7 +154,21 @@ def read_selection(config: pytest.Config) -> Selection:
         redirects=_read_redirects(config.getoption("op_redirect") or []),
         seed=config.getoption("op_seed"),
         allow_missing=config.getoption("op_allow_missing"),
+        allow_fallback=_read_switch(config, "op_allow_fallback"),
+        worker=_worker_number(config),
     )
+
+
+def _read_switch(config: pytest.Config, key: str) -> bool:
+    try:
+        return bool(config.getini(key))
+    except (TypeError, ValueError) as error:
+        raise pytest.UsageError(f"{key}: write true or false ({error}).") from None
+
+
+def _worker_number(config: pytest.Config) -> int | None:
+    digits = re.search("[0-9]+$", getattr(config, "workerinput", {}).get("workerid", ""))
+    return int(digits[0]) if digits else None
 
 
 def _read_filter(config: pytest.Config, name: str, parse: Callable[[Any], T]) -> Filter[T]:

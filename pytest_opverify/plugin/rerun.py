@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import shlex
 from typing import TYPE_CHECKING
 
@@ -33,21 +34,35 @@ def rerun_command(item: pytest.Item, case: Case) -> str:
     path = str(item.path.relative_to(start) if item.path.is_relative_to(start) else item.path)
     # pytest reads a leading "-" as a flag, and a leading "@" as a file of arguments.
     path = f"./{path}" if path[0] in "-@" else path
-    words.append(f"{path}::{item.nodeid.partition('::')[2]}")
+    test, place = item.nodeid.partition("::")[2], case.place_name
+    target = case.redirect
+    if case.place is not None and case.place.index:
+        # An xdist worker chose the device, and a run without one would take the first.
+        if case.redirect:
+            target = str(case.place)
+        else:
+            place = str(case.place)
+        pinned = dataclasses.replace(case, place_name=place, redirect=target)
+        test = test.replace(f"[{case.id}", f"[{pinned.id}", 1)
+    words.append(f"{path}::{test}")
 
     # A flag may have overridden an ini key that would hide this case, so it is given again.
     # A place from the ini key may have put a device index into the id, and stays in force.
     for chosen, value in (
-        (selection.places, case.place_name),
+        (selection.places, place),
         (selection.dtypes, case.dtype),
         (selection.backends, case.backend),
         (selection.modes, case.mode),
     ):
         if chosen.from_flag:
             words.append(f"{chosen.source}={value}")
+    if place != case.place_name and not selection.places.from_flag:
+        words.append(f"--op-place={place}")
+    if config.getoption("op_sycl_device"):
+        words.append(f"--op-sycl-device={config.getoption('op_sycl_device')}")
     if selection.names.from_flag and config.getini("op_name"):
         words.append(f"--op-name={case.operator}")
     if case.redirect:
-        words.append(f"--op-redirect={case.place_name}={case.redirect}")
+        words.append(f"--op-redirect={place}={target}")
     words.append(f"--op-seed={selection.seed}")
     return shlex.join(words)

@@ -39,6 +39,7 @@ def pytest_runtest_makereport(
         outcome=outcome,
         reason=reason,
         ran=report.when == "call" and outcome not in ("skipped", "uncompared"),
+        device=tuple(case.device or ()),
     )
     # Plain values only: anything else aborts an xdist run.
     setattr(report, REPORT_ATTRIBUTE, dataclasses.asdict(result))
@@ -61,8 +62,11 @@ def _outcome(item: pytest.Item, case: Case, report: pytest.TestReport) -> tuple[
         return ("uncompared" if is_ours else "skipped"), reason
     if report.when == "setup":
         return "unfinished", ""
-    if not running_case(item).is_verified:
-        return "unchecked", ""
+    running = running_case(item)
+    if running.evidence.fallbacks:
+        return "fell back", "; ".join(running.evidence.fallbacks)
+    if not running.is_verified:
+        return "unchecked", running.evidence.doubt
     return ("redirected" if case.redirect else "verified"), ""
 
 

@@ -57,6 +57,15 @@ def _refuse_other_fixtures(item: Any, running: RunningCase) -> None:
                 )
 
 
+# This hook lies inside pytest's output capture, which a watch may have to redirect in turn.
+@pytest.hookimpl(wrapper=True)
+def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator[None, object, object]:
+    if case_of(pyfuncitem) is None:
+        return (yield)
+    with running_case(pyfuncitem).place._watched():
+        return (yield)
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     result = yield

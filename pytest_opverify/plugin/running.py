@@ -43,7 +43,13 @@ class RunningCase:
         self.case = case
         self.dtype = case.dtype
         self.evidence = Evidence()
-        self.place = dataclasses.replace(case.place, _evidence=self.evidence)
+        self.place = dataclasses.replace(
+            case.place,
+            allow_tf32=case.allow_tf32,
+            _allow_fallback=case.allow_fallback,
+            _evidence=self.evidence,
+            _title=case.title,
+        )
         self._item = item
         self._cleanup = cleanup
         cleanup.enter_context(self.place._backend.activate(self.place, case.mode))
@@ -78,7 +84,8 @@ class RunningCase:
     def is_verified(self) -> bool:
         """Whether what the test did, had it passed, shows that the kernel is right."""
         ignored_op = vars(self).get("op") is not None and not self.evidence.calls
-        return self.evidence.comparisons > 0 and self.used_its_dtype and not ignored_op
+        compared = self.evidence.comparisons > 0 and self.used_its_dtype
+        return compared and not (ignored_op or self.evidence.doubt)
 
     def agrees_with(self, fixture: str, value: object) -> bool:
         """Whether a value that the test gets under one of our fixtures' names fits the id."""

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator
+import functools
+from collections.abc import Callable, Generator
 from typing import Any
 
 import pytest
@@ -41,18 +42,20 @@ def _check_selection(session: pytest.Session) -> str | None:
     selection, names = config.stash[SELECTION], config.stash.get(OPERATOR_NAMES, None)
     if names is None and not (selection.redirects or any(f.from_flag for f in selection.filters)):
         return None
-    from pytest_opverify.plugin.expansion import check_choices
-    from pytest_opverify.plugin.machine import all_installations
+    from pytest_opverify.plugin.machine import machine_of
 
-    checks: list[tuple[str, dict[str, Any]]] = [
-        (selection.places.source, {"places": selection.places.values}),
-        (selection.backends.source, {"backends": selection.backends.values}),
-        (selection.modes.source, {"modes": selection.modes.values}),
-        ("--op-redirect", {"places": [*selection.redirects, *selection.redirects.values()]}),
+    machine = machine_of(config, config.hook)
+    wanted = [i for i in machine.installations if selection.backends.allows(i.name) and i.installed]
+    check_places = functools.partial(machine.check_places, wanted=wanted)
+    checks: list[tuple[str, Callable[[Any], None], object]] = [
+        (selection.backends.source, machine.check_backends, selection.backends.values),
+        (selection.places.source, check_places, selection.places.values),
+        (selection.modes.source, machine.check_modes, selection.modes.values),
+        ("--op-redirect", check_places, [*selection.redirects, *selection.redirects.values()]),
     ]
-    for source, choices in checks:
+    for source, check, values in checks:
         try:
-            check_choices(all_installations(config, config.hook), **choices)
+            check(values)
         except UsageError as error:
             return f"{source}: {error}"
     # An ini key, `--lf` or a collection error can leave a rightly named operator uncollected.

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import itertools
+import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeVar
 
 import pytest
 
+from pytest_opverify.backends.lookup import without_partial
 from pytest_opverify.checks.tolerance import parse_bound
 from pytest_opverify.core.case import Oracle
 from pytest_opverify.core.dtypes import DType, parse_dtype, parse_dtype_or_group
@@ -22,7 +24,10 @@ from pytest_opverify.plugin.marker import MARK, Operator
 T = TypeVar("T")
 Options = dict[str, Any]
 
-_KEYWORDS = ("op", "ref", "dtypes", "places", "backends", "modes", "out_dtype", "rtol", "atol")
+_KEYWORDS = (
+    *("op", "ref", "dtypes", "places", "backends", "modes", "out_dtype", "rtol", "atol"),
+    *("allow_fallback", "allow_tf32"),
+)
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,8 @@ class Spec:
     places: tuple[PlaceName, ...] | None
     backends: tuple[str, ...] | None
     modes: tuple[str, ...] | None
+    allow_fallback: bool | None
+    allow_tf32: bool | None
     variant: str = ""
 
     def op_on(self, backend: str) -> Operator | None:
@@ -46,6 +53,8 @@ class Spec:
         op = without_partial(op)
         if isinstance(op, str):
             return op
+        if isinstance(op, Path):
+            return op.stem
         name = "" if op is None else str(getattr(op, "__name__", type(op).__name__))
         if not name or name.startswith("<"):
             return self.test_name.removeprefix("test_") or self.test_name
@@ -60,14 +69,7 @@ class Spec:
     def names(self) -> set[str]:
         """The values of `--op-name` that select it."""
         labels = {label.lower() for label in self.labels}
-        return labels | {label.rpartition(".")[2] for label in labels}
-
-
-def without_partial(op: Operator | None) -> Operator | None:
-    """The function behind a `functools.partial`, which has neither its name nor its module."""
-    while isinstance(op, functools.partial):
-        op = op.func
-    return op
+        return labels | {re.split(r"[.:]", label)[-1] for label in labels}
 
 
 def read_specs(test: pytest.Function) -> list[Spec]:
@@ -78,7 +80,7 @@ def read_specs(test: pytest.Function) -> list[Spec]:
         for _, stack in itertools.groupby(marks, key=lambda found: found[0])
     ]
     specs = [
-        _parse({k: v for options in chain for k, v in options.items()}, test.originalname)
+        _parse({k: v for options in chain for k, v in options.items()}, test)
         for chain in itertools.product(*reversed(levels))
     ]
     return _with_variants(specs)
@@ -121,7 +123,7 @@ def _share_operator(stack: list[Options]) -> list[Options]:
     return stack[::-1]
 
 
-def _parse(options: Options, test_name: str) -> Spec:
+def _parse(options: Options, test: pytest.Function) -> Spec:
     def each(keyword: str, parse: Callable[[Any], T]) -> tuple[T, ...] | None:
         if keyword not in options:
             return None
@@ -140,29 +142,41 @@ def _parse(options: Options, test_name: str) -> Spec:
         parse_bound("atol", options.get("atol")),
     )
     return Spec(
-        op=_parse_op(options.get("op")),
-        test_name=test_name,
+        op=_parse_op(options.get("op"), test.path.parent),
+        test_name=test.originalname,
         oracle=oracle,
         dtypes=each("dtypes", parse_dtype_or_group),
         places=each("places", parse_place),
         backends=each("backends", parse_word),
         modes=each("modes", parse_mode),
+        allow_fallback=_parse_switch("allow_fallback", options),
+        allow_tf32=_parse_switch("allow_tf32", options),
     )
 
 
-def _parse_op(op: Any) -> Operator | Mapping[str, Operator] | None:
+def _parse_switch(keyword: str, options: Options) -> bool | None:
+    value = options.get(keyword)
+    if value is not None and not isinstance(value, bool):
+        raise UsageError(f"{keyword} is True or False, not {value!r}.")
+    return value
+
+
+def _parse_op(op: Any, folder: Path) -> Operator | Mapping[str, Operator] | None:
     if isinstance(op, Mapping):
-        return {parse_word(backend): _parse_operator(value) for backend, value in op.items()}
-    return None if op is None else _parse_operator(op)
+        return {parse_word(name): _parse_operator(value, folder) for name, value in op.items()}
+    return None if op is None else _parse_operator(op, folder)
 
 
-def _parse_operator(op: Any) -> Operator:
+def _parse_operator(op: Any, folder: Path) -> Operator:
+    if isinstance(op, os.PathLike) or (isinstance(op, str) and op.lower().endswith(".onnx")):
+        return folder / op
     if isinstance(op, str) and op.strip():
         return op.strip()
     if callable(op):
         return op  # type: ignore[no-any-return]
     raise UsageError(
-        f"the operator is a name, a callable, or a dict from backend name to either, not {op!r}."
+        "the operator is a name, a callable, a model's path, or a dict from backend name to one "
+        f"of these, not {op!r}."
     )
 
 

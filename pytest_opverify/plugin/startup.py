@@ -6,7 +6,8 @@ import pytest
 
 from pytest_opverify import hookspecs
 from pytest_opverify.backends import builtin
-from pytest_opverify.plugin import collection, fixtures, options, results, runner, selection
+from pytest_opverify.plugin import collection, faults, fixtures, options, results, runner, selection
+from pytest_opverify.plugin.header import Header
 from pytest_opverify.plugin.marker import MARK
 from pytest_opverify.plugin.summary import Summary
 
@@ -34,11 +35,12 @@ def pytest_cmdline_main(config: pytest.Config) -> int | None:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
-        f"{MARK}(op=None, *, ref, dtypes, places, backends, modes, out_dtype, rtol, atol): "
-        "run the test on every place and in every dtype. Import it from pytest_opverify.",
+        f"{MARK}(op=None, *, ref, dtypes, places, backends, modes, out_dtype, rtol, atol, "
+        "allow_fallback, allow_tf32): run the test on every place and in every dtype. "
+        "Import it from pytest_opverify.",
     )
     chosen = config.stash[options.SELECTION] = options.read_selection(config)
-    for plugin in (collection, selection, runner, results):
+    for plugin in (collection, selection, runner, results, faults, Header(config)):
         config.pluginmanager.register(plugin)
     if not hasattr(config, "workerinput"):
         config.pluginmanager.register(Summary(chosen), "opverify-summary")

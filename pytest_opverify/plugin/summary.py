@@ -9,6 +9,7 @@ from typing import Any
 import pytest
 
 from pytest_opverify.core.names import parse_place
+from pytest_opverify.plugin.faults import plugin_faults
 from pytest_opverify.plugin.options import Selection
 from pytest_opverify.report import terminal
 from pytest_opverify.report.record import REPORT_ATTRIBUTE, Result
@@ -29,6 +30,7 @@ class Summary:
         self._selection = selection
         self._results: dict[tuple[str, int], Result] = {}
         self._shortfalls: list[str] = []
+        self._faults: list[str] = []
         self._reportable = False
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
@@ -49,6 +51,7 @@ class Summary:
             return
         self._reportable = exitstatus != code.USAGE_ERROR
         finished = exitstatus in (code.OK, code.TESTS_FAILED, code.NO_TESTS_COLLECTED)
+        self._faults = plugin_faults(session.config)
         if finished and not (session.shouldfail or self._selection.allow_missing):
             self._shortfalls = list(self._find_shortfalls())
             if self._shortfalls and session.exitstatus == code.OK:
@@ -67,18 +70,23 @@ class Summary:
             if not any(result.ran for result in own) and (own or chosen.from_flag):
                 yield f"{chosen.source}={value}: no case ran there ({terminal.why_none_ran(own)})."
         for backend in sorted({r.backend for r in results if r.outcome == "broken"}):
-            yield f"{backend} failed to load, so none of its cases ran."
+            yield f"{backend} is broken, so cases of it did not run."
+        # With a choice of backends, one that the plugin withheld has its own line above.
+        if self._faults and not backends:
+            yield "a plugin failed, so the cases of its backends did not run."
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         results = list(self._results.values())
         flags = " ".join(str(chosen) for chosen in self._selection.filters if chosen.from_flag)
-        if not self._reportable or not (results or self._shortfalls or flags):
+        if not self._reportable or not (results or self._shortfalls or self._faults or flags):
             return
         terminalreporter.section(f"operator verification (seed {self._selection.seed})")
         for line in terminal.render(results) or [
-            terminal.Line(f"no case ran for {flags}", "yellow")
+            terminal.Line(f"no case ran for {flags}" if flags else "no case ran", "yellow")
         ]:
             terminalreporter.line(line.text, **{line.colour: True} if line.colour else {})
+        for fault in self._faults:
+            terminalreporter.line(fault, red=True)
         for shortfall in self._shortfalls:
             terminalreporter.line(f"ERROR: {shortfall}", red=True, bold=True)
         if self._shortfalls:

@@ -12,6 +12,7 @@ Outcome = Literal[
     "unfinished",  # set up, and never heard of again
     "verified",
     "redirected",  # would be verified, had it run on the place that was asked for
+    "fell back",  # passed, but some of the work happened on another device
     "unchecked",  # passed, but we saw no comparison of the place's results in the case's dtype
     "uncompared",  # ran, and then skipped since there was nothing to compare with
     "xfailed",
@@ -19,7 +20,7 @@ Outcome = Literal[
     "empty",  # the marker expands to nothing here
     "absent",  # the place is
     "not installed",  # the backend's framework is
-    "broken",  # the backend's framework fails to load
+    "broken",  # the backend, its framework or its device raises
 ]
 
 
@@ -37,3 +38,5 @@ class Result:
     reason: str
     ran: bool
     """The test's body ran to a pass or a failure."""
+    device: tuple[str, ...] = ()
+    """The fields of a `Device`, for a case that had one."""

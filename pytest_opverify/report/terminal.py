@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar, get_args
 
-from pytest_opverify.core.names import EAGER
+from pytest_opverify.core.names import EAGER, Device
 from pytest_opverify.core.text import counted, table
 from pytest_opverify.report.record import Outcome, Result
 
@@ -30,11 +30,22 @@ def render(results: Sequence[Result]) -> list[Line]:
     if not results:
         return []
     matrix = list(_matrix([r for r in results if r.outcome not in _COULD_NOT_RUN]))
-    notes = [*_could_not_run(results), *_caveats(results)]
+    devices = describe_devices({Device(*r.device) for r in results if r.device and r.ran})
+    notes = [*map(Line, devices), *_could_not_run(results), *_caveats(results)]
     counts = Counter("not run" if r.outcome in _COULD_NOT_RUN else r.outcome for r in results)
     others = [f"{counts[o]} {o}" for o in (*_OUTCOMES, "not run") if counts[o] and o != "verified"]
     totals = ", ".join([f"{counts['verified']} verified", *others])
     return [*matrix, *[Line("")] * bool(matrix), *notes, Line(f"cases: {totals}")]
+
+
+def describe_devices(devices: Iterable[Device]) -> list[str]:
+    users: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for device in sorted(devices):
+        users[device.place, device.name].append(f"{device.backend} {device.version}".strip())
+    return [
+        f"{place} is {_printable(name)} ({', '.join(backends)})"
+        for (place, name), backends in users.items()
+    ]
 
 
 def why_none_ran(results: Sequence[Result]) -> str:
@@ -95,10 +106,12 @@ def _caveats(results: Sequence[Result]) -> Iterator[Line]:
     for (place, target), cases in _grouped(moved, lambda r: (r.place, r.redirect)):
         count = counted(len(cases), "case")
         yield Line(f"{place}: not verified ({count} redirected to {target})", "yellow")
-    uncompared = [r for r in results if r.outcome == "uncompared"]
-    for reason, cases in _grouped(uncompared, lambda r: r.reason):
-        yield Line(f"uncompared: {counted(len(cases), 'case')} ({reason})", "yellow")
-    unchecked = sum(result.outcome == "unchecked" for result in results)
+    explained = [
+        r for r in results if r.outcome in ("fell back", "uncompared", "unchecked") and r.reason
+    ]
+    for (outcome, reason), cases in _grouped(explained, lambda r: (r.outcome, r.reason)):
+        yield Line(f"{outcome}: {counted(len(cases), 'case')} ({_printable(reason)})", "yellow")
+    unchecked = sum(result.outcome == "unchecked" and not result.reason for result in results)
     if unchecked:
         yield Line(
             f"unchecked: {counted(unchecked, 'case')} passed without op.check or assert_close on "

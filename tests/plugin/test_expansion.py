@@ -86,7 +86,7 @@ def test_a_name_expands_over_the_backends_that_have_it(project):
 
 
 def test_a_backend_that_is_not_installed_skips_and_says_so(project):
-    project.without_paddle().write(
+    project.without_frameworks().write(
         """
         @op_case("where_index", backends="paddle", dtypes="bool")
         def test_named(op): assert False
@@ -107,7 +107,7 @@ def test_a_backend_that_is_not_installed_skips_and_says_so(project):
 
 
 def test_an_unknown_name_points_to_the_backends_that_were_not_asked(project):
-    run = project.without_paddle().write("@op_case('where_index')\ndef test_a(): pass").spawn()
+    run = project.without_frameworks().write("@op_case('where_index')\ndef test_a(): pass").spawn()
     run.assert_refused("unknown operator 'where_index'", "not installed or not selected (paddle)")
 
 

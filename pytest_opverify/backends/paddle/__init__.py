@@ -25,6 +25,12 @@ class PaddleBackend(Backend):
     name = "paddle"
     package = "paddle"
     modes = (EAGER, "static")
+    _builtin = True
+    _kinds_need_framework = True
+    _plugin_kinds = (
+        *("npu", "mlu", "gcu", "sdaa", "mps", "custom_cpu"),
+        *("intel_gpu", "intel_hpu", "metax_gpu", "iluvatar_gpu"),
+    )
 
     _registry: Registry
     _runtime: Runtime
@@ -37,16 +43,24 @@ class PaddleBackend(Backend):
         # A build from source calls itself 0.0.0.
         if version.partition(".")[0] in ("1", "2"):
             raise RuntimeError(f"this is Paddle {version}, and Paddle 3 is needed")
+        from pytest_opverify.backends.paddle import devices
         from pytest_opverify.backends.paddle.registry import Registry
         from pytest_opverify.backends.paddle.runtime import Runtime
 
-        self._registry, self._runtime = Registry(), Runtime()
+        self._devices, self._registry, self._runtime = devices, Registry(), Runtime()
         return version
 
-    def device(self, kind: str, index: int) -> Any:
-        from pytest_opverify.backends.paddle.devices import find_device
+    def extra_kinds(self) -> Iterable[str]:
+        return list(self._devices.custom_types())
 
-        return find_device(kind, index)
+    def device(self, kind: str, index: int) -> Any:
+        return self._devices.find_device(kind, index)
+
+    def device_count(self, kind: str) -> int:
+        return self._devices.count(kind)
+
+    def device_name(self, place: Place) -> str:
+        return self._devices.name_of(place)
 
     def is_tensor(self, value: object) -> bool:
         return self._runtime.is_tensor(value)
@@ -84,6 +98,9 @@ class PaddleBackend(Backend):
         mode: str,
     ) -> Any:
         return self._runtime.call(function, args, kwargs, place, mode)
+
+    def _watch(self, place: Place) -> contextlib.AbstractContextManager[object]:
+        return self._runtime.watcher.watch(place)
 
     def _new_store(self, place: Place) -> Store:
         from pytest_opverify.backends.paddle.store import PaddleStore

@@ -7,40 +7,61 @@ from typing import Any
 import paddle
 from paddle.base import core
 
-from pytest_opverify.core.errors import PlaceUnavailable, WrongPlaceError
+from pytest_opverify.backends.devices import check_index
+from pytest_opverify.backends.host import cpu_name
+from pytest_opverify.core.errors import PlaceUnavailable
 from pytest_opverify.core.place import Place
-from pytest_opverify.core.text import counted
 
 __tracebackhide__ = True
 
 
-def find_device(kind: str, index: int) -> Any:
-    # Counted first: constructing an absent place logs to stderr, or aborts the process.
+def custom_types() -> dict[str, str]:
+    """From kind to the name under which a device plugin has registered."""
+    return {name.lower(): name for name in core.get_all_custom_device_type() or ()}
+
+
+def count(kind: str) -> int:
     if kind == "cpu":
-        _check_index("CPU", index, 1)
-        return paddle.CPUPlace()
+        return 1
+    if kind in custom_types():
+        return int(core.get_custom_device_count(custom_types()[kind]))
     if kind == "gpu":
         if not core.is_compiled_with_cuda():
             raise PlaceUnavailable("this Paddle build has no CUDA support")
-        _check_index("GPU", index, core.get_cuda_device_count())
-        return paddle.CUDAPlace(index)
-    if not core.is_compiled_with_xpu():
-        raise PlaceUnavailable("this Paddle build has no XPU support")
-    _check_index("XPU", index, core.get_xpu_device_count())
-    return paddle.XPUPlace(index)
+        return int(core.get_cuda_device_count())
+    if kind == "xpu":
+        if not core.is_compiled_with_xpu():
+            raise PlaceUnavailable("this Paddle build has no XPU support")
+        return int(core.get_xpu_device_count())
+    raise PlaceUnavailable(f"Paddle has loaded no device plugin for {kind}")
 
 
-def _check_index(label: str, index: int, count: int) -> None:
-    if count == 0:
-        raise PlaceUnavailable(f"Paddle finds no {label}")
-    if index >= count:
-        raise PlaceUnavailable(f"Paddle finds {counted(count, label)}, so none with index {index}")
+def find_device(kind: str, index: int) -> Any:
+    # Counted first: constructing an absent place logs to stderr, or aborts the process.
+    check_index("Paddle", kind, index, count(kind))
+    if kind in custom_types():
+        return paddle.CustomPlace(custom_types()[kind], index)
+    if kind == "cpu":
+        return paddle.CPUPlace()
+    return (paddle.CUDAPlace if kind == "gpu" else paddle.XPUPlace)(index)
 
 
-def require_on(place: Place, found: Any) -> None:
-    """Refuse a tensor that lies on `found` when the case runs on `place`."""
+def name_of(place: Place) -> str:
+    if place.kind == "cpu":
+        return cpu_name()
+    if place.kind in custom_types():
+        device_type, name = custom_types()[place.kind], ""
+        if hasattr(core, "_customDeviceProperties"):
+            name = core.get_device_properties(device_type, place.index).name
+        return name or f"the custom device {device_type}:{place.index}"
+    if place.kind == "gpu":
+        return str(paddle.device.cuda.get_device_name(place.index))
+    return f"Kunlunxin {core.get_xpu_device_version(place.index).name}"
+
+
+def check_result(place: Place, found: Any) -> None:
+    """Before reading a tensor that lies on `found`: wait for the place, and hold it to that."""
+    if place.kind != "cpu":
+        paddle.device.synchronize(place.native)
     if not found._equals(place.native):
-        raise WrongPlaceError(
-            f"the result lies on {found}, but the case runs on {place.native}. "
-            "Create tensors with place.tensor, and do not move them."
-        )
+        place._report_stray(found)

@@ -74,6 +74,17 @@ class RegistryOperator:
             scope.native.erase(created)
             raise
         scope.native.erase(list(scratch.values()))
+        if scope.place.kind != "cpu":
+            self._check_places(scope, [n for names in outputs.values() for n in names_in(names)])
+
+    def _check_places(self, scope: Scope, outputs: list[str]) -> None:
+        """On this route a kernel that fell back leaves its results on the CPU."""
+        stores = [((scope._owner(name) or scope)._store, name) for name in outputs]
+        found = [tensors.place_of(s.get(name)) for s, name in stores if not s.is_array(name)]
+        # All of them, since a device's kernel may keep a seed or a counter on the CPU.
+        on_cpu = [place.is_cpu_place() for place in found if place is not None]
+        if on_cpu and all(on_cpu):
+            scope.place.report_fallback(f"{self.name} ran on the CPU")
 
 
 def _run_at_once(desc: Any, scope: Scope) -> None:

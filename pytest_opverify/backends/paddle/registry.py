@@ -49,7 +49,7 @@ class Registry:
         if kernel not in self._kernels:
             return None
         names = kernel_dtypes(self._kernels[kernel], place.kind)
-        if place.kind == "xpu":
+        if isinstance(place.native, paddle.XPUPlace):
             names = self._on_this_xpu(kernel, names, place.index)
         return names
 
@@ -103,5 +103,7 @@ class Registry:
 def kernel_dtypes(keys: Iterable[str], kind: str) -> list[str]:
     """The dtypes on a kind of place, from keys such as "(CPU, Undefined(AnyLayout), float32)"."""
     parts = [key[1:-1].split(", ") for key in keys]
-    names = {part[-1] for part in parts if part[0] in _KERNEL_BACKENDS[kind]}
+    # "CUSTOM" kernels, such as `reshape`, come with Paddle and serve every custom device.
+    backends = _KERNEL_BACKENDS.get(kind, (kind.upper(), "CUSTOM"))
+    names = {part[-1] for part in parts if part[0].upper() in backends}
     return sorted(names - {"pstring"})

@@ -11,15 +11,19 @@ import paddle
 from paddle.base import core
 
 from pytest_opverify.backends.paddle import state, tensors
-from pytest_opverify.backends.paddle.devices import require_on
+from pytest_opverify.backends.paddle.devices import check_result
+from pytest_opverify.backends.paddle.fallback import FLAG, Watcher, refused_kernel, report_missing
 from pytest_opverify.backends.paddle.graph import Graph, is_symbol
 from pytest_opverify.core.dtypes import Array, is_dtype
 from pytest_opverify.core.errors import UsageError, WrongPlaceError
 from pytest_opverify.core.names import EAGER
 from pytest_opverify.core.place import Place
 from pytest_opverify.core.trees import leaves, map_leaves
+from pytest_opverify.core.watch import Watch
 
 __tracebackhide__ = True
+
+_UNHEARD = "with fallback allowed, this Paddle tells of one only in a call through `op`"
 
 
 class Runtime:
@@ -29,13 +33,22 @@ class Runtime:
         # A static tensor does not keep its program alive, and printing it afterwards, as pytest
         # does for a failure, crashes the process. So a case's programs last until the next case.
         self._programs: list[Any] = []
+        self.watcher = Watcher()
 
     @contextlib.contextmanager
     def activate(self, place: Place, mode: str) -> Iterator[None]:
         if self._graph is None:
             self._programs.clear()
         with state.isolated(place), self._entered(place, mode):
+            if place.kind != "cpu":
+                paddle.set_flags({FLAG: place._allow_fallback})
+                if place._allow_fallback and mode == EAGER:
+                    self._doubt_unless_heard(place)
             yield
+
+    def _doubt_unless_heard(self, place: Place) -> None:
+        if not self.watcher.hears_eager_fallback(place):
+            place._evidence.doubt = _UNHEARD
 
     @contextlib.contextmanager
     def _entered(self, place: Place, mode: str) -> Iterator[None]:
@@ -61,12 +74,16 @@ class Runtime:
             self._require_own_mode()
             if self._graph is None:
                 raise UsageError("an eager case cannot read a static tensor. Use modes='static'.")
-            return self._graph.fetch([tensor])[0]
-        array = tensors.to_array(tensor)
-        if array.size:
-            is_eager = isinstance(tensor, paddle.Tensor)
-            require_on(place, tensor.place if is_eager else tensor._place())
-        return array
+            return self._fetch(self._graph, [tensor], place)[0]
+        if (found := tensors.place_of(tensor)) is not None:
+            check_result(place, found)
+        return tensors.to_array(tensor)
+
+    def _fetch(self, graph: Graph, symbols: list[Any], place: Place) -> list[Array]:
+        if place.kind == "cpu" or not symbols:
+            return graph.fetch(symbols)
+        with Watch(self.watcher.watch(place, expect_program=True)):
+            return graph.fetch(symbols)
 
     def call(
         self,
@@ -85,10 +102,23 @@ class Runtime:
         arguments = map_leaves(
             (args, kwargs), lambda leaf: self.to_numpy(leaf, place) if is_symbol(leaf) else leaf
         )
-        # Entered anew, in case the test or one of its fixtures has switched mode or device.
-        with self._entered(place, mode):
-            args, kwargs = map_leaves(arguments, send)
-            return self._read(function(*args, **kwargs), place)
+
+        def attempt(fallback: bool) -> Any:
+            # Entered anew, in case the test or one of its fixtures has switched mode or device.
+            with self._entered(place, mode), state.flags_set({FLAG: fallback}):
+                args, kwargs = map_leaves(arguments, send)
+                return self._read(function(*args, **kwargs), place)
+
+        if place._evidence.doubt == _UNHEARD:
+            place._evidence.doubt = ""
+        # Forbidden at first even where it is allowed, since only the refusal is sure to be seen.
+        try:
+            return attempt(fallback=place.kind == "cpu")
+        except RuntimeError as error:
+            if (kernel := refused_kernel(error)) is None:
+                raise
+        report_missing(place, kernel)
+        return attempt(fallback=True)
 
     def _read(self, result: Any, place: Place) -> Any:
         if self._graph is None:
@@ -101,7 +131,7 @@ class Runtime:
                 raise WrongPlaceError(
                     "the case is static, but the operator computed its result outside the program."
                 )
-        fetched = iter(self._graph.fetch(symbols))
+        fetched = iter(self._fetch(self._graph, symbols, place))
         return map_leaves(result, lambda leaf: next(fetched) if is_symbol(leaf) else leaf)
 
     def _require_own_mode(self) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 import paddle
 from paddle.base import core, framework
 
+from pytest_opverify.backends.host import environment
 from pytest_opverify.core.names import EAGER
 from pytest_opverify.core.place import Place
 
@@ -35,17 +36,47 @@ def _switch(eager: bool, native: Any) -> None:
 
 @contextlib.contextmanager
 def isolated(place: Place) -> Iterator[None]:
-    """Undo changes to the flags, the default dtype and gradient recording."""
+    """Set the precision, and undo changes to it, the flags, the default dtype and gradients."""
     flags, dtype, grad = _flags(), paddle.get_default_dtype(), paddle.is_grad_enabled()
     try:
-        if place.kind != "cpu":
-            # Otherwise a missing kernel runs on the CPU, and its output still names the device.
-            paddle.set_flags({"FLAGS_enable_api_kernel_fallback": False})
-        yield
+        with _precision(place):
+            yield
     finally:
         _restore_flags(flags)
         paddle.set_default_dtype(dtype)
         paddle.set_grad_enabled(grad)
+
+
+@contextlib.contextmanager
+def flags_set(values: dict[str, Any]) -> Iterator[None]:
+    before = paddle.get_flags(list(values))
+    paddle.set_flags(values)
+    try:
+        yield
+    finally:
+        paddle.set_flags(before)
+
+
+@contextlib.contextmanager
+def _precision(place: Place) -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
+        for library in ("cublas", "cudnn"):
+            if hasattr(core, f"set_{library}_switch"):
+                setter = getattr(core, f"set_{library}_switch")
+                undo.callback(setter, getattr(core, f"get_{library}_switch")())
+                setter(place.allow_tf32)
+        flags = dict.fromkeys(
+            ("FLAGS_cublas_allow_tf32", "FLAGS_cudnn_allow_tf32"), place.allow_tf32
+        )
+        if not place.allow_tf32:
+            flags["FLAGS_gemm_use_half_precision_compute_type"] = False
+        undo.enter_context(
+            flags_set({k: v for k, v in flags.items() if core.globals().is_public(k)})
+        )
+        if place.kind == "xpu" and not place.allow_tf32:
+            # Without it, matmul and convolution compute in TF32 or int16.
+            undo.enter_context(environment({"XPU_PADDLE_FC_FLOAT": "1"}))
+        yield
 
 
 def _flags() -> dict[str, Any]:

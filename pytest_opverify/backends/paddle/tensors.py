@@ -70,6 +70,13 @@ def to_array(tensor: Any) -> Array:
     return np.array(tensor).view(dtype)
 
 
+def place_of(tensor: Any) -> Any:
+    """Where an eager tensor or a DenseTensor has its values; None if it has none."""
+    if isinstance(tensor, paddle.Tensor):
+        return tensor.place if tensor._is_initialized() and 0 not in tensor.shape else None
+    return tensor._place() if tensor._is_initialized() and tensor._numel() else None
+
+
 def holds_data(dense: Any) -> bool:
     """False for a tensor that was never written, which otherwise looks like an empty one."""
     # A kernel may give an empty result its shape without allocating; a new tensor's is [0].

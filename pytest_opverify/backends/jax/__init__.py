@@ -1,0 +1,79 @@
+"""JAX. The submodules import it, so this module imports them only when called."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from pytest_opverify.backends.host import environment
+from pytest_opverify.backends.protocol import Backend
+from pytest_opverify.core.dtypes import NUMPY_NAMES, Array
+from pytest_opverify.core.names import COMPILED, EAGER
+from pytest_opverify.core.place import Place
+
+__tracebackhide__ = True
+
+_PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
+
+
+class JaxBackend(Backend):
+    name = "jax"
+    package = "jax"
+    modes = (EAGER, COMPILED)
+    _builtin = True
+    _also_owns = ("jaxlib",)
+    _kinds_need_framework = True
+    _own_kinds = ("tpu",)
+    _sees_fallback = True
+
+    def load(self) -> str:
+        version = super().load()
+        from pytest_opverify.backends.jax import devices, runtime
+
+        # Otherwise the first xdist worker takes three quarters of each GPU's memory.
+        with environment({_PREALLOCATE: os.environ.get(_PREALLOCATE, "false")}):
+            devices.platforms()
+        self._devices, self._runtime = devices, runtime
+        return version
+
+    def extra_kinds(self) -> Iterable[str]:
+        return list(self._devices.platforms())
+
+    def device(self, kind: str, index: int) -> Any:
+        return self._devices.find_device(kind, index)
+
+    def device_count(self, kind: str) -> int:
+        return len(self._devices.of_kind(kind))
+
+    def device_name(self, place: Place) -> str:
+        return super().device_name(place) if place.kind == "cpu" else place.native.device_kind
+
+    def is_tensor(self, value: object) -> bool:
+        return self._runtime.is_tensor(value)
+
+    def to_tensor(self, array: Array, place: Place) -> Any:
+        return self._runtime.to_tensor(array, place)
+
+    def to_numpy(self, tensor: Any, place: Place) -> Array:
+        return self._runtime.to_numpy(tensor, place)
+
+    def operator(self, name: str) -> Callable[..., Any] | None:
+        return self._runtime.find_operator(name)
+
+    def operator_names(self) -> Iterable[str]:
+        return self._runtime.operator_names()
+
+    def place_dtypes(self, place: Place) -> Iterable[object]:
+        # A TPU imitates these with pairs of float32, or not at all.
+        lacking = ("float64", "complex128") if place.kind == "tpu" else ()
+        return [name for name in (*NUMPY_NAMES, "bfloat16") if name not in lacking]
+
+    def activate(self, place: Place, mode: str) -> contextlib.AbstractContextManager[object]:
+        if mode == COMPILED:
+            place._evidence.doubt = "only a call through `op` is compiled, and there was none"
+        return self._runtime.activate(place)
+
+    def _bind(self, function: Callable[..., Any], place: Place, mode: str) -> Callable[..., Any]:
+        return function if mode == EAGER else self._runtime.compiled(function, place)

@@ -1,0 +1,92 @@
+"""Sees Paddle run a kernel on the CPU for a device, which it tells only in its logs.
+
+Eager mode raises instead while `FLAGS_enable_api_kernel_fallback` is off, except on an XPU whose
+support list lacks the kernel. A static program ignores the flag.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Iterator
+
+import numpy as np
+import paddle
+from paddle.base import core
+
+from pytest_opverify.backends.paddle import lowered, tensors
+from pytest_opverify.backends.paddle.state import flags_set
+from pytest_opverify.backends.tap import Tap, tapped
+from pytest_opverify.core.place import Place
+
+__tracebackhide__ = True
+
+FLAG = "FLAGS_enable_api_kernel_fallback"
+_REFUSAL = re.compile(rf"of kernel `(\w+)` is not registered.*{FLAG}", re.DOTALL)
+_LOG_LINE = re.compile(r"^.*missing \S+ kernel: (\w+),.*fallbacking to CPU one!\n", re.MULTILINE)
+_CHATTER = re.compile(r"^\w\d{4} \S+ +\d+ kernel_factory\.cc:\d+\].*\n", re.MULTILINE)
+_PROGRAM = re.compile(r"^(IR \w+ lowering = )?\{\n.*?^\}\n+", re.MULTILINE | re.DOTALL)
+
+
+def set_log_level(level: int) -> None:
+    """Call it early: a log statement that has once run without a level of its own stays mute."""
+    if hasattr(core, "set_vlog_level"):
+        core.set_vlog_level({"kernel_factory": level})
+
+
+def refused_kernel(error: Exception) -> str | None:
+    """The kernel that an eager call lacked, if that is the error."""
+    match = _REFUSAL.search(str(error))
+    return match[1] if match else None
+
+
+class Watcher:
+    def __init__(self) -> None:
+        self._depth = 0
+        set_log_level(0)
+
+    @contextlib.contextmanager
+    def _listening(self) -> Iterator[tuple[Tap, Tap]]:
+        self._depth += 1
+        set_log_level(3)
+        try:
+            with (
+                flags_set({"FLAGS_print_ir": True}),
+                tapped(1, hide=_PROGRAM) as printed,
+                tapped(2, hide=_CHATTER) as logged,
+            ):
+                yield printed, logged
+        finally:
+            self._depth -= 1
+            set_log_level(3 if self._depth else 0)
+
+    @contextlib.contextmanager
+    def watch(self, place: Place, expect_program: bool = False) -> Iterator[None]:
+        refused = None
+        with self._listening() as (printed, logged):
+            try:
+                yield
+            except RuntimeError as error:
+                if (refused := refused_kernel(error)) is None or place._allow_fallback:
+                    raise
+        if expect_program and not lowered.has_kernels(printed.text):
+            place._evidence.doubt = "Paddle did not show which kernels its static program ran"
+        for kernel in filter(None, (*_LOG_LINE.findall(logged.text), refused)):
+            report_missing(place, kernel)
+        if names := dict.fromkeys(lowered.cpu_kernels(printed.text)):
+            place.report_fallback(f"{', '.join(names)} ran on the CPU")
+
+    def hears_eager_fallback(self, place: Place) -> bool:
+        """Tried with a kernel that Paddle has for the CPU alone."""
+        matrix = tensors.to_eager(np.ones((1, 1), "float32"), place.native)
+        with (
+            flags_set({FLAG: True}),
+            self._listening() as (_, logged),
+            contextlib.suppress(Exception),
+        ):
+            paddle.linalg.eigvals(matrix)
+        return _LOG_LINE.search(logged.text) is not None
+
+
+def report_missing(place: Place, kernel: str) -> None:
+    place.report_fallback(f"{kernel} has no kernel on {place.kind} for these arguments")

@@ -1,0 +1,61 @@
+"""Reads what native code writes to standard output or error."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+
+@dataclass
+class Tap:
+    text: str = ""
+    """Set when the tap closes."""
+
+
+@contextlib.contextmanager
+def tapped(descriptor: int, hide: re.Pattern[str]) -> Iterator[Tap]:
+    """Collect the output, and afterwards pass on all of it that `hide` does not match."""
+    tap = Tap()
+    _flush()
+    with tempfile.TemporaryFile() as file, open(os.dup(descriptor), "wb") as original:
+        os.dup2(file.fileno(), descriptor)
+        try:
+            with _python_bypass(descriptor, original.fileno()):
+                yield tap
+        finally:
+            _flush()
+            os.dup2(original.fileno(), descriptor)
+            file.seek(0)
+            tap.text = file.read().decode(errors="surrogateescape")
+            original.write(hide.sub("", tap.text).encode(errors="surrogateescape"))
+
+
+@contextlib.contextmanager
+def _python_bypass(descriptor: int, original: int) -> Iterator[None]:
+    """Under `pytest -s`, keep `print` and a debugger's prompt on the terminal."""
+    stream, terminal, redirect = (
+        (sys.stdout, sys.__stdout__, contextlib.redirect_stdout)
+        if descriptor == 1
+        else (sys.stderr, sys.__stderr__, contextlib.redirect_stderr)
+    )
+    if stream is not terminal or stream is None:
+        yield
+        return
+    with (
+        open(original, "w", 1, stream.encoding, stream.errors, closefd=False) as bypass,
+        redirect(bypass),
+    ):
+        yield
+
+
+def _flush() -> None:
+    for stream in filter(None, (sys.__stdout__, sys.__stderr__)):
+        stream.flush()
+    if sys.platform != "win32":
+        ctypes.CDLL(None).fflush(None)
