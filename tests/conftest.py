@@ -2,6 +2,8 @@
 
 import os
 import re
+import shutil
+import subprocess
 import sys
 import textwrap
 import warnings
@@ -13,6 +15,7 @@ from _pytest.pytester import SysModulesSnapshot
 from hypothesis import settings
 
 ROOT = Path(__file__).parent.parent
+DEVICES = ROOT / "tests" / "devices"
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -85,6 +88,16 @@ class Run:
     @property
     def ids(self):
         return list(self.outcomes)
+
+    @property
+    def rows(self):
+        """The summary's table: from "operator backend place" to "result dtypes", joined by "; "."""
+        rows = {}
+        words = "verified|FAILED|fell back|unchecked|redirected|uncompared|skipped"
+        for line in self.summary[1:]:
+            if match := re.fullmatch(rf"([^:\s]\S*(?<!:) [^(]*?) ((?:{words}) .*)", line):
+                rows[match[1]] = "; ".join(filter(None, (rows.get(match[1]), match[2])))
+        return rows
 
     def having(self, outcome):
         return [name for name, found in self.outcomes.items() if found == outcome]
@@ -160,11 +173,36 @@ class Project:
 @pytest.fixture
 def project(pytester, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
+    monkeypatch.setenv("PYTHONPATH", str(DEVICES), prepend=os.pathsep)
+    monkeypatch.syspath_prepend(DEVICES)
+    monkeypatch.setenv("PYTEST_PLUGINS", "no_accelerators")
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     monkeypatch.setenv("COLUMNS", "200")
     for name in ("PYTEST_XDIST_WORKER", "OPVERIFY_REQUIRE_FRAMEWORKS"):
         monkeypatch.delenv(name, raising=False)
     return Project(pytester)
+
+
+@pytest.fixture
+def real_project(project, monkeypatch):
+    """A project that sees this machine's accelerators."""
+    monkeypatch.delenv("PYTEST_PLUGINS")
+    return project
+
+
+@pytest.fixture(scope="session")
+def build(tmp_path_factory):
+    """Compile a source file of `tests/devices` into a directory of its own."""
+
+    def build(name, *flags):
+        if sys.platform != "linux" or not shutil.which("g++"):
+            pytest.skip("g++ for Linux is not installed")
+        library = tmp_path_factory.mktemp(name) / f"lib{name}.so"
+        command = ["g++", "-shared", "-fPIC", DEVICES / f"{name}.cc", "-o", library, *flags]
+        subprocess.run(command, check=True)
+        return library
+
+    return build
 
 
 @pytest.fixture(scope="session", autouse=True)

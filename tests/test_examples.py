@@ -1,5 +1,6 @@
 """The examples pass on the real operators, and fail on wrong ones."""
 
+import importlib.util
 import shutil
 
 import pytest
@@ -8,7 +9,8 @@ import pytest
 @pytest.fixture
 def examples(project, root):
     shutil.copytree(root / "examples", project.pytester.path, dirs_exist_ok=True)
-    return project
+    # Triton is imported once per process, before or after its interpreter is chosen.
+    return project.ini("addopts = --ignore-glob=*/test_triton.py")
 
 
 @pytest.fixture
@@ -17,7 +19,7 @@ def cpu_only(paddle):
         pytest.skip("needs a CPU build of Paddle")
 
 
-def test_without_paddle_the_numpy_cases_run_and_the_rest_say_why(examples):
+def test_without_frameworks_the_numpy_cases_run_and_the_rest_say_why(examples):
     run = examples.without_frameworks().spawn()
     assert run.code == 0
     assert "softmax numpy cpu verified float16 float32 float64" in run.summary
@@ -26,21 +28,61 @@ def test_without_paddle_the_numpy_cases_run_and_the_rest_say_why(examples):
 
 @pytest.mark.usefixtures("cpu_only")
 def test_they_pass_on_the_cpu_and_say_why_not_elsewhere(examples):
-    run = examples.run()
+    run = examples.run("--op-backend=paddle")
     assert run.code == 0
     assert all(" cpu verified " in line for line in run.summary[1:-3]), run.summary
     assert run.summary[-3].startswith("gpu:") and "no CUDA support" in run.summary[-3]
     assert run.summary[-2].startswith("xpu:") and "no XPU support" in run.summary[-2]
 
 
+@pytest.mark.usefixtures("paddle", "torch", "jax")
+def test_one_function_is_verified_on_every_framework(examples):
+    run = examples.run("test_every_backend.py::test_tanh", "--op-place=cpu")
+    assert run.rows == {
+        f"tanh {backend} cpu": "verified float32 float64"
+        for backend in ("numpy", "paddle", "torch", "jax")
+    }
+
+
+def edit(path, old, new):
+    assert old in path.read_text()
+    path.write_text(path.read_text().replace(old, new))
+
+
+def test_the_opencl_backend_keeps_the_contract_and_catches_a_wrong_kernel(examples, monkeypatch):
+    pytest.importorskip("pyopencl")
+    monkeypatch.chdir("opencl")
+    run = examples.spawn(".", "--op-place=opencl")
+    if "there is no OpenCL driver" in run.text:
+        pytest.skip("an OpenCL driver is not installed")
+    assert run.rows["axpy pyopencl opencl"].startswith("verified int32 int64 ")
+    assert run.header == run.devices and run.header[0].startswith("opencl is ")
+    contract = examples.spawn("--pyargs", "pytest_opverify.contract", "--op-backend=pyopencl")
+    assert contract.code == 0 and len(contract.having("passed")) > 40, contract.text
+
+    edit(examples.pytester.path / "opencl/test_axpy.py", "+ y[i]", "+ y[i / 2 * 2]")
+    wrong = examples.spawn(".", "-k", "1000")
+    assert set(wrong.outcomes.values()) == {"failed"} and "differs in" in wrong.text
+
+
+@pytest.mark.usefixtures("torch")
+def test_the_triton_example_catches_a_wrong_mask(examples):
+    if not importlib.util.find_spec("triton"):
+        pytest.skip("triton is not installed")
+    edit(examples.pytester.path / "test_triton.py", 'other=-float("inf")', "other=0.0")
+    run = examples.spawn("test_triton.py", "--op-dtype=float32")
+    outcomes = {name.rpartition("-")[2]: outcome for name, outcome in run.outcomes.items()}
+    assert outcomes == {"1]": "passed", "128]": "passed", "1000]": "failed"}, run.text
+
+
 @pytest.mark.usefixtures("cpu_only")
 def test_xpu_without_the_hardware(examples):
-    absent = examples.run("--op-place=xpu")
+    absent = examples.run("--op-backend=paddle", "--op-place=xpu")
     assert absent.code == 1
-    assert "this Paddle build has no XPU support" in absent.summary[-2]
+    assert "this Paddle build has no XPU support" in absent.summary[-3]
     assert "test_meshgrid[paddle-xpu-float32-sizes0]" in absent.having("skipped")
 
-    redirected = examples.run("--op-place=xpu", "--op-redirect=xpu=cpu")
+    redirected = examples.run("--op-backend=paddle", "--op-place=xpu", "--op-redirect=xpu=cpu")
     redirected.assert_green(len(absent.ids))
     assert redirected.summary[-1].startswith("cases: 0 verified")
 
@@ -48,7 +90,7 @@ def test_xpu_without_the_hardware(examples):
 @pytest.mark.usefixtures("paddle")
 @pytest.mark.parametrize("seed", range(1, 4))
 def test_they_pass_with_other_seeds(examples, seed):
-    assert examples.run("--op-place=cpu", f"--op-seed={seed}").code == 0
+    assert examples.run("--op-place=cpu", "--op-mode=eager,static", f"--op-seed={seed}").code == 0
 
 
 # Each fault is one that the old style of test lets through, or a close relative.

@@ -108,7 +108,9 @@ def test_a_backend_that_is_not_installed_skips_and_says_so(project):
 
 def test_an_unknown_name_points_to_the_backends_that_were_not_asked(project):
     run = project.without_frameworks().write("@op_case('where_index')\ndef test_a(): pass").spawn()
-    run.assert_refused("unknown operator 'where_index'", "not installed or not selected (paddle)")
+    run.assert_refused(
+        "unknown operator 'where_index'", "not installed or not selected (paddle, torch,"
+    )
 
 
 @pytest.mark.parametrize(

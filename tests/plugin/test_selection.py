@@ -1,5 +1,7 @@
 import pytest
 
+from pytest_opverify.backends.host import cpu_name
+
 TESTS = """
 @op_case(np.add, dtypes=["int8", "float16", "float32"])
 def test_add(): pass
@@ -87,11 +89,11 @@ def test_flags_leave_unmarked_tests_alone(project):
 @pytest.mark.parametrize(
     ("flag", "phrases"),
     [
-        ("--op-place=tpu", ["--op-place: unknown place 'tpu'", "cpu, gpu, xpu, npu"]),
+        ("--op-place=qpu", ["--op-place: unknown place 'qpu'", "cpu, gpu, xpu, npu"]),
         ("--op-place=gpu:x", ["is not a place"]),
         ("--op-place=", ["no value is given"]),
         ("--op-dtype=float17", ["--op-dtype: unknown dtype 'float17'", "float16"]),
-        ("--op-backend=acne", ["--op-backend: unknown backend", "numpy, paddle, acme"]),
+        ("--op-backend=acne", ["--op-backend: unknown backend", "jax, onnxruntime, acme"]),
         ("--op-mode=lazy", ["--op-mode: unknown mode", "eager, static"]),
         ("--op-name=ad", ["--op-name: unknown operator 'ad'", "add, twice"]),
         ("--op-seed=-1", ["the seed is a whole number"]),
@@ -109,20 +111,20 @@ def test_bad_flags_are_usage_errors(project, flag, phrases):
 
 
 def test_a_bad_flag_is_one_usage_error_under_xdist(project):
-    run = project.spawn("-p", "xdist.plugin", "-n2", "--op-place=tpu")
+    run = project.spawn("-p", "xdist.plugin", "-n2", "--op-place=qpu")
     assert run.code == pytest.ExitCode.USAGE_ERROR
-    assert run.text.count("unknown place 'tpu'") == 1
+    assert run.text.count("unknown place 'qpu'") == 1
     assert "INTERNALERROR" not in run.text
 
 
 def test_a_bad_ini_value_names_its_key(project):
-    project.ini("op_place = tpu").run().assert_refused("op_place: unknown place 'tpu'")
+    project.ini("op_place = qpu").run().assert_refused("op_place: unknown place 'qpu'")
 
 
 @pytest.mark.parametrize(
     ("flags", "reason"),
     [
-        (["--op-place=xpu"], "--op-place=xpu: no case ran there (NumPy runs on the CPU only; no"),
+        (["--op-place=xpu"], "--op-place=xpu: no case ran there (dpnp is not installed; no"),
         (["--op-place=cpu,xpu"], "--op-place=xpu: no case ran"),
         (["--op-place=gpu:1,gpu:2"], "--op-place=gpu:2: no case ran"),
         (["--op-place=cpu,npu", "-k", "add"], "none of the selected tests has a case for it"),
@@ -173,7 +175,7 @@ def test_op_list_says_why_a_place_is_absent(project):
     assert run.code == 0
     assert [" ".join(line.split()) for line in run.text.splitlines()] == [
         "acme (modes: eager)",
-        "cpu available acme/cpu/0",
+        f"cpu available {' '.join(cpu_name().split())}",
         "gpu available acme/gpu/0",
         "xpu absent no such card",
         "npu available acme/npu/0",

@@ -34,8 +34,8 @@ SUMMARY = [
     "negative numpy cpu verified int8 float32",
     "square numpy cpu FAILED int8",
     "twice acme gpu xfailed int8",
-    "gpu: 8 cases not run (numpy: NumPy runs on the CPU only)",
-    "xpu: 9 cases not run (acme: no such card; numpy: NumPy runs on the CPU only)",
+    "gpu: 8 cases not run (numpy: CuPy is not installed)",
+    "xpu: 9 cases not run (acme: no such card; numpy: dpnp is not installed)",
     "unchecked: 1 case passed without op.check or assert_close on the place's data in the case's "
     "dtype",
     "cases: 7 verified, 2 failed, 1 unchecked, 1 xfailed, 17 not run",
@@ -52,7 +52,7 @@ def test_a_missing_place_fails_the_run_under_xdist(project):
     project.write("@op_case\ndef test_a(): pass")
     run = project.spawn("-p", "xdist.plugin", "-n2", "--op-place=cpu,xpu")
     assert run.code == 1
-    assert "ERROR: --op-place=xpu: no case ran there (NumPy runs on the CPU only)." in run.summary
+    assert "ERROR: --op-place=xpu: no case ran there (dpnp is not installed)." in run.summary
 
 
 def test_a_case_that_crashes_its_worker_has_failed(project):

@@ -1,0 +1,45 @@
+"""Every built-in backend keeps the contract, and the contract catches a backend that does not."""
+
+import pytest
+
+CONTRACT = ("--pyargs", "pytest_opverify.contract")
+
+
+@pytest.mark.parametrize("backend", ["numpy", "paddle", "torch", "jax", "onnxruntime"])
+def test_built_in_backend(real_project, request, backend):
+    if backend != "numpy":
+        request.getfixturevalue(backend)
+    run = real_project.run(*CONTRACT, f"--op-backend={backend}")
+    assert run.code == 0, run.text
+    assert run.rows[f"round_trip {backend} cpu"].startswith("verified bool int8 ")
+    assert "unchecked" not in run.summary[-1]
+
+
+def test_a_conftests_backend_is_tested_with_one_command(project):
+    run = project.conftest(acme=True).run(*CONTRACT, "--op-backend=acme", "--op-place=npu")
+    assert set(run.rows.values()) == {"verified float32 float64"}
+    assert len(run.rows) == 13
+
+
+def sending(expression):
+    return f"Acme.to_tensor = lambda self, x, place: Box({expression}, place.kind)"
+
+
+FLAWS = {
+    "round_trip": sending("np.ascontiguousarray(x).copy()"),  # makes 0-d into 1-d
+    "extreme_values": sending("x + 0"),  # loses the sign of zero
+    "strided_view": sending("x.ravel('K').reshape(x.shape).copy()"),
+    "both_ways_are_copies": sending("x"),
+    "cpu_tensor_is_refused": "Acme.to_numpy = lambda self, tensor, place: tensor.data.copy()",
+    "index_out_of_range": "Acme.device = lambda self, kind, index: kind",
+    "is_tensor": "Acme.is_tensor = lambda self, value: isinstance(value, (Box, float))",
+    "usable_after_a_failure": "import contextlib\n"
+    "Acme.activate = lambda *_: contextlib.suppress(ZeroDivisionError)",
+}
+
+
+@pytest.mark.parametrize("test", FLAWS)
+def test_a_flaw_is_caught(project, test):
+    project.conftest(FLAWS[test], acme=True)
+    run = project.run(*CONTRACT, "--op-backend=acme", "--op-place=npu", "--op-dtype=float32")
+    assert "FAILED float32" in run.rows[f"{test} acme npu"]

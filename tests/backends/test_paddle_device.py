@@ -1,0 +1,187 @@
+"""Paddle on a real device plugin, built from `tests/devices/paddle_toy.cc`."""
+
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+ON_TOY = """
+import paddle
+
+pytestmark = op_case(backends="paddle", places="toy", modes="all")
+"""
+
+
+@pytest.fixture(scope="session")
+def plugin(paddle, build):
+    if paddle.is_compiled_with_cuda() or paddle.is_compiled_with_xpu():
+        pytest.skip("needs a CPU build of Paddle")
+    home = Path(paddle.__file__).parent
+    folders = (home / "include", home / "include/third_party", sysconfig.get_paths()["include"])
+    libraries = (home / "base/libpaddle.so", *home.glob("libs/libphi_core.so"))
+    flags = ("-std=c++17", "-DPADDLE_WITH_CUSTOM_DEVICE", *(f"-I{folder}" for folder in folders))
+    return build("paddle_toy", *flags, "-Wl,--no-as-needed", *libraries)
+
+
+@pytest.fixture
+def toy(project, plugin, monkeypatch):
+    monkeypatch.setenv("CUSTOM_DEVICE_ROOT", str(plugin.parent))
+    return project
+
+
+def in_both_modes(rows):
+    return {
+        f"{operator} paddle{mode} toy": result
+        for operator, result in rows.items()
+        for mode in ("", " static")
+    }
+
+
+def test_its_kernels_run_in_the_registrys_dtypes_and_a_wrong_one_fails(toy):
+    toy.write(
+        """
+        pytestmark = op_case(backends="paddle", modes="all")
+
+        @op_case("add", ref=np.add)
+        @op_case("elementwise_add", ref=np.add)
+        def test_add(op, gen): op.check(gen(9), gen(9))
+
+        @op_case("abs")
+        def test_against_the_cpu(op, gen): op.check(gen(9))
+
+        @op_case("relu", ref=lambda x: np.maximum(x, 0))
+        def test_wrong(op, gen): op.check(gen(31, high=0))
+
+        @op_case("exp")
+        def test_missing(op): pass
+
+        @op_case("sign", ref=np.sign, modes="eager")
+        def test_waits_for_the_device(op, gen): op.check(gen(9))
+        """
+    )
+    run = toy.spawn("-k", "toy")
+    assert run.rows == {
+        "sign paddle toy": "verified float32",
+        **in_both_modes(
+            {
+                "add": "verified int64 float32",
+                "elementwise_add": "verified int64 float32",
+                "abs": "verified int32 float32",
+                "relu": "FAILED float32",
+            }
+        ),
+    }
+    assert "relu on paddle toy, float32, static: output differs in 7 of 31" in run.text
+    assert any(line.startswith("exp: expands to nothing") for line in run.summary)
+    assert "toy is the custom device toy:0" in run.devices[0]
+
+
+FALLBACKS = (
+    ON_TOY
+    + """
+@op_case("exp", ref=np.exp, dtypes="float32")
+def test_named(op, gen): op.check(gen(5))
+
+@op_case(lambda x: paddle.abs(paddle.tanh(x)), ref=lambda x: abs(np.tanh(x)), dtypes="float32")
+def test_composite(op, gen): op.check(gen(5))
+
+@op_case(lambda x: x + paddle.ones([5]), ref=lambda x: x + 1, dtypes="float32")
+def test_factory(op, gen): op.check(gen(5))
+
+@op_case("add", ref=np.add, dtypes="float32")
+@op_case("elementwise_add", ref=np.add, dtypes="float32")
+def test_other_dtype(op, gen):
+    op.check(gen(5), gen(5))
+    op.check(gen(5, dtype="int32"), gen(5, dtype="int32"))
+
+@op_case(dtypes="float32")
+def test_by_hand(place, gen):
+    x = gen(5)
+    assert_close(paddle.sin(place.tensor(x)), np.sin(x))
+
+@op_case(lambda x: paddle.abs(x).reshape([paddle.shape(x)[1], -1]), dtypes="float32",
+         ref=lambda x: abs(x).reshape(3, 2))
+def test_sizes_on_the_cpu(op, gen):
+    print("the test's own output")
+    op.check(gen((2, 3)))
+
+@op_case(dtypes="float32")
+def test_on_the_device_by_hand(place, gen):
+    x = gen(5)
+    assert_close(paddle.abs(place.tensor(x)), abs(x))
+"""
+)
+FALLING = ("exp", "composite", "factory", "add", "elementwise_add", "by_hand")
+STAYING = dict.fromkeys(("sizes_on_the_cpu", "on_the_device_by_hand"), "verified float32")
+
+
+@pytest.mark.parametrize("capture", ["fd", "no"])
+def test_a_missing_kernel_is_caught_in_both_modes(toy, capture):
+    run = toy.write(FALLBACKS).spawn(f"--capture={capture}", "-rP")
+    assert run.rows == in_both_modes(dict.fromkeys(FALLING, "FAILED float32") | STAYING)
+    for message in (
+        "composite on paddle toy, float32 fell back: tanh has no kernel on toy",
+        "composite on paddle toy, float32, static fell back: tanh ran on the CPU",
+        "factory on paddle toy, float32, static fell back: full ran on the CPU",
+        "elementwise_add on paddle toy, float32 fell back: elementwise_add ran on the CPU",
+        "by_hand on paddle toy, float32 fell back: sin has no kernel on toy",
+    ):
+        assert message in run.text
+    assert run.text.count("the test's own output\n") == 2
+    assert "kernel_key:" not in run.text and "contextlib.py" not in run.text
+
+
+def test_an_allowed_fallback_is_named_and_not_verified(toy):
+    run = toy.write(FALLBACKS).spawn("-o", "op_allow_fallback=true")
+    assert run.code == 0
+    by_hand = {"by_hand paddle toy", "on_the_device_by_hand paddle toy"}
+    expected = in_both_modes(dict.fromkeys(FALLING, "fell back float32") | STAYING)
+    if "tells of one only in a call" in run.text:  # Paddle before 3.3
+        expected |= dict.fromkeys(by_hand, "unchecked float32")
+    assert run.rows == expected
+    assert "fell back: 1 case (tanh ran on the CPU)" in run.summary
+
+
+def test_a_fallback_before_the_plugin_listens_does_not_hide_later_ones(toy):
+    toy.conftest("import paddle; paddle.exp(paddle.to_tensor([1.0, 2.0]))")
+    run = toy.write(FALLBACKS).spawn("-o", "op_allow_fallback=true", "--op-mode=eager")
+    assert run.rows["composite paddle toy"] == "fell back float32"
+    assert run.rows["sizes_on_the_cpu paddle toy"] == "verified float32"
+    assert run.rows["by_hand paddle toy"] in ("fell back float32", "unchecked float32")
+
+
+ON_EACH = (
+    ON_TOY
+    + """
+@op_case("abs", ref=np.abs, dtypes="float32", places="toy, cpu")
+def test_abs(op, gen, place, scope):
+    op.check(gen(5))
+    scope["x"] = gen(2)
+    assert scope.native.find_var("x").get_tensor()._place()._equals(place.native)
+"""
+)
+
+
+def test_workers_spread_over_its_devices(toy):
+    run = toy.write(ON_EACH).spawn("-p", "xdist.plugin", "-n2", "--dist=each", "--op-place=toy")
+    assert run.summary[-1] == "cases: 4 verified", run.text
+    assert [line.split(" (")[0] for line in run.devices] == [
+        "toy is the custom device toy:0",
+        "toy:1 is the custom device toy:1",
+    ]
+
+
+def test_a_broken_device_and_one_out_of_range_get_one_line_each(toy, monkeypatch):
+    monkeypatch.setenv("TOY_BROKEN_DEVICE", "1")
+    run = toy.write(ON_EACH).spawn("--op-place=cpu,toy:0,toy:1,toy:2")
+    assert (run.code, run.summary[-5]) == (1, "cases: 4 verified, 4 not run"), run.text
+    assert "toy:2: 2 cases not run (paddle: Paddle finds 2 toy devices, so" in run.text
+    assert "paddle: 2 cases not run (paddle finds toy:1, but using it raised" in run.text
+
+
+def test_it_keeps_the_contract(toy):
+    run = toy.spawn(
+        "--pyargs", "pytest_opverify.contract", "--op-backend=paddle", "--op-place=toy:1"
+    )
+    assert set(run.outcomes.values()) == {"passed"}, run.text
+    assert run.rows["round_trip paddle toy:1"] == "verified int64 float32"
