@@ -61,9 +61,10 @@ class Installation:
 
     def kinds(self) -> tuple[str, ...]:
         """Those that a case expands to. Not cached: any test module may load a device plugin."""
-        if not self.installed or (self.backend._kinds_need_framework and self.obstacle):
+        if self.backend._kinds_need_framework and self.obstacle:
             return STANDARD_KINDS
-        with self.asking("extra_kinds"):
+        extra = []
+        with self.asking("extra_kinds") if self.installed else contextlib.suppress(Exception):
             extra = [parse_place(kind).kind for kind in listed(self.backend.extra_kinds())]
         return tuple(dict.fromkeys((*STANDARD_KINDS, *extra)))
 

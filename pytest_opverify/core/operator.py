@@ -58,9 +58,11 @@ class Op:
             expected = expect
         elif oracle.ref is not None:
             ref_args, ref_attrs = reference_arguments((host_args, host_attrs))
-            expected = oracle.ref(*ref_args, **ref_attrs)
+            with self.place._unwatched():
+                expected = oracle.ref(*ref_args, **ref_attrs)
         elif self.place.kind != "cpu":
-            expected = self._run_on_cpu(host_args, host_attrs)
+            with self.place._unwatched():
+                expected = self._run_on_cpu(host_args, host_attrs)
         else:
             self._evidence.gap = (
                 "nothing to compare with: the case ran on the CPU, and has neither "

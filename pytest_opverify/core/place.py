@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -64,6 +64,12 @@ class Place:
         if self.kind == "cpu":
             return contextlib.nullcontext()
         return Watch(self._backend._watch(self))
+
+    def _unwatched(self) -> contextlib.AbstractContextManager[object]:
+        """For work that belongs on the CPU: an inner watch that keeps its findings to itself."""
+        if self.kind == "cpu":
+            return contextlib.nullcontext()
+        return replace(self, _allow_fallback=True, _evidence=Evidence())._watched()
 
     def _report_stray(self, found: object) -> None:
         self.report_fallback(f"a result lies on {found}, not on {self}")

@@ -162,7 +162,7 @@ def read_selection(config: pytest.Config) -> Selection:
 def _read_switch(config: pytest.Config, key: str) -> bool:
     try:
         return bool(config.getini(key))
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, pytest.UsageError) as error:
         raise pytest.UsageError(f"{key}: write true or false ({error}).") from None
 
 

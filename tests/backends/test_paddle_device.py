@@ -121,7 +121,7 @@ def test_a_missing_kernel_is_caught_in_both_modes(toy, capture):
     assert run.rows == in_both_modes(dict.fromkeys(FALLING, "FAILED float32") | STAYING)
     for message in (
         "composite on paddle toy, float32 fell back: tanh has no kernel on toy",
-        "composite on paddle toy, float32, static fell back: tanh ran on the CPU",
+        "composite on paddle toy, float32, static fell back: tanh, abs ran on the CPU",
         "factory on paddle toy, float32, static fell back: full ran on the CPU",
         "elementwise_add on paddle toy, float32 fell back: elementwise_add ran on the CPU",
         "by_hand on paddle toy, float32 fell back: sin has no kernel on toy",
@@ -139,7 +139,7 @@ def test_an_allowed_fallback_is_named_and_not_verified(toy):
     if "tells of one only in a call" in run.text:  # Paddle before 3.3
         expected |= dict.fromkeys(by_hand, "unchecked float32")
     assert run.rows == expected
-    assert "fell back: 1 case (tanh ran on the CPU)" in run.summary
+    assert "fell back: 1 case (tanh, abs ran on the CPU)" in run.summary
 
 
 def test_a_fallback_before_the_plugin_listens_does_not_hide_later_ones(toy):

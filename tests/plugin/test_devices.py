@@ -139,7 +139,7 @@ def test_the_header_and_the_summary_name_the_device(cards):
     run = cards.run("--op-place=gpu:1")
     assert run.header == run.devices == ["gpu:1 is Card B (acme 1.2)"]
     assert run.text.index("opverify: ") < run.text.index("test_a[acme-gpu:1-int8-0]")
-    quiet = cards.run("-qq")
+    quiet = cards.run("--no-header")
     assert (quiet.header, quiet.devices) == ([], ["gpu is Card A (acme 1.2)"])
 
 

@@ -129,11 +129,11 @@ def test_a_framework_that_fails_to_import_is_reported_with_its_error(project, pa
         def test_a(op, gen): op.check(gen(2), gen(2))
         """
     )
-    run = project.spawn()
+    run = project.spawn("--op-backend=numpy,paddle")
     assert run.outcomes == {
         "test_a[numpy-cpu-int8]": "passed",
         "test_a[paddle-cpu-int8]": "skipped",
     }
     assert run.code == 1
     assert sum(error in line for line in run.summary) == 1
-    assert error in project.spawn("--op-list").text
+    assert error in project.spawn("--op-list", "--op-backend=paddle").text
