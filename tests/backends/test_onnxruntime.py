@@ -10,6 +10,7 @@ from pytest_opverify import assert_close, op_case
 onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
 on_onnx = functools.partial(op_case, backends="onnxruntime", dtypes="float32", places="cpu")
+needs_table = pytest.mark.skipif("OPENVINO" in onnxruntime.get_device(), reason="it has no table")
 
 
 @op_case("Add", ref=np.add, backends="onnxruntime")
@@ -97,6 +98,7 @@ def test_bad_attributes(op, gen, attrs, message):
         op(gen(3), **attrs)
 
 
+@needs_table
 def test_dtypes_come_from_the_kernel_table(project):
     project.write(
         "@op_case('Sqrt')\n@op_case('Where')\n@op_case('Not')\ndef test_a(): pass",
@@ -105,6 +107,23 @@ def test_dtypes_come_from_the_kernel_table(project):
     assert run.rows["Sqrt onnxruntime cpu"] == "unchecked float32 float64"
     assert run.rows["Not onnxruntime cpu"] == "unchecked bool"
     assert "int64" in run.rows["Where onnxruntime cpu"]
+
+
+def test_a_build_that_crashes_on_its_kernel_table_still_runs(project, monkeypatch):
+    monkeypatch.setattr(
+        "pytest_opverify.backends.onnxruntime.kernel_table._SCRIPT", "import os; os._exit(139)"
+    )
+    project.write(
+        """
+        @op_case("Relu", ref=lambda x: np.maximum(x, 0))
+        @op_case("Not", ref=np.logical_not)
+        def test_a(op, gen): op.check(gen(9))
+        """
+    )
+    assert project.run("--op-backend=onnxruntime", "--op-place=cpu").rows == {
+        "Not onnxruntime cpu": "verified bool",
+        "Relu onnxruntime cpu": "verified float32",
+    }
 
 
 def save_model(path):

@@ -61,7 +61,7 @@ class OnnxRuntimeBackend(Backend):
         return self._registry.names()
 
     def place_dtypes(self, place: Place) -> Iterable[object]:
-        return self._registry.provider_dtypes(place.native[0])
+        return self._registry.dtypes("Identity", place.native[0])
 
     def operator_dtypes(
         self, op: str | Path | Callable[..., Any], place: Place

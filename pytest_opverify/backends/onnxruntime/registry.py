@@ -1,7 +1,8 @@
-"""ONNX Runtime's operators by name, and the dtypes in its kernel table."""
+"""ONNX Runtime's operators by name, and their dtypes on each provider."""
 
 from __future__ import annotations
 
+import functools
 import re
 from collections import defaultdict
 from collections.abc import Iterable
@@ -9,26 +10,30 @@ from typing import Any
 
 from onnxruntime.capi import _pybind_state
 
+from pytest_opverify.backends.onnxruntime.kernel_table import KernelRow, read_kernel_table
 from pytest_opverify.backends.onnxruntime.operator import Node
 from pytest_opverify.backends.onnxruntime.tensors import dtype_name
 
 # "Relu", "com.microsoft.Gelu" or "com.microsoft::Gelu", and then an opset, as in "Softmax-11".
 _NAME = re.compile(r"(?:([\w.]+?)(?:\.|::))?(\w+)(?:-([0-9]+))?")
-_OPEN_END = 2**31 - 1
-# A provider that compiles whole graphs has no kernel table. They all compute in these.
-_COMPILERS_DTYPES = ("float16", "float32")
+# For where the kernel table is silent: an opset that every release since 1.18 has kernels for,
+# and the dtypes that a provider is likeliest to have, best first.
+_SETTLED_OPSET = 21
+_LIKELY_DTYPES = ("float32", "int32", "int64", "bool", "uint8")
 
 
 class Registry:
     def __init__(self) -> None:
         self._schemas: dict[tuple[str, str], list[Any]] = defaultdict(list)
-        self._kernels: dict[tuple[str, str], list[Any]] = defaultdict(list)
         for schema in _pybind_state.get_all_operator_schema():
             self._schemas[schema.domain, schema.name].append(schema)
-        for kernel in _pybind_state.get_all_opkernel_def():
-            self._kernels[kernel.domain, kernel.op_name].append(kernel)
-        # The providers that have a table. The others register no more than copies.
-        self._tabled = {kernel.provider for kernel in self._kernels["", "Relu"]}
+
+    @functools.cached_property
+    def _kernels(self) -> dict[tuple[str, str], list[KernelRow]]:
+        kernels: dict[tuple[str, str], list[KernelRow]] = defaultdict(list)
+        for kernel in read_kernel_table():
+            kernels[kernel.domain, kernel.name].append(kernel)
+        return kernels
 
     def names(self) -> list[str]:
         return [".".join(filter(None, key)) for key in self._schemas]
@@ -38,44 +43,37 @@ class Registry:
         if match is None:
             return None
         domain = "" if match[1] in (None, "ai.onnx") else match[1]
+        schemas = self._schemas.get((domain, match[2]), [])
         opset = int(match[3]) if match[3] else None
-        schemas = [
-            schema
-            for schema in self._schemas.get((domain, match[2]), ())
-            if opset is None or schema.since_version <= opset
-        ]
-        if opset is None:
+        if opset is not None:
+            schemas = [schema for schema in schemas if schema.since_version <= opset]
+        else:
             # The newest version may be so new that no provider has it yet.
-            schemas = list(filter(self._serving, schemas)) or schemas
+            settled = [schema for schema in schemas if schema.since_version <= _SETTLED_OPSET]
+            schemas = list(filter(self._serving, schemas)) or settled or schemas
         return Node(max(schemas, key=lambda s: s.since_version), opset) if schemas else None
 
-    def _serving(self, schema: Any) -> list[Any]:
-        """The kernels for this version. One with an open end serves only the one it starts at."""
-        version = schema.since_version
-        return [
-            kernel
-            for kernel in self._kernels.get((schema.domain, schema.name), ())
-            for first, last in [kernel.version_range]
-            if first == version or first < version <= last < _OPEN_END
-        ]
+    def _serving(self, schema: Any) -> list[KernelRow]:
+        kernels = self._kernels[schema.domain, schema.name]
+        return [kernel for kernel in kernels if kernel.serves(schema.since_version)]
 
-    def dtypes(self, name: str, provider: str) -> set[str] | None:
+    def dtypes(self, name: str, provider: str) -> set[str]:
         node = self.operator(name)
-        kernels = self._serving(node.schema) if node else []
-        # Without any kernel it is a function, which runs as the operators of its body.
-        if node is None or not kernels or provider not in self._tabled:
-            return None
+        if node is None:
+            return set()
         parameter = _leading_parameter(node.schema)
-        return {
+        allowed, kernels = _names(parameter.types), self._serving(node.schema)
+        # A provider that compiles whole graphs registers no more than copies.
+        has_table = any(kernel.provider == provider for kernel in self._kernels["", "Relu"])
+        # An operator that has no kernel anywhere runs as the operators of its function body.
+        if not (has_table and kernels):
+            return set([dtype for dtype in _LIKELY_DTYPES if dtype in allowed][:1]) or allowed
+        return allowed.intersection(
             dtype
             for kernel in kernels
             if kernel.provider == provider
-            for dtype in _names(kernel.type_constraints.get(parameter.typeStr, parameter.types))
-            if dtype in _names(parameter.types)
-        }
-
-    def provider_dtypes(self, provider: str) -> Iterable[str]:
-        return self.dtypes("Identity", provider) or _COMPILERS_DTYPES
+            for dtype in _names(kernel.types.get(parameter.typeStr, parameter.types))
+        )
 
 
 def _leading_parameter(schema: Any) -> Any:
