@@ -15,7 +15,9 @@ BLOCKS = {
 
 @pytest.mark.usefixtures("paddle")
 @pytest.mark.parametrize("page", BLOCKS)
-def test_examples_run(project, page):
+def test_examples_run(project, request, page):
+    for framework in ("torch", "jax", "onnxruntime") if page == "frameworks.md" else ():
+        request.getfixturevalue(framework)
     files = {"conftest": "", "test_page": ""}
     for block in BLOCKS[page]:
         files["conftest" if block.startswith("# conftest.py") else "test_page"] += block

@@ -44,6 +44,12 @@ def test_one_function_is_verified_on_every_framework(examples):
     }
 
 
+@pytest.mark.usefixtures("paddle", "torch", "jax", "onnxruntime")
+def test_no_framework_fails_a_right_kernel_when_warnings_are_errors(examples):
+    run = examples.spawn("test_every_backend.py", "--op-place=cpu", "--op-dtype=float32", "-Werror")
+    assert (run.code, run.summary[-1]) == (0, "cases: 16 verified"), run.text
+
+
 def edit(path, old, new):
     assert old in path.read_text()
     path.write_text(path.read_text().replace(old, new))

@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import importlib.util
 import sys
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -44,7 +45,11 @@ class Installation:
         if not self.installed:
             return Obstacle("not installed", f"{self._missing[0]} is not installed")
         try:
-            return str(self.backend.load() or "")
+            with warnings.catch_warnings():
+                if self.backend._builtin:
+                    # Frameworks warn on import, which `-W error` would make a broken installation.
+                    warnings.simplefilter("ignore")
+                return str(self.backend.load() or "")
         except (Exception, SystemExit) as error:
             return Obstacle(
                 "broken", f"{self.name} is installed but failed to load: {describe(error)}"

@@ -23,7 +23,11 @@ def tapped(descriptor: int, hide: re.Pattern[str]) -> Iterator[Tap]:
     """Collect the output, and afterwards pass on all of it that `hide` does not match."""
     tap = Tap()
     _flush()
-    with tempfile.TemporaryFile() as file, open(os.dup(descriptor), "wb") as original:
+    # Named, so that what a kernel wrote can still be found if it crashes the process.
+    with (
+        tempfile.NamedTemporaryFile(prefix="opverify-output-") as file,
+        open(os.dup(descriptor), "wb") as original,
+    ):
         os.dup2(file.fileno(), descriptor)
         try:
             with _python_bypass(descriptor, original.fileno()):

@@ -215,3 +215,25 @@ def test_a_test_that_switches_mode_cannot_take_the_operator_along(paddle, op, pl
 def test_a_static_result_must_come_from_the_program(op, gen):
     with pytest.raises(AssertionError, match="outside the program"):
         op(gen(1))
+
+
+def test_tf32_is_off_unless_the_case_asks_and_is_restored(project, paddle):
+    if not hasattr(paddle.base.core, "get_cudnn_switch"):
+        pytest.skip("this build has no TF32 switches")
+    project.write(
+        """
+        from paddle.base import core
+
+        def switches(): return core.get_cublas_switch(), core.get_cudnn_switch()
+        BEFORE = switches()
+
+        @op_case(backends="paddle", places="cpu", dtypes="float32")
+        def test_off(): assert switches() == (False, False)
+
+        @op_case(backends="paddle", places="cpu", dtypes="float32", allow_tf32=True)
+        def test_on(): assert switches() == (True, True)
+
+        def test_restored(): assert switches() == BEFORE
+        """
+    )
+    project.run().assert_green(3)

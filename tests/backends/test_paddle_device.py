@@ -20,6 +20,8 @@ def plugin(paddle, build):
     folders = (home / "include", home / "include/third_party", sysconfig.get_paths()["include"])
     libraries = (home / "base/libpaddle.so", *home.glob("libs/libphi_core.so"))
     flags = ("-std=c++17", "-DPADDLE_WITH_CUSTOM_DEVICE", *(f"-I{folder}" for folder in folders))
+    if "get_device_properties" in (home / "include/paddle/phi/backends/device_ext.h").read_text():
+        flags += ("-DTOY_HAS_PROPERTIES",)
     return build("paddle_toy", *flags, "-Wl,--no-as-needed", *libraries)
 
 
@@ -73,7 +75,6 @@ def test_its_kernels_run_in_the_registrys_dtypes_and_a_wrong_one_fails(toy):
     }
     assert "relu on paddle toy, float32, static: output differs in 7 of 31" in run.text
     assert any(line.startswith("exp: expands to nothing") for line in run.summary)
-    assert "toy is the custom device toy:0" in run.devices[0]
 
 
 FALLBACKS = (
@@ -162,19 +163,20 @@ def test_abs(op, gen, place, scope):
 )
 
 
-def test_workers_spread_over_its_devices(toy):
+def test_workers_spread_over_its_devices(toy, paddle):
     run = toy.write(ON_EACH).spawn("-p", "xdist.plugin", "-n2", "--dist=each", "--op-place=toy")
     assert run.summary[-1] == "cases: 4 verified", run.text
-    assert [line.split(" (")[0] for line in run.devices] == [
-        "toy is the custom device toy:0",
-        "toy:1 is the custom device toy:1",
-    ]
+    names = ["the custom device toy:0", "the custom device toy:1"]
+    if hasattr(paddle.base.core, "get_device_properties"):
+        names = ["Toy Mk 1", "Toy Mk 2"]
+    found = [line.split(" (")[0] for line in run.devices]
+    assert found == [f"toy is {names[0]}", f"toy:1 is {names[1]}"]
 
 
 def test_a_broken_device_and_one_out_of_range_get_one_line_each(toy, monkeypatch):
     monkeypatch.setenv("TOY_BROKEN_DEVICE", "1")
     run = toy.write(ON_EACH).spawn("--op-place=cpu,toy:0,toy:1,toy:2")
-    assert (run.code, run.summary[-5]) == (1, "cases: 4 verified, 4 not run"), run.text
+    assert (run.code, run.summary[-4]) == (1, "cases: 4 verified, 4 not run"), run.text
     assert "toy:2: 2 cases not run (paddle: Paddle finds 2 toy devices, so" in run.text
     assert "paddle: 2 cases not run (paddle finds toy:1, but using it raised" in run.text
 
@@ -185,3 +187,17 @@ def test_it_keeps_the_contract(toy):
     )
     assert set(run.outcomes.values()) == {"passed"}, run.text
     assert run.rows["round_trip paddle toy:1"] == "verified int64 float32"
+
+
+def test_a_fallback_inside_to_static_is_caught(toy):
+    source = """
+def tanh(x): return x + paddle.tanh(x)
+def absolute(x): return paddle.abs(x)
+
+@op_case(paddle.jit.to_static(tanh, full_graph=True), ref=lambda x: x + np.tanh(x))
+@op_case(paddle.jit.to_static(absolute, full_graph=True), ref=np.abs)
+def test_a(op, gen): op.check(gen(5))
+"""
+    run = toy.write(ON_TOY + source).spawn("--op-mode=eager", "--op-dtype=float32")
+    assert sorted(run.rows.values()) == ["FAILED float32", "verified float32"], run.text
+    assert "fell back: tanh ran on the CPU" in run.text and "kernel_key:" not in run.text

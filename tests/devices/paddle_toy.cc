@@ -3,6 +3,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <functional>
+#include <string>
 #include <vector>
 
 #include "paddle/phi/backends/device_ext.h"
@@ -88,6 +89,13 @@ void InitPlugin(CustomRuntimeParams* params) {
   api.set_device = [](const C_Device device) { return current = device->id, C_SUCCESS; };
   api.get_device_count = [](size_t* count) { return *count = 2, C_SUCCESS; };
   api.get_device_list = [](size_t* ids) { return ids[0] = 0, ids[1] = 1, C_SUCCESS; };
+#ifdef TOY_HAS_PROPERTIES
+  api.get_device_properties = [](const C_Device device, void* properties) {
+    // The name comes first in phi::DeviceProp, whose header the wheel cannot compile.
+    *static_cast<std::string*>(properties) = "Toy Mk " + std::to_string(device->id + 1);
+    return C_SUCCESS;
+  };
+#endif
   api.create_stream = Succeed;
   api.destroy_stream = api.synchronize_stream = Succeed;
   api.create_event = Succeed;

@@ -137,3 +137,42 @@ def test_a_framework_that_fails_to_import_is_reported_with_its_error(project, pa
     assert run.code == 1
     assert sum(error in line for line in run.summary) == 1
     assert error in project.spawn("--op-list", "--op-backend=paddle").text
+
+
+def test_a_name_of_numpys_is_no_error_on_a_chosen_backend_that_lacks_it(project):
+    project.conftest(acme=True).write(
+        """
+        @op_case("add", places="cpu", dtypes="int8")
+        def test_add(): pass
+
+        @op_case("twice", places="cpu", dtypes="int8")
+        def test_twice(): pass
+        """
+    )
+    assert project.run("--op-backend=acme").outcomes == {"test_twice[acme-cpu-int8]": "passed"}
+
+
+def test_all_backends_are_the_installed_ones_that_have_the_mode(project):
+    project.without_frameworks("Acme.modes = ('eager', 'static')", acme=True).write(
+        """
+        pytestmark = op_case(lambda x: x, backends="all", places="cpu", dtypes="int8")
+
+        def test_a(): pass
+
+        @op_case(modes="static")
+        def test_b(): pass
+        """
+    )
+    assert project.spawn().ids == [
+        "test_a[numpy-cpu-int8]",
+        "test_a[acme-cpu-int8]",
+        "test_b[acme-cpu-int8-static]",
+    ]
+
+
+def test_the_own_kind_of_a_backend_that_is_not_installed_skips(project):
+    project.conftest(
+        "Acme.package = 'acme_runtime'; Acme.extra_kinds = lambda _: ['qpu']", acme=True
+    )
+    run = project.write("@op_case(backends='acme', places='qpu')\ndef test_a(): pass").run()
+    assert "acme: 2 cases not run (acme_runtime is not installed)" in run.summary

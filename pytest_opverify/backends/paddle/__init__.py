@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -36,10 +35,7 @@ class PaddleBackend(Backend):
     _runtime: Runtime
 
     def load(self) -> str:
-        with warnings.catch_warnings():
-            # Paddle warns on import, which `-W error` would turn into a broken installation.
-            warnings.simplefilter("ignore")
-            version = super().load()
+        version = super().load()
         # A build from source calls itself 0.0.0.
         if version.partition(".")[0] in ("1", "2"):
             raise RuntimeError(f"this is Paddle {version}, and Paddle 3 is needed")

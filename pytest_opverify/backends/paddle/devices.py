@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 import paddle
@@ -51,12 +52,12 @@ def name_of(place: Place) -> str:
         return cpu_name()
     if place.kind in custom_types():
         device_type, name = custom_types()[place.kind], ""
-        if hasattr(core, "_customDeviceProperties"):
+        with contextlib.suppress(Exception):  # Older releases and plugins cannot say.
             name = core.get_device_properties(device_type, place.index).name
         return name or f"the custom device {device_type}:{place.index}"
     if place.kind == "gpu":
         return str(paddle.device.cuda.get_device_name(place.index))
-    return f"Kunlunxin {core.get_xpu_device_version(place.index).name}"
+    return f"Kunlunxin {core.XPUVersion(core.get_xpu_device_version(place.index)).name}"
 
 
 def check_result(place: Place, found: Any) -> None:

@@ -25,7 +25,10 @@ FLAG = "FLAGS_enable_api_kernel_fallback"
 _REFUSAL = re.compile(rf"of kernel `(\w+)` is not registered.*{FLAG}", re.DOTALL)
 _LOG_LINE = re.compile(r"^.*missing \S+ kernel: (\w+),.*fallbacking to CPU one!\n", re.MULTILINE)
 _CHATTER = re.compile(r"^\w\d{4} \S+ +\d+ kernel_factory\.cc:\d+\].*\n", re.MULTILINE)
-_PROGRAM = re.compile(r"^(IR \w+ lowering = )?\{\n.*?^\}\n+", re.MULTILINE | re.DOTALL)
+_PROGRAM = re.compile(
+    r"^Splited Program .*\n|^(IR \w.*|\w*Program.* is ?:)\n?\{\n(?s:.*?)^\}\n+", re.MULTILINE
+)
+_UNHEARD = "with fallback allowed, this Paddle tells of one only in a call through `op`"
 
 
 def set_log_level(level: int) -> None:
@@ -46,16 +49,16 @@ class Watcher:
         set_log_level(0)
 
     @contextlib.contextmanager
-    def _listening(self) -> Iterator[tuple[Tap, Tap]]:
+    def _log(self, place: Place) -> Iterator[Tap]:
+        # Where the flag is enough, a kernel that crashes keeps its last words.
+        if not (place._allow_fallback or place.kind == "xpu"):
+            yield Tap()
+            return
         self._depth += 1
         set_log_level(3)
         try:
-            with (
-                flags_set({"FLAGS_print_ir": True}),
-                tapped(1, hide=_PROGRAM) as printed,
-                tapped(2, hide=_CHATTER) as logged,
-            ):
-                yield printed, logged
+            with tapped(2, hide=_CHATTER) as logged:
+                yield logged
         finally:
             self._depth -= 1
             set_log_level(3 if self._depth else 0)
@@ -63,7 +66,11 @@ class Watcher:
     @contextlib.contextmanager
     def watch(self, place: Place, expect_program: bool = False) -> Iterator[None]:
         refused = None
-        with self._listening() as (printed, logged):
+        with (
+            flags_set({"FLAGS_print_ir": True}),
+            tapped(1, hide=_PROGRAM) as printed,
+            self._log(place) as logged,
+        ):
             try:
                 yield
             except RuntimeError as error:
@@ -76,16 +83,19 @@ class Watcher:
         if names := dict.fromkeys(lowered.cpu_kernels(printed.text)):
             place.report_fallback(f"{', '.join(names)} ran on the CPU")
 
-    def hears_eager_fallback(self, place: Place) -> bool:
-        """Tried with a kernel that Paddle has for the CPU alone."""
+    def doubt_unless_heard(self, place: Place) -> None:
+        """With the flag on only the log tells. Try that on a kernel that only the CPU has."""
         matrix = tensors.to_eager(np.ones((1, 1), "float32"), place.native)
-        with (
-            flags_set({FLAG: True}),
-            self._listening() as (_, logged),
-            contextlib.suppress(Exception),
-        ):
+        with self._log(place) as logged, contextlib.suppress(Exception):
             paddle.linalg.eigvals(matrix)
-        return _LOG_LINE.search(logged.text) is not None
+        if not _LOG_LINE.search(logged.text):
+            place._evidence.doubt = _UNHEARD
+
+
+def note_own_check(place: Place) -> None:
+    """A call through `op` has seen for itself where it ran, and needs no log."""
+    if place._evidence.doubt == _UNHEARD:
+        place._evidence.doubt = ""
 
 
 def report_missing(place: Place, kernel: str) -> None:

@@ -12,7 +12,13 @@ from paddle.base import core
 
 from pytest_opverify.backends.paddle import state, tensors
 from pytest_opverify.backends.paddle.devices import check_result
-from pytest_opverify.backends.paddle.fallback import FLAG, Watcher, refused_kernel, report_missing
+from pytest_opverify.backends.paddle.fallback import (
+    FLAG,
+    Watcher,
+    note_own_check,
+    refused_kernel,
+    report_missing,
+)
 from pytest_opverify.backends.paddle.graph import Graph, is_symbol
 from pytest_opverify.core.dtypes import Array, is_dtype
 from pytest_opverify.core.errors import UsageError, WrongPlaceError
@@ -22,8 +28,6 @@ from pytest_opverify.core.trees import leaves, map_leaves
 from pytest_opverify.core.watch import Watch
 
 __tracebackhide__ = True
-
-_UNHEARD = "with fallback allowed, this Paddle tells of one only in a call through `op`"
 
 
 class Runtime:
@@ -43,12 +47,8 @@ class Runtime:
             if place.kind != "cpu":
                 paddle.set_flags({FLAG: place._allow_fallback})
                 if place._allow_fallback and mode == EAGER:
-                    self._doubt_unless_heard(place)
+                    self.watcher.doubt_unless_heard(place)
             yield
-
-    def _doubt_unless_heard(self, place: Place) -> None:
-        if not self.watcher.hears_eager_fallback(place):
-            place._evidence.doubt = _UNHEARD
 
     @contextlib.contextmanager
     def _entered(self, place: Place, mode: str) -> Iterator[None]:
@@ -109,8 +109,7 @@ class Runtime:
                 args, kwargs = map_leaves(arguments, send)
                 return self._read(function(*args, **kwargs), place)
 
-        if place._evidence.doubt == _UNHEARD:
-            place._evidence.doubt = ""
+        note_own_check(place)
         # Forbidden at first even where it is allowed, since only the refusal is sure to be seen.
         try:
             return attempt(fallback=place.kind == "cpu")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -59,8 +60,22 @@ def _for_torch(leaf: Any) -> Any:
     return torch_dtype(leaf) if is_dtype(leaf) else leaf
 
 
-def _is_tracing(record: logging.LogRecord) -> bool:
-    return "TORCH_TRACE" in os.environ
+@contextlib.contextmanager
+def _quiet_compiler() -> Iterator[None]:
+    def is_wanted(record: logging.LogRecord) -> bool:
+        return "TORCH_TRACE" in os.environ
+
+    # pytest 9 captures this log too: hundreds of blank lines under each failure.
+    trace_log = logging.getLogger("torch.__trace")
+    trace_log.addFilter(is_wanted)
+    try:
+        with warnings.catch_warnings():
+            # Under `-W error` these would fail a right kernel. The second is our own doing.
+            warnings.filterwarnings("ignore", category=DeprecationWarning, module=r"torch\.")
+            warnings.filterwarnings("ignore", message="TensorFloat32 tensor cores")
+            yield
+    finally:
+        trace_log.removeFilter(is_wanted)
 
 
 def _run_compiled(
@@ -69,15 +84,12 @@ def _run_compiled(
     def traced(*args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs), torch.compiler.is_compiling()
 
-    # As one graph, since the code around a graph break runs eagerly.
-    compiled = torch.compile(traced, fullgraph=True, dynamic=False)
-    # pytest 9 captures this log too: hundreds of blank lines under each failure.
-    trace_log = logging.getLogger("torch.__trace")
-    trace_log.addFilter(_is_tracing)
     try:
-        result, was_compiled = compiled(*args, **kwargs)
+        with _quiet_compiler():
+            # As one graph, since the code around a graph break runs eagerly.
+            compiled = torch.compile(traced, fullgraph=True, dynamic=False)
+            result, was_compiled = compiled(*args, **kwargs)
     finally:
-        trace_log.removeFilter(_is_tracing)
         # Every case shares this code object, and torch compiles one only eight times.
         torch._dynamo.reset_code(traced.__code__)
     if not was_compiled:
