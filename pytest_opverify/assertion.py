@@ -60,5 +60,5 @@ def assert_close(
 
 def _read(place: Place, leaf: Any) -> Any:
     # Beside a device, a NumPy array is what `op` or `scope` has already read from there.
-    is_read = place.kind != "cpu" and isinstance(leaf, (np.ndarray, np.generic))
+    is_read = place.kind != "cpu" and (type(leaf) is np.ndarray or isinstance(leaf, np.generic))
     return place.numpy(leaf) if place._backend.is_tensor(leaf) and not is_read else leaf

@@ -35,7 +35,7 @@ def test_is_tensor(place: Place, gen: Gen) -> None:
 
 def test_cpu_tensor_is_refused(place: Place, gen: Gen) -> None:
     backend = place._backend
-    if place.kind == "cpu" or place._evidence.doubt:
+    if place.kind == "cpu" or place._evidence.doubts:
         pytest.skip("the place keeps its tensors on the CPU")
     try:
         native = backend.device("cpu", 0)

@@ -11,6 +11,8 @@ import numpy as np
 from pytest_opverify.core.dtypes import Array, DType
 from pytest_opverify.core.trees import leaves
 
+NOT_COMPILED = "only a call through `op` is compiled, and there was none"
+
 
 @dataclass
 class Evidence:
@@ -24,7 +26,7 @@ class Evidence:
     """Why an `op.check` could not give a verdict."""
     fallbacks: list[str] = field(default_factory=list)
     """The work that happened on another device."""
-    doubt: str = ""
+    doubts: set[str] = field(default_factory=set)
     """Why nothing shows, so far, that the case ran on its place and in its mode."""
     _variables: dict[int, tuple[weakref.ref[Array], str]] = field(default_factory=dict)
 

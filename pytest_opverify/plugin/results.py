@@ -66,7 +66,7 @@ def _outcome(item: pytest.Item, case: Case, report: pytest.TestReport) -> tuple[
     if running.evidence.fallbacks:
         return "fell back", "; ".join(running.evidence.fallbacks)
     if not running.is_verified:
-        return "unchecked", running.evidence.doubt
+        return "unchecked", "; ".join(sorted(running.evidence.doubts))
     return ("redirected" if case.redirect else "verified"), ""
 
 

@@ -85,7 +85,7 @@ class RunningCase:
         """Whether what the test did, had it passed, shows that the kernel is right."""
         ignored_op = vars(self).get("op") is not None and not self.evidence.calls
         compared = self.evidence.comparisons > 0 and self.used_its_dtype
-        return compared and not (ignored_op or self.evidence.doubt)
+        return compared and not (ignored_op or self.evidence.doubts)
 
     def agrees_with(self, fixture: str, value: object) -> bool:
         """Whether a value that the test gets under one of our fixtures' names fits the id."""

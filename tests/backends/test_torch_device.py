@@ -111,12 +111,13 @@ def test_an_allowed_fallback_is_named_and_not_verified(toy, modes):
     assert "fell back: 1 case (aten::sin ran on the CPU)" in run.summary
 
 
-def test_under_the_users_own_profiler_a_case_is_not_verified(toy):
+def test_under_the_users_own_profiler_a_case_is_not_verified(toy, modes):
     toy.write(
         """
         import torch
 
-        pytestmark = op_case("abs", ref=np.abs, backends="torch", places="toy", dtypes="float32")
+        pytestmark = op_case("abs", ref=np.abs, backends="torch", places="toy", dtypes="float32",
+                             modes="all")
 
         @pytest.fixture
         def profiled():
@@ -128,7 +129,8 @@ def test_under_the_users_own_profiler_a_case_is_not_verified(toy):
         def test_b(op, gen): op.check(gen(5))
         """
     )
-    assert toy.spawn().rows == {"abs torch toy": "verified float32(1/2); unchecked float32(1/2)"}
+    halves = "verified float32(1/2); unchecked float32(1/2)"
+    assert spawn(toy, modes).rows == rows(modes, {"abs": halves})
 
 
 def test_the_second_device(toy):

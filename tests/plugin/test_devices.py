@@ -227,3 +227,18 @@ def test_a_choice_of_backend_imports_no_other_framework(real_project, request, b
     )
     run = real_project.spawn(f"--op-backend={backend}")
     assert run.code == 0 and len(run.having("passed")) > 1, run.text
+
+
+def test_a_vendors_tensor_that_is_an_ndarray_is_still_read_by_its_backend(project):
+    project.conftest(
+        """
+        class Unified(np.ndarray): pass
+
+        Acme.is_tensor = lambda self, value: isinstance(value, Unified)
+        Acme.to_tensor = lambda self, array, place: array.copy().view(Unified)
+        Acme.to_numpy = lambda self, tensor, place: place.report_fallback("it was read")
+        """,
+        acme=True,
+    )
+    run = project.write(WHERE).run()
+    assert set(run.outcomes.values()) == {"failed"} and "fell back: it was read" in run.text

@@ -10,6 +10,7 @@ from typing import Any
 from pytest_opverify.backends.host import environment
 from pytest_opverify.backends.protocol import Backend
 from pytest_opverify.core.dtypes import NUMPY_NAMES, Array
+from pytest_opverify.core.evidence import NOT_COMPILED
 from pytest_opverify.core.names import COMPILED, EAGER
 from pytest_opverify.core.place import Place
 
@@ -72,7 +73,7 @@ class JaxBackend(Backend):
 
     def activate(self, place: Place, mode: str) -> contextlib.AbstractContextManager[object]:
         if mode == COMPILED:
-            place._evidence.doubt = "only a call through `op` is compiled, and there was none"
+            place._evidence.doubts.add(NOT_COMPILED)
         return self._runtime.activate(place)
 
     def _bind(self, function: Callable[..., Any], place: Place, mode: str) -> Callable[..., Any]:

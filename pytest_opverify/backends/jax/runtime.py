@@ -13,6 +13,7 @@ import numpy as np
 
 from pytest_opverify.backends.lookup import find_function, function_names
 from pytest_opverify.core.dtypes import Array
+from pytest_opverify.core.evidence import NOT_COMPILED
 from pytest_opverify.core.place import Place
 from pytest_opverify.core.trees import leaves, map_leaves
 
@@ -84,7 +85,7 @@ def compiled(function: Callable[..., Any], place: Place) -> Callable[..., Any]:
 
         with jax.disable_jit(False):
             result = jax.jit(traced)(*filter(is_tensor, leaves((args, kwargs))))
-        place._evidence.doubt = ""
+        place._evidence.doubts.discard(NOT_COMPILED)
         return result
 
     return run

@@ -14,6 +14,8 @@ from pytest_opverify.core.slots import SlotOperator
 
 __tracebackhide__ = True
 
+NO_SESSION = "only an operator or a model that op_case names is known to run on the provider"
+
 
 class OnnxRuntimeBackend(Backend):
     name = "onnxruntime"
@@ -73,9 +75,7 @@ class OnnxRuntimeBackend(Backend):
     def activate(self, place: Place, mode: str) -> contextlib.AbstractContextManager[object]:
         if place.kind != "cpu":
             # Tensors stay on the host until a session takes them, so they show nothing.
-            place._evidence.doubt = (
-                f"only an operator or a model that op_case names is known to run on {place.kind}"
-            )
+            place._evidence.doubts.add(NO_SESSION)
         return contextlib.nullcontext()
 
     def _slot_operator(self, name: str) -> SlotOperator | None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import onnxruntime
 
-from pytest_opverify.backends.onnxruntime import tensors
+from pytest_opverify.backends.onnxruntime import NO_SESSION, tensors
 from pytest_opverify.backends.onnxruntime.providers import CPU, CUDA
 from pytest_opverify.core.place import Place
 from pytest_opverify.core.scope import Scope
@@ -48,7 +48,7 @@ def run_model(
         else:
             # A copy, since a result may lie in memory of the session or of an input.
             owner[variable] = tensors.to_array(result) if tensors.is_tensor(result) else result
-    scope.place._evidence.doubt = ""
+    scope.place._evidence.doubts.discard(NO_SESSION)
 
 
 def _open(model: bytes | str, title: str, place: Place, optimize: bool) -> Any:

@@ -28,7 +28,7 @@ _CHATTER = re.compile(r"^\w\d{4} \S+ +\d+ kernel_factory\.cc:\d+\].*\n", re.MULT
 _PROGRAM = re.compile(
     r"^Splited Program .*\n|^(IR \w.*|\w*Program.* is ?:)\n?\{\n(?s:.*?)^\}\n+", re.MULTILINE
 )
-_UNHEARD = "with fallback allowed, this Paddle tells of one only in a call through `op`"
+UNHEARD = "with fallback allowed, this Paddle tells of one only in a call through `op`"
 
 
 def set_log_level(level: int) -> None:
@@ -77,7 +77,7 @@ class Watcher:
                 if (refused := refused_kernel(error)) is None or place._allow_fallback:
                     raise
         if expect_program and not lowered.has_kernels(printed.text):
-            place._evidence.doubt = "Paddle did not show which kernels its static program ran"
+            place._evidence.doubts.add("Paddle did not show which kernels its static program ran")
         for kernel in filter(None, (*_LOG_LINE.findall(logged.text), refused)):
             report_missing(place, kernel)
         if names := dict.fromkeys(lowered.cpu_kernels(printed.text)):
@@ -89,13 +89,7 @@ class Watcher:
         with self._log(place) as logged, contextlib.suppress(Exception):
             paddle.linalg.eigvals(matrix)
         if not _LOG_LINE.search(logged.text):
-            place._evidence.doubt = _UNHEARD
-
-
-def note_own_check(place: Place) -> None:
-    """A call through `op` has seen for itself where it ran, and needs no log."""
-    if place._evidence.doubt == _UNHEARD:
-        place._evidence.doubt = ""
+            place._evidence.doubts.add(UNHEARD)
 
 
 def report_missing(place: Place, kernel: str) -> None:

@@ -40,4 +40,4 @@ def cpu_kernels(printout: str) -> Iterator[str]:
         # The printout may hold several programs, whose numbers each start anew.
         data = data | results if is_data else data - results
         if is_data and on_cpu and not _PLUMBING.fullmatch(name):
-            yield name
+            yield name.removesuffix("_")  # A later pass makes it in-place, and prints it again.

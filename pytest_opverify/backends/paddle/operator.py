@@ -10,7 +10,7 @@ from paddle.base import core
 
 from pytest_opverify.backends.paddle import state, tensors
 from pytest_opverify.backends.paddle.attributes import set_attribute
-from pytest_opverify.backends.paddle.fallback import note_own_check
+from pytest_opverify.backends.paddle.fallback import UNHEARD
 from pytest_opverify.core.names import EAGER
 from pytest_opverify.core.scope import Scope
 from pytest_opverify.core.slots import Binding, Slot, names_in
@@ -80,7 +80,7 @@ class RegistryOperator:
 
     def _check_places(self, scope: Scope, outputs: list[str]) -> None:
         """On this route a kernel that fell back leaves its results on the CPU."""
-        note_own_check(scope.place)
+        scope.place._evidence.doubts.discard(UNHEARD)
         stores = [((scope._owner(name) or scope)._store, name) for name in outputs]
         found = [tensors.place_of(s.get(name)) for s, name in stores if not s.is_array(name)]
         # All of them, since a device's kernel may keep a seed or a counter on the CPU.

@@ -14,8 +14,8 @@ from pytest_opverify.backends.paddle import state, tensors
 from pytest_opverify.backends.paddle.devices import check_result
 from pytest_opverify.backends.paddle.fallback import (
     FLAG,
+    UNHEARD,
     Watcher,
-    note_own_check,
     refused_kernel,
     report_missing,
 )
@@ -109,7 +109,7 @@ class Runtime:
                 args, kwargs = map_leaves(arguments, send)
                 return self._read(function(*args, **kwargs), place)
 
-        note_own_check(place)
+        place._evidence.doubts.discard(UNHEARD)
         # Forbidden at first even where it is allowed, since only the refusal is sure to be seen.
         try:
             return attempt(fallback=place.kind == "cpu")

@@ -8,6 +8,7 @@ from typing import Any
 
 from pytest_opverify.backends.protocol import Backend
 from pytest_opverify.core.dtypes import Array
+from pytest_opverify.core.evidence import NOT_COMPILED
 from pytest_opverify.core.names import COMPILED, EAGER
 from pytest_opverify.core.place import Place
 
@@ -72,7 +73,7 @@ class TorchBackend(Backend):
     @contextlib.contextmanager
     def activate(self, place: Place, mode: str) -> Iterator[None]:
         if mode == COMPILED:
-            place._evidence.doubt = "only a call through `op` is compiled, and there was none"
+            place._evidence.doubts.add(NOT_COMPILED)
         with self._devices.selected(place.native), self._settings.isolated(place.allow_tf32):
             yield
 

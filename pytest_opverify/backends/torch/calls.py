@@ -16,6 +16,7 @@ from pytest_opverify.backends.lookup import find_function, function_names
 from pytest_opverify.backends.torch.tensors import is_tensor, torch_dtype
 from pytest_opverify.core.dtypes import is_dtype
 from pytest_opverify.core.errors import WrongPlaceError
+from pytest_opverify.core.evidence import NOT_COMPILED
 from pytest_opverify.core.names import EAGER
 from pytest_opverify.core.place import Place
 from pytest_opverify.core.trees import leaves, map_leaves
@@ -97,5 +98,5 @@ def _run_compiled(
             f"{place._title}: torch.compile ran the operator eagerly. It is switched off, as by "
             "TORCHDYNAMO_DISABLE or TORCH_COMPILE_DISABLE, or its errors are suppressed."
         )
-    place._evidence.doubt = ""
+    place._evidence.doubts.discard(NOT_COMPILED)
     return result

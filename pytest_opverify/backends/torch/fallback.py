@@ -38,7 +38,7 @@ class Watcher:
             return
         self._stop(place)
         if torch.autograd._profiler_enabled():
-            place._evidence.doubt = "another profiler is running, so a fallback would go unseen"
+            place._evidence.doubts.add("another profiler is running, so a fallback would go unseen")
             yield
             return
         self._found.append([])
@@ -69,7 +69,9 @@ class Watcher:
         if profile is None:
             return
         if not torch.autograd._profiler_enabled():
-            place._evidence.doubt = "the test's profiler ended ours, so a fallback would go unseen"
+            place._evidence.doubts.add(
+                "the test's profiler ended ours, so a fallback would go unseen"
+            )
             return
         profile.__exit__(None, None, None)
         key = torch._C._dispatch_key_for_device(place.native.type)
