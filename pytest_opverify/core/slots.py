@@ -7,9 +7,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import numpy as np
+
+from pytest_opverify.core.dtypes import is_inexact, parse_dtype, rounded
 from pytest_opverify.core.errors import UsageError, unknown
 from pytest_opverify.core.place import Place
 from pytest_opverify.core.scope import Scope, TensorArray
+from pytest_opverify.core.trees import leaves
 
 __tracebackhide__ = True
 
@@ -22,6 +26,10 @@ class Slot:
     name: str
     required: bool
     many: bool = False
+    family: str = ""
+    """Slots of one family hold one dtype."""
+    dtype: str = ""
+    """If set, it takes plain numbers too: in this dtype, unless its family has an array."""
 
     def __str__(self) -> str:
         notes = ["list"] * self.many + ["optional"] * (not self.required)
@@ -142,7 +150,7 @@ def call_slots(
     scope = Scope(place, place._backend._new_store(place))
     try:
         inputs: Binding = {
-            slot.name: _put(scope, slot, values[slot.name])
+            slot.name: _put(scope, slot, _as_array(operator, slot, values))
             for slot in operator.inputs
             if values.get(slot.name) is not None
         }
@@ -155,6 +163,20 @@ def call_slots(
     if len(arrays) == 1:
         return arrays[0]
     return namedtuple("Outputs", list(outputs), rename=True)(*arrays)
+
+
+def _as_array(operator: SlotOperator, slot: Slot, values: Mapping[str, Any]) -> Any:
+    value = values[slot.name]
+    is_plain = all(type(leaf) in (bool, int, float) for leaf in leaves(value))
+    if not (slot.dtype and is_plain):
+        return value
+    kin = [values.get(other.name) for other in operator.inputs if other.family == slot.family]
+    dtype = next((x.dtype for x in leaves(kin) if hasattr(x, "dtype")), parse_dtype(slot.dtype))
+    given = np.asarray(value)
+    array = rounded(given, dtype)
+    if not is_inexact(dtype) and array.tolist() != given.tolist():
+        raise UsageError(f"{operator.name}: the input {slot.name!r} is {dtype}, so not {value!r}.")
+    return array
 
 
 def _put(scope: Scope, slot: Slot, value: Any) -> str | list[str]:

@@ -46,6 +46,18 @@ def test_an_optional_input_left_out(op, gen):
     op.check(x, max=top, expect=np.minimum(x, 0.25))
 
 
+@on_onnx("Reshape", ref=np.reshape)
+def test_a_list_of_numbers_as_an_input(op, gen):
+    op.check(gen((4, 4)), [2, 8])
+    with pytest.raises(ValueError, match=r"the input 'shape' is int64, so not \[2.5\]"):
+        op(gen(4), [2.5])
+
+
+@on_onnx("Clip", ref=np.clip, dtypes="float64, int8")
+def test_a_number_takes_the_dtype_of_its_family(op, gen):
+    op.check(gen(9, -9, 9), 0, 2)
+
+
 @on_onnx("Sum", ref=lambda *xs: sum(xs))
 def test_variadic_inputs(op, gen):
     op.check(gen(3), gen(3), gen(3))

@@ -201,7 +201,7 @@ def test_a_known_kind_that_is_absent_skips_with_its_reason(project):
     run = project.run("--op-place=tpu,npu")
     assert run.outcomes == {"test_a[torch-npu-int8]": "skipped", "test_a[jax-tpu-int8]": "skipped"}
     assert run.code == 1
-    assert "no plugin has registered a npu device with torch" in run.text
+    assert "no plugin has registered the device npu with torch" in run.text
     assert "test_a[torch-npu_on_cpu-int8]" in project.run("--op-redirect=npu=cpu").having("passed")
 
 

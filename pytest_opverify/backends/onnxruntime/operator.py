@@ -71,7 +71,12 @@ class Node:
 
 def _slot(parameter: Any) -> Slot:
     option = parameter.option.name
-    return Slot(parameter.name, required=option != "Optional", many=option == "Variadic")
+    many = option == "Variadic"
+    # Plain numbers stand for one tensor, so not in a list slot or for a sequence.
+    types = [] if many else [kind for kind in parameter.types if kind.startswith("tensor")]
+    dtypes = sorted(filter(None, map(tensors.dtype_name, types)))
+    dtype = next((d for d in ("float32", "int64", *dtypes) if d in dtypes), "")
+    return Slot(parameter.name, option != "Optional", many, parameter.typeStr, dtype)
 
 
 def _connect(

@@ -47,7 +47,7 @@ def count(kind: str) -> int:
         raise PlaceUnavailable(f"this torch build has no {device_type.upper()} support")
     module = getattr(torch, device_type, None)
     if module is None:
-        raise PlaceUnavailable(f"no plugin has registered a {kind} device with torch")
+        raise PlaceUnavailable(f"no plugin has registered the device {kind} with torch")
     if _is_available(device_type):
         return int(module.device_count()) if hasattr(module, "device_count") else 1
     try:
