@@ -16,6 +16,10 @@ needs_table = pytest.mark.skipif("OPENVINO" in onnxruntime.get_device(), reason=
 @op_case("Add", ref=np.add, backends="onnxruntime")
 def test_each_dtype_of_the_kernel_table(op, gen):
     op.check(gen((2, 3)), gen(3))
+
+
+@on_onnx("Add", ref=np.add)
+def test_0d_and_empty_inputs(op, gen):
     op.check(gen(()), gen((0, 2)))
 
 
