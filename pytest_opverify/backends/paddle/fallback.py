@@ -29,6 +29,7 @@ _PROGRAM = re.compile(
     r"^Splited Program .*\n|^(IR \w.*|\w*Program.* is ?:)\n?\{\n(?s:.*?)^\}\n+", re.MULTILINE
 )
 UNHEARD = "with fallback allowed, this Paddle tells of one only in a call through `op`"
+_UNHEARD_ON_XPU = "this Paddle does not log its eager fallbacks, and an XPU shows no other sign"
 
 
 def set_log_level(level: int) -> None:
@@ -51,7 +52,7 @@ class Watcher:
     @contextlib.contextmanager
     def _log(self, place: Place) -> Iterator[Tap]:
         # Where the flag is enough, a kernel that crashes keeps its last words.
-        if not (place._allow_fallback or place.kind == "xpu"):
+        if not _needs_log(place):
             yield Tap()
             return
         self._depth += 1
@@ -84,12 +85,18 @@ class Watcher:
             place.report_fallback(f"{', '.join(names)} ran on the CPU")
 
     def doubt_unless_heard(self, place: Place) -> None:
-        """With the flag on only the log tells. Try that on a kernel that only the CPU has."""
+        """Where only the log tells of an eager fallback, try it on a kernel of the CPU alone."""
+        if not _needs_log(place):
+            return
         matrix = tensors.to_eager(np.ones((1, 1), "float32"), place.native)
-        with self._log(place) as logged, contextlib.suppress(Exception):
+        with flags_set({FLAG: True}), self._log(place) as logged, contextlib.suppress(Exception):
             paddle.linalg.eigvals(matrix)
         if not _LOG_LINE.search(logged.text):
-            place._evidence.doubts.add(UNHEARD)
+            place._evidence.doubts.add(_UNHEARD_ON_XPU if place.kind == "xpu" else UNHEARD)
+
+
+def _needs_log(place: Place) -> bool:
+    return place._allow_fallback or place.kind == "xpu"
 
 
 def report_missing(place: Place, kernel: str) -> None:

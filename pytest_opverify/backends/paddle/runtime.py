@@ -46,7 +46,7 @@ class Runtime:
         with state.isolated(place), self._entered(place, mode):
             if place.kind != "cpu":
                 paddle.set_flags({FLAG: place._allow_fallback})
-                if place._allow_fallback and mode == EAGER:
+                if mode == EAGER:
                     self.watcher.doubt_unless_heard(place)
             yield
 
