@@ -154,3 +154,8 @@ def rounded(array: Array, dtype: DType) -> Array:
     """`array` in `dtype`. Overflow to infinity is the right result here, so it does not warn."""
     with np.errstate(all="ignore"):
         return array.astype(dtype, copy=False)
+
+
+def plain_copy(array: Array) -> Array:
+    """A C-contiguous copy in the machine's byte order, which every framework can take."""
+    return np.array(array, dtype=array.dtype.newbyteorder("="), order="C")

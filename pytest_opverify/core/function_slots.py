@@ -155,18 +155,13 @@ def _by_slot(
 
 
 def _write(name: str, scope: Scope, slot: str, names: str | list[str], value: Any) -> None:
-    several = isinstance(value, (list, tuple))
     if isinstance(names, str):
-        owner = scope._owner(names) or scope
-        if several:
-            owner.tensor_array(names, value)
-        else:
-            owner[names] = np.asarray(value)
+        scope._write(names, value)
         return
-    items = value if several else [value]
+    items = value if isinstance(value, (list, tuple)) else [value]
     if len(items) != len(names):
         raise AssertionError(
             f"{name} gave {len(items)} outputs for the {len(names)} variables of the slot {slot!r}."
         )
     for variable, item in zip(names, items, strict=True):
-        _write(name, scope, slot, variable, item)
+        scope._write(variable, item)

@@ -91,6 +91,17 @@ class Scope:
             return self
         return self.parent._owner(name) if self.parent else None
 
+    def _home(self, name: str) -> Scope:
+        """Where an operator reads or writes the variable: where it is, else here."""
+        return self._owner(name) or self
+
+    def _write(self, name: str, value: Any) -> None:
+        """Store an operator's result: an array, or a list of them as a tensor array."""
+        if isinstance(value, (list, tuple)):
+            self._home(name).tensor_array(name, value)
+        else:
+            self._home(name)[name] = np.asarray(value)
+
     def _pack(self, value: Any, what: str, hint: str = "") -> Any:
         if not isinstance(value, (np.ndarray, np.generic)):
             if not self.place._backend.is_tensor(value):

@@ -12,7 +12,7 @@ import jax.experimental
 import numpy as np
 
 from pytest_opverify.backends.lookup import find_function, function_names
-from pytest_opverify.core.dtypes import Array
+from pytest_opverify.core.dtypes import Array, plain_copy
 from pytest_opverify.core.evidence import NOT_COMPILED
 from pytest_opverify.core.place import Place
 from pytest_opverify.core.trees import leaves, map_leaves
@@ -61,7 +61,7 @@ def is_tensor(value: object) -> bool:
 
 def to_tensor(array: Array, place: Place) -> Any:
     # On the CPU, JAX may keep the memory that it is given.
-    copy = np.array(array, dtype=array.dtype.newbyteorder("="), order="C")
+    copy = plain_copy(array)
     with _enable_x64(True):
         return jax.device_put(copy, place.native)
 

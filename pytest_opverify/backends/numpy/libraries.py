@@ -14,7 +14,7 @@ import numpy as np
 
 from pytest_opverify.backends.devices import check_index
 from pytest_opverify.backends.host import cpu_name
-from pytest_opverify.core.dtypes import Array
+from pytest_opverify.core.dtypes import Array, plain_copy
 from pytest_opverify.core.errors import PlaceUnavailable, describe
 from pytest_opverify.core.place import Place
 from pytest_opverify.core.trees import leaves
@@ -100,7 +100,7 @@ class CuPy(Library):
 
     def to_tensor(self, array: Array, native: Any) -> Any:
         with native:
-            return self.module.array(_in_native_order(array))
+            return self.module.array(plain_copy(array))
 
     def to_numpy(self, tensor: Any) -> Array:
         # The whole device: `get` waits for the current stream only.
@@ -172,7 +172,7 @@ class Dpnp(Library):
 
     def to_tensor(self, array: Array, native: Any) -> Any:
         # Without the dtype, a device that lacks float64 gets float32 and no error.
-        array = _in_native_order(array)
+        array = plain_copy(array)
         return self.module.array(array, dtype=array.dtype, device=native)
 
     def to_numpy(self, tensor: Any) -> Array:
@@ -222,7 +222,3 @@ def _takes_device(function: Callable[..., Any]) -> bool:
         return "device" in inspect.signature(function).parameters
     except (TypeError, ValueError):
         return False
-
-
-def _in_native_order(array: Array) -> Array:
-    return np.array(array, dtype=array.dtype.newbyteorder("="), order="C")

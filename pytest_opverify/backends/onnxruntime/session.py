@@ -17,7 +17,7 @@ __tracebackhide__ = True
 
 def stored(scope: Scope, name: str) -> Any:
     """The variable's `OrtValue`, or a list of them."""
-    return (scope._owner(name) or scope)._store.get(name)
+    return scope._home(name)._store.get(name)
 
 
 def run_model(
@@ -42,12 +42,8 @@ def run_model(
             {name: list(x) if isinstance(feed[name], list) else x for name, x in arrays.items()},
         )
     for variable, result in zip(outputs.values(), results, strict=True):
-        owner = scope._owner(variable) or scope
-        if isinstance(result, list):
-            owner.tensor_array(variable, result)
-        else:
-            # A copy, since a result may lie in memory of the session or of an input.
-            owner[variable] = tensors.to_array(result) if tensors.is_tensor(result) else result
+        # A copy, since a result may lie in memory of the session or of an input.
+        scope._write(variable, tensors.to_array(result) if tensors.is_tensor(result) else result)
     scope.place._evidence.doubts.discard(NO_SESSION)
 
 

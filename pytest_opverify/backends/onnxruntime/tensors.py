@@ -10,7 +10,7 @@ import numpy as np
 import onnxruntime
 from onnx import TensorProto
 
-from pytest_opverify.core.dtypes import NUMPY_NAMES, Array, parse_dtype
+from pytest_opverify.core.dtypes import NUMPY_NAMES, Array, parse_dtype, plain_copy
 from pytest_opverify.core.errors import UsageError
 
 __tracebackhide__ = True
@@ -44,7 +44,7 @@ def is_tensor(value: object) -> bool:
 
 def from_array(array: Array) -> Any:
     element = element_type(array.dtype)
-    array = np.array(array, dtype=array.dtype.newbyteorder("="), order="C")
+    array = plain_copy(array)
     if array.dtype.name in NUMPY_NAMES:
         return onnxruntime.OrtValue.ortvalue_from_numpy(array)
     bits = array.view(f"uint{8 * array.itemsize}")

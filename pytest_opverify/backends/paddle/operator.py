@@ -81,7 +81,7 @@ class RegistryOperator:
     def _check_places(self, scope: Scope, outputs: list[str]) -> None:
         """On this route a kernel that fell back leaves its results on the CPU."""
         scope.place._evidence.doubts.discard(UNHEARD)
-        stores = [((scope._owner(name) or scope)._store, name) for name in outputs]
+        stores = [(scope._home(name)._store, name) for name in outputs]
         found = [tensors.place_of(s.get(name)) for s, name in stores if not s.is_array(name)]
         # All of them, since a device's kernel may keep a seed or a counter on the CPU.
         on_cpu = [place.is_cpu_place() for place in found if place is not None]
@@ -97,7 +97,7 @@ def _run_as_program(desc: Any, scope: Scope) -> None:
     """Only a program in the old IR can hold an operator by its registry name."""
     place = scope.place
     owners = {
-        name: (scope._owner(name) or scope)._store
+        name: scope._home(name)._store
         for name in (*desc.input_arg_names(), *desc.output_arg_names())
     }
     # The executor puts variables in the root of a scope tree, so it gets a tree of its own.

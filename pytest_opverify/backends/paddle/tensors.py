@@ -8,7 +8,7 @@ import numpy as np
 import paddle
 from paddle.base import core
 
-from pytest_opverify.core.dtypes import Array, DType, parse_dtype
+from pytest_opverify.core.dtypes import Array, DType, parse_dtype, plain_copy
 from pytest_opverify.core.errors import UsageError
 
 __tracebackhide__ = True
@@ -37,7 +37,7 @@ def var_type(dtype: object) -> Any:
 def to_dense(array: Array, native: Any) -> Any:
     """A copy of `array` on the Paddle place `native`, as a scope holds it."""
     data_type(array.dtype)
-    array = np.array(array, dtype=array.dtype.newbyteorder("="), order="C")
+    array = plain_copy(array)
     name = array.dtype.name
     dense = core.DenseTensor()
     if name in _CARRIERS:

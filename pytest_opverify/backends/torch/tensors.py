@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from pytest_opverify.backends.torch.devices import synchronize
-from pytest_opverify.core.dtypes import NUMPY_NAMES, Array, parse_dtype
+from pytest_opverify.core.dtypes import NUMPY_NAMES, Array, parse_dtype, plain_copy
 from pytest_opverify.core.errors import UsageError
 
 __tracebackhide__ = True
@@ -28,7 +28,7 @@ def torch_dtype(dtype: object) -> Any:
 def from_array(array: Array) -> Any:
     """A copy on the CPU."""
     dtype = torch_dtype(array.dtype)
-    array = np.array(array, dtype=array.dtype.newbyteorder("="), order="C")
+    array = plain_copy(array)
     # torch's NumPy bridge knows no ml_dtypes type, so those cross it as integers.
     bits = array if array.dtype.name in NUMPY_NAMES else array.view(f"int{8 * array.itemsize}")
     # Cloned into torch's own memory, which an `out=` argument may resize.
