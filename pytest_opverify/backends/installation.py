@@ -27,6 +27,7 @@ class Installation:
         self.backend = backend
         self.name = backend.name
         self._places: dict[tuple[str, int], Place | Obstacle] = {}
+        self._counts: dict[str, int] = {}
         self._devices: dict[Place, Device | Obstacle] = {}
         self._kernels: dict[str | Path, Kernel] = {}
 
@@ -101,8 +102,10 @@ class Installation:
         return Place(self.name, kind, index, native, self.backend)
 
     def device_count(self, kind: str) -> int:
-        with self.asking("device_count"):
-            return max(1, int(self.backend.device_count(kind)))
+        if kind not in self._counts:
+            with self.asking("device_count"):
+                self._counts[kind] = max(1, int(self.backend.device_count(kind)))
+        return self._counts[kind]
 
     def device(self, place: Place) -> Device | Obstacle:
         """The hardware behind a place that is about to be used, or why it does not work."""

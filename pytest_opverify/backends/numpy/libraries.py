@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import inspect
 import re
@@ -30,7 +31,7 @@ class Library:
     owns: tuple[str, ...] = ()
     """The packages whose functions take its arrays only."""
 
-    @property
+    @functools.cached_property
     def module(self) -> Any:
         try:
             with warnings.catch_warnings():

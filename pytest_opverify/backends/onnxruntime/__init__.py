@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -34,7 +35,8 @@ class OnnxRuntimeBackend(Backend):
         version = super().load()
         from pytest_opverify.backends.onnxruntime import model, providers, registry, tensors
 
-        self._models, self._providers, self._tensors = model, providers, tensors
+        self._providers, self._tensors = providers, tensors
+        self._model_file = functools.cache(model.ModelFile)
         self._registry = registry.Registry()
         return version
 
@@ -69,7 +71,7 @@ class OnnxRuntimeBackend(Backend):
         self, op: str | Path | Callable[..., Any], place: Place
     ) -> Iterable[object] | None:
         if isinstance(op, Path):
-            return self._models.ModelFile(op).dtypes
+            return self._model_file(op).dtypes
         return self._registry.dtypes(op, place.native[0]) if isinstance(op, str) else None
 
     def activate(self, place: Place, mode: str) -> contextlib.AbstractContextManager[object]:
@@ -82,4 +84,4 @@ class OnnxRuntimeBackend(Backend):
         return self._registry.operator(name)
 
     def _model(self, path: Path) -> SlotOperator | None:
-        return self._models.ModelFile(path)
+        return self._model_file(path)
