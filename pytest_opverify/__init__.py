@@ -8,7 +8,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING
 
-from pytest_opverify.core.errors import PlaceUnavailable
+from pytest_opverify.core.errors import PlaceUnavailable, WeakTestWarning
 from pytest_opverify.plugin.marker import op_case
 from pytest_opverify.plugin.startup import (  # noqa: F401
     pytest_addhooks,
@@ -25,6 +25,7 @@ __all__ = [
     "PlaceUnavailable",
     "Scope",
     "TensorArray",
+    "WeakTestWarning",
     "assert_close",
     "op_case",
 ]

@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 
 from pytest_opverify.backends.foreign import to_host
+from pytest_opverify.checks.compare import compare
 from pytest_opverify.checks.pairing import pair_up
-from pytest_opverify.checks.tolerance import parse_bound
-from pytest_opverify.checks.verdict import require_agreement
+from pytest_opverify.checks.tolerance import stated_tolerance
+from pytest_opverify.checks.verdict import require_agreement, take_note
 from pytest_opverify.core.place import Place
 from pytest_opverify.core.trees import map_leaves
 
@@ -43,7 +44,7 @@ def assert_close(
     `abs(actual - expected) <= atol + rtol * abs(expected)`. Both bounds default by dtype; if you
     state one, the other is zero.
     """
-    rtol, atol = parse_bound("rtol", rtol), parse_bound("atol", atol)
+    stated = stated_tolerance(rtol, atol)
     place, title = _running.get() or (None, "")
     name = "output"
     if place is not None:
@@ -53,9 +54,9 @@ def assert_close(
     pairs = list(pair_up(to_host(actual, place), to_host(expected, place), name))
     if actual is None and expected is None:
         raise AssertionError("both values are None, so nothing was compared.")
-    compared = require_agreement(pairs, rtol, atol, title)
+    matches = require_agreement([found for pair in pairs for found in compare(pair, stated)], title)
     if place is not None:
-        place._evidence.comparisons += compared
+        take_note(place._evidence, matches)
 
 
 def _read(place: Place, leaf: Any) -> Any:

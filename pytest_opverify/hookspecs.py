@@ -5,13 +5,14 @@ A hook in a directory's `conftest.py` applies to the tests in that directory onl
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
 if TYPE_CHECKING:
     from pytest_opverify.backends.protocol import Backend
+    from pytest_opverify.core.dtypes import DType
     from pytest_opverify.core.place import Place
 
 
@@ -30,4 +31,15 @@ def pytest_opverify_dtypes(op: str | Callable[..., Any], place: Place) -> Iterab
 
     `op` is the name or the callable that the case gives. Return None to leave the answer to the
     next plugin, and in the end to the backend.
+    """
+
+
+@pytest.hookspec(firstresult=True)
+def pytest_opverify_tolerance(
+    op: str | Callable[..., Any], place: Place, dtype: DType
+) -> Mapping[str, float] | None:
+    """Return `{"rtol": ..., "atol": ...}` to replace the automatic tolerance of one case.
+
+    A bound that is left out is zero. It is not asked where the marker states a tolerance. Return
+    None to leave the answer to the next plugin, and in the end to the automatic tolerance.
     """

@@ -93,7 +93,7 @@ class Run:
     def rows(self):
         """The summary's table: from "operator backend place" to "result dtypes", joined by "; "."""
         rows = {}
-        words = "verified|FAILED|fell back|unchecked|redirected|uncompared|skipped"
+        words = "verified|FAILED|bad reference|fell back|unchecked|redirected|uncompared|skipped"
         for line in self.summary[1:]:
             if match := re.fullmatch(rf"([^:\s]\S*(?<!:) [^(]*?) ((?:{words}) .*)", line):
                 rows[match[1]] = "; ".join(filter(None, (rows.get(match[1]), match[2])))
@@ -104,8 +104,9 @@ class Run:
 
     @property
     def summary(self):
-        """The lines of our section but for `devices`, with runs of spaces folded."""
-        return [line for line in self._section if not DEVICE_LINE.match(line)]
+        """Our section but for the devices and the tolerance used, with runs of spaces folded."""
+        lines = (line for line in self._section if not DEVICE_LINE.match(line))
+        return [line for line in lines if not line.startswith("tolerance: ")]
 
     @property
     def devices(self):

@@ -11,6 +11,7 @@ from typing import Any
 
 from pytest_opverify.backends.host import cpu_name
 from pytest_opverify.core.dtypes import Array
+from pytest_opverify.core.errors import Unsupported
 from pytest_opverify.core.names import EAGER
 from pytest_opverify.core.place import Place
 from pytest_opverify.core.slots import SlotOperator
@@ -109,6 +110,15 @@ class Backend(abc.ABC):
             lambda leaf: self.to_numpy(leaf, place) if self.is_tensor(leaf) else leaf,
         )
 
+    def view(
+        self, tensor: Any, shape: tuple[int, ...], strides: tuple[int, ...], offset: int
+    ) -> Any:
+        """A view into the flat `tensor` that shares its memory, or None if there is no such thing.
+
+        The strides and the offset count elements. `op.explore` makes its layouts with this.
+        """
+        return None
+
     # The rest serves the built-in backends, and is not public.
 
     _builtin = False
@@ -125,6 +135,11 @@ class Backend(abc.ABC):
     _sees_fallback = False
     """It reports every fallback itself, so an undeclared dtype may have its run."""
     _reads_models = False
+    _immutable = False
+    """No kernel can write to a tensor, so inputs need not be read back."""
+    _flushes_subnormals = False
+    _conjugates_gradients = False
+    """Its complex gradients are the conjugates of torch's and Paddle's."""
 
     def _lacks(self, op: Any, place: Place) -> str:
         """Why `op` makes no sense on this place, if it does not."""
@@ -133,6 +148,18 @@ class Backend(abc.ABC):
     def _bind(self, function: Callable[..., Any], place: Place, mode: str) -> Callable[..., Any]:
         """`function` as it runs on the framework's tensors, on `place` and in `mode`."""
         return function
+
+    def _differentiate(
+        self,
+        forward: Callable[..., list[Any]],
+        inputs: list[Any],
+        incoming: list[Any],
+    ) -> list[Any]:
+        """The gradient of each input, or None, given that of each output of `forward(*inputs)`."""
+        raise Unsupported(
+            f"the {self.name} backend has no automatic gradients. Pass your own function as "
+            "op.check_grad(..., backward=...)"
+        )
 
     def _watch(self, place: Place) -> contextlib.AbstractContextManager[object]:
         """Reports to a device `place` the fallbacks that happen inside. Watches can nest."""

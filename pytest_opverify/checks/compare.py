@@ -10,12 +10,12 @@ import ml_dtypes
 import numpy as np
 
 from pytest_opverify.checks.pairing import FormMismatch, Pair
-from pytest_opverify.checks.tolerance import Tolerance, tolerance_for
+from pytest_opverify.checks.tolerance import Tolerance, default_tolerance
 from pytest_opverify.core.dtypes import Array, is_inexact, kind_of, widened
 
 # Small enough that a chunk's temporaries stay in the cache, whatever the array's size.
 _CHUNK = 32_768
-_WORST_KEPT = 5
+WORST_KEPT = 5
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,8 @@ class Element:
     expected: Any
     ulps: float | None
     """Steps of the dtype between the two values; None where no such distance exists."""
+    bound: float | None = None
+    """The error that was allowed, where each element has its own."""
 
 
 @dataclass(frozen=True)
@@ -32,15 +34,28 @@ class ValueMismatch:
     name: str
     count: int
     size: int
-    tolerance: Tolerance | None
-    """None where the dtype is compared exactly."""
+    rule: str
     worst: tuple[Element, ...]
 
 
+@dataclass(frozen=True)
+class Match:
+    share: float
+    """The largest share of its bound that an element used."""
+    size: int
+    zeros_pass: bool
+    loose: Tolerance | None = None
+    """The stated tolerance, if it is as large as most of the values."""
+
+
 Mismatch = FormMismatch | ValueMismatch
+Finding = Match | Mismatch
 
 
-def compare(pair: Pair, rtol: float | None, atol: float | None) -> Iterator[Mismatch]:
+def compare(pair: Pair | FormMismatch, stated: Tolerance | None) -> Iterator[Finding]:
+    if isinstance(pair, FormMismatch):
+        yield pair
+        return
     name, actual, expected = pair.name, pair.actual, pair.expected
     # The width of a string dtype is only that of its longest value.
     both_text = actual.dtype.kind == expected.dtype.kind and actual.dtype.kind in "SU"
@@ -53,29 +68,48 @@ def compare(pair: Pair, rtol: float | None, atol: float | None) -> Iterator[Mism
         yield FormMismatch(name, "; it ".join(problems))
     elif actual.dtype.names:
         for field in actual.dtype.names:
-            part = Pair(f"{name}[{field!r}]", actual[field], expected[field])
-            yield from compare(part, rtol, atol)
+            yield from compare(Pair(f"{name}[{field!r}]", actual[field], expected[field]), stated)
     else:
-        tolerance = tolerance_for(actual.dtype, rtol, atol) if is_inexact(actual.dtype) else None
-        count, worst = _scan(actual, expected, tolerance)
-        if count:
-            elements = tuple(_element(actual, expected, position) for position in worst)
-            yield ValueMismatch(name, count, actual.size, tolerance, elements)
+        yield _scan(pair, stated)
 
 
-def _scan(actual: Array, expected: Array, tolerance: Tolerance | None) -> tuple[int, list[int]]:
-    """How many elements disagree, and the flat positions of the worst."""
-    count = 0
+def _scan(pair: Pair, stated: Tolerance | None) -> Match | ValueMismatch:
+    dtype = pair.actual.dtype
+    tolerance = stated or default_tolerance(dtype) if is_inexact(dtype) else None
+    count, share, nonzero, telling = 0, 0.0, 0, 0
     worst: list[tuple[float, int]] = []
-    left, right = actual.reshape(-1), expected.reshape(-1)
+    left, right = pair.actual.reshape(-1), pair.expected.reshape(-1)
     with np.errstate(all="ignore"):
         for start in range(0, left.size, _CHUNK):
             a, e = left[start : start + _CHUNK], right[start : start + _CHUNK]
-            positions, badness = _exact(a, e) if tolerance is None else _inexact(a, e, tolerance)
+            if tolerance is None:
+                positions, badness = _exact(a, e)
+            else:
+                positions, badness, used = _inexact(a, e, tolerance)
+                share = max(share, used)
             count += positions.size
-            for i in np.argsort(-badness, kind="stable")[:_WORST_KEPT]:
+            for i in np.argsort(-badness, kind="stable")[:WORST_KEPT]:
                 worst.append((-float(badness[i]), start + int(positions[i])))
-    return count, [position for _, position in sorted(worst)[:_WORST_KEPT]]
+            # Most arrays show in their first chunk that the tolerance is smaller than they are.
+            if 2 * telling <= nonzero:
+                nonzero += _count_telling(e, None)
+                telling += _count_telling(e, tolerance)
+    if count:
+        elements = tuple(element_at(pair, position) for _, position in sorted(worst)[:WORST_KEPT])
+        return ValueMismatch(
+            pair.name, count, left.size, str(tolerance or "compared exactly"), elements
+        )
+    return Match(share, left.size, not telling, stated if 2 * telling < nonzero else None)
+
+
+def _count_telling(expected: Array, tolerance: Tolerance | None) -> int:
+    """How many elements a zero would not pass for."""
+    if tolerance is None:
+        return int(np.count_nonzero(expected != np.zeros((), expected.dtype)))
+    sizes = np.abs(expected.astype(widened(expected.dtype), copy=False))
+    return int(
+        np.count_nonzero((sizes > tolerance.atol + tolerance.rtol * sizes) | ~(sizes < np.inf))
+    )
 
 
 def _exact(actual: Array, expected: Array) -> tuple[Array, Array]:
@@ -91,8 +125,8 @@ def _exact(actual: Array, expected: Array) -> tuple[Array, Array]:
     return positions, np.ones(positions.size)
 
 
-def _inexact(actual: Array, expected: Array, tolerance: Tolerance) -> tuple[Array, Array]:
-    """The positions beyond the tolerance, and the share of it that each one used."""
+def _inexact(actual: Array, expected: Array, tolerance: Tolerance) -> tuple[Array, Array, float]:
+    """The positions beyond the tolerance, the share of it that each used, and the most of any."""
     wide = widened(actual.dtype)
     actual, expected = actual.astype(wide, copy=False), expected.astype(wide, copy=False)
     special: Any = False
@@ -103,17 +137,32 @@ def _inexact(actual: Array, expected: Array, tolerance: Tolerance) -> tuple[Arra
     else:
         bound = tolerance.atol + tolerance.rtol * np.abs(expected)
     error = np.abs(actual - expected)
+    used = float(np.fmax.reduce(error / bound, initial=0))
     positions = np.flatnonzero(~((error <= bound) & np.isfinite(error)) | special)
     if wide.kind != "c":
-        positions = positions[~_identical(actual[positions], expected[positions])]
+        positions = positions[~identical(actual[positions], expected[positions])]
     # Where the bound is zero every miss is infinitely bad, so the error itself ranks them.
     error, bound = error[positions], bound[positions]
     share = np.where(bound > 0, error / bound, error)
-    return positions, np.where(share > 0, share, np.inf)
+    return positions, np.where(share > 0, share, np.inf), used
 
 
-def _identical(actual: Array, expected: Array) -> Array:
-    return np.asarray((actual == expected) | (np.isnan(actual) & np.isnan(expected)))
+def identical(actual: Array, expected: Array) -> Array:
+    """Where two arrays are equal or both NaN, in each part of a complex number."""
+    if actual.dtype.kind == "c" or expected.dtype.kind == "c":
+        return identical(actual.real, expected.real) & identical(actual.imag, expected.imag)
+    return np.asarray((actual == expected) | ((actual != actual) & (expected != expected)))
+
+
+def distance(actual: Array, expected: Array) -> Array:
+    """The error of each element in float64: infinite where a NaN or an infinity does not match."""
+    wide = np.result_type(widened(actual.dtype), widened(expected.dtype), np.float64)
+    actual, expected = actual.astype(wide, copy=False), expected.astype(wide, copy=False)
+    unmatched: Any = False
+    if wide.kind == "c":
+        actual, expected, unmatched = _without_specials(actual, expected)
+    error = np.where(identical(actual, expected), 0, np.abs(actual - expected))
+    return np.where(np.isnan(error) | unmatched, np.inf, error).astype(np.float64, copy=False)
 
 
 def _without_specials(actual: Array, expected: Array) -> tuple[Array, Array, Array]:
@@ -122,18 +171,19 @@ def _without_specials(actual: Array, expected: Array) -> tuple[Array, Array, Arr
     unmatched = np.zeros(actual.shape, bool)
     for a, e in ((actual.real, expected.real), (actual.imag, expected.imag)):
         special = ~(np.isfinite(a) & np.isfinite(e))
-        unmatched |= special & ~_identical(a, e)
+        unmatched |= special & ~identical(a, e)
         a[special] = e[special] = 0
     return actual, expected, unmatched
 
 
-def _element(actual: Array, expected: Array, position: int) -> Element:
+def element_at(pair: Pair, position: int, bound: float | None = None) -> Element:
+    actual, expected = pair.actual, pair.expected
     index = tuple(int(i) for i in np.unravel_index(position, actual.shape))
     a, e = actual[index], expected[index]
     kind = kind_of(actual.dtype)
     if kind in ("bool", "integer"):
         return Element(index, a, e, abs(int(a) - int(e)))
-    return Element(index, a, e, None if kind == "other" else _ulps(a, e))
+    return Element(index, a, e, None if kind == "other" else _ulps(a, e), bound)
 
 
 def _ulps(actual: Any, expected: Any) -> float | None:

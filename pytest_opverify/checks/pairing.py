@@ -30,6 +30,8 @@ class FormMismatch:
 
     name: str
     problem: str
+    is_count: bool = False
+    """The two sides hold different numbers of outputs."""
 
 
 def pair_up(actual: Any, expected: Any, name: str) -> Iterator[Pair | FormMismatch]:
@@ -39,13 +41,15 @@ def pair_up(actual: Any, expected: Any, name: str) -> Iterator[Pair | FormMismat
         return
     if isinstance(actual, Mapping) and isinstance(expected, Mapping):
         if actual.keys() != expected.keys():
-            yield FormMismatch(name, f"has the keys {list(actual)}, expected {list(expected)}")
+            yield FormMismatch(
+                name, f"has the keys {list(actual)}, expected {list(expected)}", True
+            )
             return
         for key in expected:
             yield from pair_up(actual[key], expected[key], f"{name}[{key!r}]")
     elif _is_sequence(actual) and _is_sequence(expected):
         if len(actual) != len(expected):
-            yield FormMismatch(name, f"has {len(actual)} items, expected {len(expected)}")
+            yield FormMismatch(name, f"has {len(actual)} items, expected {len(expected)}", True)
             return
         fields = getattr(actual, "_fields", None)
         for position, items in enumerate(zip(actual, expected, strict=True)):
@@ -59,7 +63,8 @@ def pair_up(actual: Any, expected: Any, name: str) -> Iterator[Pair | FormMismat
 def _pair_leaves(actual: Any, expected: Any, name: str) -> Pair | FormMismatch:
     left, right = _as_array(actual), _as_array(expected)
     if left is None or right is None:
-        return FormMismatch(name, f"is {_describe(actual)}, expected {_describe(expected)}")
+        problem = f"is {_describe(actual)}, expected {_describe(expected)}"
+        return FormMismatch(name, problem, is_count=actual is not None)
     if not _has_dtype(expected):
         right = _adopt(right, left.dtype)
     elif not _has_dtype(actual):

@@ -1,82 +1,142 @@
-"""The rules for references: what they receive, and which dtype each output is due."""
+"""Calls a reference, and blames it for its own faults."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import warnings
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from pytest_opverify.checks.pairing import FormMismatch, Pair, pair_up
-from pytest_opverify.checks.verdict import require_agreement
-from pytest_opverify.core.case import Case
-from pytest_opverify.core.dtypes import (
-    in_precision_of,
-    is_inexact,
-    kind_of,
-    rounded,
-    widened,
-)
-from pytest_opverify.core.errors import UsageError
-from pytest_opverify.core.trees import map_leaves
+from pytest_opverify.checks.pairing import Pair, pair_up
+from pytest_opverify.checks.tracing import Trace, Traced, tracing, untraced
+from pytest_opverify.core.arguments import Arguments
+from pytest_opverify.core.dtypes import Array, same_bits, widened
+from pytest_opverify.core.errors import ReferenceFault, describe
+from pytest_opverify.core.trees import leaves, map_leaves
 
 __tracebackhide__ = True
 
 
-def reference_arguments(arguments: Any) -> Any:
+@dataclass(frozen=True)
+class Reference:
+    function: Callable[..., Any]
+    """From NumPy arguments to NumPy results."""
+    title: str
+    in_place: Collection[int] = ()
+    """The arrays that it may write to. They are its result if it returns nothing."""
+    name: str = "the reference"
+
+    def __call__(self, arguments: Arguments) -> Any:
+        given = widen(arguments)
+        try:
+            result = self.run(given)
+        except ReferenceFault:
+            raise
+        except Exception as error:
+            raise ReferenceFault(
+                f"{self.title}: {self.name} raised {describe(error)}. This is no verdict on the "
+                "kernel. A reference takes the operator's arguments, with NumPy arrays for tensors."
+            ) from error
+        for index, (before, after) in enumerate(zip(arguments.arrays, given.arrays, strict=True)):
+            if index not in self.in_place and not same_bits(before.astype(after.dtype), after):
+                raise ReferenceFault(
+                    f"{self.title}: {self.name} changed {arguments.name(index)}. This is no "
+                    "verdict on the kernel. Let it work on a copy, or if the operator is meant to "
+                    f"write there, say so with op_case(inplace={arguments.keys[index]!r})."
+                )
+        return result
+
+    def run(self, arguments: Arguments) -> Any:
+        """On these very arrays, unguarded."""
+        result = self.function(*arguments.args, **arguments.attrs)
+        return written(arguments.arrays, self.in_place) if result is None else result
+
+
+def written(arrays: Sequence[Array], in_place: Collection[int]) -> Any:
+    """The result of a function that returns nothing: what it wrote in place."""
+    outputs = tuple(arrays[index] for index in sorted(in_place))
+    return outputs[0] if len(outputs) == 1 else outputs or None
+
+
+def widen(arguments: Arguments) -> Arguments:
     """Copies of the kernel's arguments, the floating ones widened to float64."""
 
-    def widen(leaf: Any) -> Any:
+    def convert(leaf: Any) -> Any:
         is_numpy = isinstance(leaf, (np.ndarray, np.generic))
         return leaf.astype(widened(leaf.dtype)) if is_numpy else leaf
 
-    return map_leaves(arguments, widen)
+    args, attrs = map_leaves((arguments.args, arguments.attrs), convert)
+    return dataclasses.replace(arguments, args=args, attrs=attrs)
 
 
-def check_outputs(actual: Any, expected: Any, case: Case, name: str) -> int:
-    """Raise unless a kernel's outputs are right. Returns the number of arrays compared."""
-    pairs = list(pair_up(actual, expected, name))
-    if not pairs:
-        raise AssertionError(
-            f"{case.title}: neither the operator nor its reference gave an array, so nothing was "
-            "compared. Return the result; for a kernel that fills a buffer, use op.run."
-        )
-    whole = [pair for pair in pairs if isinstance(pair, Pair)]
-    if len(whole) < len(pairs):
-        broken = [pair for pair in pairs if isinstance(pair, FormMismatch)]
-        require_agreement(broken, None, None, case.title)
-
-    oracle = case.oracle
-    stated = oracle.out_dtypes
-    if not isinstance(stated, tuple):
-        stated = (stated,) * len(whole)
-    elif len(stated) != len(whole):
-        raise UsageError(
-            f"{case.title}: out_dtype lists {len(stated)} dtypes for {len(whole)} outputs. "
-            "Give one for each output, or None to keep the default."
-        )
-    due = [_in_due_dtype(pair, case, dtype) for pair, dtype in zip(whole, stated, strict=True)]
-    return require_agreement(due, oracle.rtol, oracle.atol, case.title)
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """For inputs of our own making, about which the user needs no warning."""
+    with warnings.catch_warnings(), np.errstate(all="ignore"):
+        warnings.simplefilter("ignore")
+        yield
 
 
-def _in_due_dtype(pair: Pair, case: Case, stated: str | None) -> Pair | FormMismatch:
-    assert case.dtype is not None
-    given = pair.expected
-    due = in_precision_of(given.dtype, case.dtype) if stated is None else np.dtype(stated)
-    if pair.actual.dtype != due and pair.actual.shape == given.shape and kind_of(due) != "other":
-        return FormMismatch(
-            pair.name,
-            f"has dtype {pair.actual.dtype}, expected {due}. If the operator is meant to return "
-            f"that, say so with op_case(out_dtype={pair.actual.dtype.name!r}).",
-        )
-    if due == given.dtype:
-        return pair
-    # Rounding is fair, but a cast that drops a fraction or an imaginary part would hide errors.
-    drops_imaginary = kind_of(given.dtype) == "complex" and kind_of(due) != "complex"
-    expected = None if drops_imaginary else rounded(given, due)
-    if expected is None or (not is_inexact(due) and expected.tolist() != given.tolist()):
-        raise UsageError(
-            f"{case.title}: the expected values of {pair.name} ({given.dtype}) do not fit "
-            f"out_dtype={due.name!r}. Correct the reference or out_dtype."
-        )
-    return dataclasses.replace(pair, expected=expected)
+class Probe:
+    """The reference near one call, as a function from a list of arrays to a list of arrays."""
+
+    def __init__(self, reference: Reference, arguments: Arguments, form: Any) -> None:
+        """`form` is a result, whose structure and shapes the others must have."""
+        self.reference = reference
+        self.arguments = arguments
+        self._form = map_leaves(form, _placeholder)
+        self._wide: Arguments | None = None
+
+    @property
+    def inputs(self) -> list[Array]:
+        return self._widened().arrays
+
+    def _widened(self) -> Arguments:
+        self._wide = self._wide or widen(self.arguments)
+        return self._wide
+
+    def at(self, arrays: Sequence[Array]) -> Probe:
+        return Probe(self.reference, self.arguments.with_arrays(arrays), self._form)
+
+    def like(self, form: Any) -> Probe:
+        return Probe(self.reference, self.arguments, form)
+
+    def flatten(self, result: Any) -> list[Array] | None:
+        outputs = []
+        for pair in pair_up(self._form, result, ""):
+            if not isinstance(pair, Pair) or pair.actual.shape != pair.expected.shape:
+                return None
+            outputs.append(pair.expected)
+        return outputs
+
+    def __call__(self, arrays: Sequence[Array]) -> list[Array] | None:
+        """None if the reference refuses the arrays, or answers in another form."""
+        try:
+            copies = self._widened().with_arrays(array.copy() for array in arrays)
+            return self.flatten(self.reference.run(copies))
+        except Exception:
+            return None
+
+    def traced(self, arrays: Sequence[Array], trace: Trace) -> tuple[list[Array] | None, bool]:
+        """Also whether the trace followed the values all the way to the result."""
+        copies = [a.copy().view(Traced) if a.dtype.kind in "fc" else a.copy() for a in arrays]
+        try:
+            with tracing(trace):
+                result = self.reference.run(self._widened().with_arrays(copies))
+            followed = all(isinstance(leaf, Traced) for leaf in leaves(result))
+            return self.flatten(map_leaves(result, untraced)), followed
+        except Exception:
+            return None, False
+
+
+def _placeholder(leaf: Any) -> Any:
+    """Wide, so that a Python number which takes its dtype is not rounded."""
+    if isinstance(leaf, float):
+        return np.float64(0)
+    if not isinstance(leaf, (np.ndarray, np.generic)):
+        return leaf
+    return np.broadcast_to(np.zeros((), widened(leaf.dtype)), leaf.shape)

@@ -1,4 +1,4 @@
-"""How far a floating result may lie from the expected one."""
+"""Tolerances that are stated, or fixed by dtype."""
 
 from __future__ import annotations
 
@@ -38,17 +38,22 @@ _DEFAULTS = {
 _EXACT = Tolerance(rtol=0, atol=0)
 
 
-def tolerance_for(dtype: DType, rtol: float | None, atol: float | None) -> Tolerance:
-    """The default for an inexact dtype, unless a bound is stated: then the other one is zero."""
-    if rtol is not None or atol is not None:
-        return Tolerance(rtol or 0, atol or 0)
+def default_tolerance(dtype: DType) -> Tolerance:
+    """For an inexact dtype, where there is no reference from which to derive a bound."""
     part = real_part(dtype)
     return _DEFAULTS["float64"] if part.itemsize > 8 else _DEFAULTS.get(part.name, _EXACT)
 
 
-def parse_bound(name: str, value: object) -> float | None:
-    if value is None:
+def stated_tolerance(rtol: object, atol: object) -> Tolerance | None:
+    """If only one bound is stated, the other is zero."""
+    if rtol is None and atol is None:
         return None
+    return Tolerance(_parse_bound("rtol", rtol), _parse_bound("atol", atol))
+
+
+def _parse_bound(name: str, value: object) -> float:
+    if value is None:
+        return 0
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise UsageError(f"{name} is a number, not {value!r}.")
     if not 0 <= float(value) < math.inf:

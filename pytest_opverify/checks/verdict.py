@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from pytest_opverify.checks.compare import Mismatch, compare
-from pytest_opverify.checks.pairing import FormMismatch, Pair
+from pytest_opverify.checks.compare import Element, Finding, Match, Mismatch
+from pytest_opverify.checks.pairing import FormMismatch
+from pytest_opverify.core.evidence import Evidence
 from pytest_opverify.core.text import table
 
 __tracebackhide__ = True
@@ -14,34 +15,54 @@ __tracebackhide__ = True
 _MOST_OUTPUTS_SHOWN = 5
 
 
-def require_agreement(
-    pairs: Sequence[Pair | FormMismatch], rtol: float | None, atol: float | None, title: str = ""
-) -> int:
-    """Raise unless every pair agrees. Returns the number of arrays compared."""
-    mismatches: list[Mismatch] = []
-    for pair in pairs:
-        mismatches.extend(compare(pair, rtol, atol) if isinstance(pair, Pair) else [pair])
-    if mismatches:
-        lines = [line for found in mismatches[:_MOST_OUTPUTS_SHOWN] for line in _explain(found)]
-        if len(mismatches) > _MOST_OUTPUTS_SHOWN:
-            lines.append(f"... and {len(mismatches) - _MOST_OUTPUTS_SHOWN} more outputs differ")
-        raise AssertionError((f"{title}: " if title else "") + "\n".join(lines))
-    return len(pairs)
+def require_agreement(findings: Sequence[Finding], title: str = "") -> list[Match]:
+    """Raise unless every finding is a match."""
+    if text := explain(findings):
+        raise AssertionError((f"{title}: " if title else "") + text)
+    return [found for found in findings if isinstance(found, Match)]
+
+
+def take_note(
+    evidence: Evidence, matches: Sequence[Match], kind: str = "result", derived: bool = False
+) -> None:
+    """Record a comparison that agreed, and unless we chose its data, what it was worth."""
+    evidence.comparisons += len(matches)
+    evidence.share = max([evidence.share or 0, *(match.share for match in matches)])
+    filled = [match for match in matches if match.size and not derived]
+    if filled:
+        zeros_pass = all(match.zeros_pass for match in filled)
+        evidence.zeros_pass[kind] = evidence.zeros_pass.get(kind, True) and zeros_pass
+    evidence.loose.update(str(match.loose) for match in filled if match.loose)
+
+
+def explain(findings: Sequence[Finding]) -> str:
+    """What is wrong, if anything is."""
+    mismatches = [found for found in findings if not isinstance(found, Match)]
+    lines = [line for found in mismatches[:_MOST_OUTPUTS_SHOWN] for line in _explain(found)]
+    if len(mismatches) > _MOST_OUTPUTS_SHOWN:
+        lines.append(f"... and {len(mismatches) - _MOST_OUTPUTS_SHOWN} more outputs differ")
+    return "\n".join(lines)
 
 
 def _explain(found: Mismatch) -> list[str]:
     if isinstance(found, FormMismatch):
         return [f"{found.name} {found.problem}"]
-    rows = [("index", "actual", "expected", "ulp")] + [
-        (str(item.index), _value(item.actual), _value(item.expected), _distance(item.ulps))
-        for item in found.worst
-    ]
     share = f"{100 * found.count / found.size:.3g}%"
     return [
-        f"{found.name} differs in {found.count} of {found.size} elements "
-        f"({share}; {found.tolerance or 'compared exactly'})",
-        *(f"  {line}" for line in table(rows)),
+        f"{found.name} differs in {found.count} of {found.size} elements ({share}; {found.rule})",
+        *tabulate(found.worst),
     ]
+
+
+def tabulate(elements: Sequence[Element]) -> list[str]:
+    rows = [["index", "actual", "expected", "ulp"]] + [
+        [str(item.index), _value(item.actual), _value(item.expected), _distance(item.ulps)]
+        for item in elements
+    ]
+    if all(item.bound is not None for item in elements):
+        cells = ["allowed error", *(f"{item.bound:.2g}" for item in elements)]
+        rows = [[*row, cell] for row, cell in zip(rows, cells, strict=True)]
+    return [f"  {line}" for line in table(rows)]
 
 
 def _value(value: Any) -> str:

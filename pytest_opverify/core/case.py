@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from pytest_opverify.checks.tolerance import Tolerance
+from pytest_opverify.core.arguments import Key
 from pytest_opverify.core.dtypes import DType
 from pytest_opverify.core.names import EAGER, Device
 from pytest_opverify.core.place import Place
@@ -27,8 +29,9 @@ class Oracle:
     ref: Callable[..., Any] | None = None
     out_dtypes: tuple[str | None, ...] | str | None = None
     """By name, since NumPy holds float64 to be equal to None."""
-    rtol: float | None = None
-    atol: float | None = None
+    tolerance: Tolerance | None = None
+    in_place: tuple[Key, ...] | None = None
+    """The arguments that the kernel may write to."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,8 @@ class Case:
     mode: str = EAGER
     place: Place | None = None
     kernel: Kernel | None = None
+    op: Any = None
+    """The operator as the marker gives it, which is how hooks know it."""
     oracle: Oracle = field(default_factory=Oracle)
     undeclared: bool = False
     """The backend lists this operator's dtypes on the place, and this one is not among them."""

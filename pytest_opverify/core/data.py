@@ -31,6 +31,7 @@ class Gen:
     def __init__(self, dtype: DType, seed: int, key: str) -> None:
         self.dtype = dtype
         self._chosen: set[DType] = set()
+        self._was_called = False
         digest = hashlib.sha256(key.encode(errors="backslashreplace")).digest()
         self._rng = np.random.default_rng([seed, int.from_bytes(digest[:16], "little")])
 
@@ -46,6 +47,7 @@ class Gen:
     ) -> Array:
         """Uniform values from `low` up to but not including `high`, never all zero or all alike."""
         sizes = _parse_shape(shape)
+        self._was_called = True
         for bound in (low, high):
             _check_bound(bound)
         target = self.dtype if dtype is None else parse_dtype(dtype)

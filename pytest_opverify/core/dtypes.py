@@ -159,3 +159,25 @@ def rounded(array: Array, dtype: DType) -> Array:
 def plain_copy(array: Array) -> Array:
     """A C-contiguous copy in the machine's byte order, which every framework can take."""
     return np.array(array, dtype=array.dtype.newbyteorder("="), order="C")
+
+
+def same_bits(left: Array, right: Array) -> bool:
+    """Whether two arrays hold the very same values. Any NaN stands for any other."""
+    if left.shape != right.shape or left.dtype.name != right.dtype.name:
+        return False
+    if left.dtype == right.dtype and left.itemsize in (1, 2, 4, 8) and not left.dtype.hasobject:
+        bits = f"u{left.itemsize}"
+        if np.array_equal(left.view(bits), right.view(bits)):
+            return True
+        if left.dtype.isnative and kind_of(left.dtype) == "floating":
+            differing = left.view(bits) != right.view(bits)
+            return bool(np.isnan(left[differing]).all() and np.isnan(right[differing]).all())
+    return bool(np.all((left == right) | ((left != left) & (right != right))))
+
+
+def poison(shape: tuple[int, ...], dtype: DType) -> Array:
+    """Values that spoil any result which reads them."""
+    if is_inexact(dtype):
+        return rounded(np.full(shape, np.nan), dtype)
+    # Small, in case a kernel takes it for an index.
+    return np.full(shape, 91).astype(dtype)

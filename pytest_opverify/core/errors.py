@@ -13,6 +13,22 @@ class UsageError(ValueError):
     """The test or the command line asks for something impossible. The kernel is not at fault."""
 
 
+class ReferenceFault(UsageError):
+    """The reference is broken, so there is no verdict on the kernel."""
+
+
+class OutputCountFault(ReferenceFault, AssertionError):
+    """The reference and the operator give different numbers of outputs."""
+
+
+class Unsupported(Exception):
+    """The check cannot be made here. Neither test nor kernel is at fault, and nothing passes."""
+
+
+class WeakTestWarning(UserWarning):
+    """A test passed, but would have passed for a wrong kernel too."""
+
+
 class WrongPlaceError(AssertionError):
     """The work did not happen on the place that the case's id names."""
 

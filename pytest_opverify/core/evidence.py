@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,6 +29,14 @@ class Evidence:
     """The work that happened on another device."""
     doubts: set[str] = field(default_factory=set)
     """Why nothing shows, so far, that the case ran on its place and in its mode."""
+    share: float | None = None
+    """The largest share of its bound that any element used."""
+    zeros_pass: dict[str, bool] = field(default_factory=dict)
+    """For results and for gradients, whether all zeros would have passed every comparison."""
+    loose: set[str] = field(default_factory=set)
+    """The stated tolerances that were as large as the values."""
+    samples: Counter[str] = field(default_factory=Counter)
+    """What `op.explore` made of the calls that it derived."""
     _variables: dict[int, tuple[weakref.ref[Array], str]] = field(default_factory=dict)
 
     def saw(self, tree: Any) -> None:

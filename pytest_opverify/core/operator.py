@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
-from pytest_opverify.checks.reference import check_outputs, reference_arguments
-from pytest_opverify.core.case import Case, Kernel
+from pytest_opverify.checks.automatic import Conditions
+from pytest_opverify.checks.explore.options import BUDGET, parse_options
+from pytest_opverify.checks.explore.run import explore
+from pytest_opverify.checks.forward import Subject
+from pytest_opverify.checks.gradient.check import GradientOptions, check_gradient
+from pytest_opverify.checks.outputs import Standard
+from pytest_opverify.checks.tolerance import Tolerance
+from pytest_opverify.core.arguments import Arguments, parse_keys
+from pytest_opverify.core.case import Case
 from pytest_opverify.core.data import Gen
 from pytest_opverify.core.dtypes import Array, in_precision_of, rounded
-from pytest_opverify.core.errors import UsageError, WrongPlaceError, type_name
-from pytest_opverify.core.evidence import Evidence
+from pytest_opverify.core.errors import UsageError, type_name
 from pytest_opverify.core.function_slots import run_function
+from pytest_opverify.core.invoker import Invoker
 from pytest_opverify.core.place import Place
 from pytest_opverify.core.scope import Scope
-from pytest_opverify.core.slots import call_slots, parse_binding, run_slots
-from pytest_opverify.core.trees import leaves, map_arrays
+from pytest_opverify.core.slots import check_call, parse_binding
+from pytest_opverify.core.trees import map_arrays
 
 __tracebackhide__ = True
 
@@ -29,49 +33,82 @@ class Op:
     """The `op` fixture."""
 
     def __init__(
-        self, case: Case, kernel: Kernel, place: Place, gen: Gen, to_host: Callable[[Any], Any]
+        self,
+        case: Case,
+        place: Place,
+        gen: Gen,
+        to_host: Callable[[Any], Any],
+        tolerance: Tolerance | None,
     ) -> None:
         self.place = place
         self.dtype = gen.dtype
-        self._case = case
-        self._kernel = kernel
         self._gen = gen
-        self._to_host = to_host
-        self._evidence = place._evidence
+        self._was_called = False
+        self._invoker = invoker = Invoker(case, place, case.mode)
+        self._parameters = invoker.parameters
+        conditions = Conditions(self.dtype, case.allow_tf32, place._backend._flushes_subnormals)
+        standard = Standard(
+            case.title, conditions, case.oracle.out_dtypes, tolerance, self._output_name()
+        )
+        self._subject = Subject(invoker, standard, to_host)
 
     def __repr__(self) -> str:
-        return f"<op {self._case.title}>"
+        return f"<op {self._subject.title}>"
 
     def __call__(self, /, *args: Any, **attrs: Any) -> Any:
         """Run the operator on the place: NumPy arrays in, NumPy arrays out."""
-        return self._run_here(*map_arrays((args, attrs), self._round))
+        return self._invoker.run(self._arguments(args, attrs))
 
     def check(self, /, *args: Any, expect: Any = None, **attrs: Any) -> None:
         """Run the operator and compare with `expect`, else the case's `ref`, else the CPU."""
-        args, attrs = map_arrays((args, attrs), self._round)
-        # Read before the run, since a kernel may overwrite a tensor that the test passed in.
-        host_args, host_attrs = self._to_host((args, attrs))
-        actual = self._run_here(args, attrs)
+        self._subject.check(self._arguments(args, attrs), expect)
 
-        oracle = self._case.oracle
-        if expect is not None:
-            expected = expect
-        elif oracle.ref is not None:
-            ref_args, ref_attrs = reference_arguments((host_args, host_attrs))
-            with self.place._unwatched():
-                expected = oracle.ref(*ref_args, **ref_attrs)
-        elif self.place.kind != "cpu":
-            with self.place._unwatched():
-                expected = self._run_on_cpu(host_args, host_attrs)
-        else:
-            self._evidence.gap = (
-                "nothing to compare with: the case ran on the CPU, and has neither "
-                "op_case(ref=...) nor op.check(expect=...)"
-            )
-            return
-        self._evidence.comparisons += check_outputs(
-            actual, self._to_host(expected), self._case, self._output_name()
-        )
+    def check_grad(
+        self,
+        /,
+        *args: Any,
+        no_grad: object = (),
+        backward: Callable[..., Any] | None = None,
+        grad_output: Any = None,
+        expect: Any = None,
+        **attrs: Any,
+    ) -> None:
+        """Verify the gradient of each floating input against differences of the reference.
+
+        Args:
+            no_grad: Arguments to leave out, by position or name.
+            backward: Your own `backward(grad_output, *args, **attrs)`, which takes tensors and
+                returns the inputs' gradients. By default the framework differentiates.
+            grad_output: The incoming gradient. By default it is random, or with `expect` all ones.
+            expect: The gradients to compare with, in place of differences.
+        """
+        if backward is not None and not callable(backward):
+            raise UsageError(f"op.check_grad: backward is a function, not {backward!r}.")
+        left_out = parse_keys("op.check_grad: no_grad", no_grad)
+        options = GradientOptions(left_out, backward, grad_output, expect)
+        check_gradient(self._subject, self._host_arguments(args, attrs), options)
+
+    def explore(
+        self,
+        /,
+        *args: Any,
+        domain: object = None,
+        skip: object = (),
+        only: object = None,
+        budget: int = BUDGET,
+        **attrs: Any,
+    ) -> None:
+        """Derive edge cases from one example call, check each, and shrink those that fail.
+
+        Args:
+            domain: `(low, high)` for the values of every argument, or a dict of such ranges by
+                position or name. `None` for an argument keeps the example's values.
+            skip: Families, or the groups "sizes", "layouts" and "values", to turn off.
+            only: The families to keep.
+            budget: The most samples to run.
+        """
+        example = self._host_arguments(args, attrs)
+        explore(self._subject, example, parse_options(example, domain, skip, only, budget))
 
     def run(
         self,
@@ -81,100 +118,39 @@ class Op:
         attrs: Mapping[str, Any] | None = None,
     ) -> None:
         """Run the operator on variables of `scope`, and leave its outputs there."""
+        self._was_called = True
         if not isinstance(scope, Scope):
             raise UsageError(
                 f"op.run takes the `scope` fixture or a child of it, not a {type_name(scope)}."
             )
         if attrs is not None and not isinstance(attrs, Mapping):
             raise UsageError(f"op.run: attrs is a dict from name to value, not {attrs!r}.")
-        arguments = (parse_binding("input", inputs), parse_binding("output", outputs), attrs or {})
-        self._check_declared()
-        with self.place._watched():
-            if self._kernel.slots is not None:
-                run_slots(self._kernel.slots, scope, self._case.mode, *arguments)
-            else:
-                function, bound = self._kernel.function, self._bound(self.place)
-                assert function is not None
-                run_function(self._case.operator, function, bound, self._call, scope, *arguments)
-        self._evidence.calls += 1
+        call = (parse_binding("input", inputs), parse_binding("output", outputs), attrs or {})
+        invoker, kernel = self._invoker, self._invoker.kernel
+        if kernel.slots is not None:
+            check_call(kernel.slots, scope, *call)
+            invoker.counted(kernel.slots.run, scope, invoker.mode, *call)
+        else:
+            names = (invoker.case.operator, kernel.function, invoker.bound())
+            invoker.counted(run_function, *names, invoker.call, scope, *call)
+
+    def _arguments(self, args: tuple[Any, ...], attrs: dict[str, Any]) -> Arguments:
+        self._was_called = True
+        args, attrs = map_arrays((args, attrs), self._round)
+        return Arguments(args, attrs, self._parameters)
+
+    def _host_arguments(self, args: tuple[Any, ...], attrs: dict[str, Any]) -> Arguments:
+        return self._subject.on_host(self._arguments(args, attrs))
 
     def _round(self, array: Array) -> Array:
         if array.dtype in self._gen._chosen:
             return array
         return rounded(array, in_precision_of(array.dtype, self.dtype))
 
-    def _run_here(self, args: tuple[Any, ...], attrs: dict[str, Any]) -> Any:
-        self._check_declared()
-        with self.place._watched():
-            result = self._run_on(self.place, args, attrs)
-        self._evidence.calls += 1
-        self._evidence.saw((args, attrs, result))
-        return result
-
-    def _run_on_cpu(self, args: tuple[Any, ...], attrs: dict[str, Any]) -> Any:
-        backend = self.place._backend
-        try:
-            cpu = dataclasses.replace(
-                self.place, kind="cpu", index=0, native=backend.device("cpu", 0),
-                allow_tf32=False, _allow_fallback=False, _evidence=Evidence(),
-            )  # fmt: skip
-            with backend.activate(cpu, self._case.mode):
-                return self._run_on(cpu, args, attrs)
-        except Exception as error:
-            raise UsageError(
-                f"{self._case.title}: without `ref` or `expect` the result is compared with the "
-                f"same backend's CPU, which could not run it ({error}). Give the case a `ref`."
-            ) from error
-
-    def _run_on(self, place: Place, args: tuple[Any, ...], attrs: dict[str, Any]) -> Any:
-        if self._kernel.function is not None:
-            return self._call(self._bound(place), args, attrs, place)
-        assert self._kernel.slots is not None
-        return call_slots(self._kernel.slots, place, self._case.mode, args, attrs)
-
-    def _bound(self, place: Place) -> Callable[..., Any]:
-        assert self._kernel.function is not None
-        return place._backend._bind(self._kernel.function, place, self._case.mode)
-
-    def _call(
-        self,
-        function: Callable[..., Any],
-        args: tuple[Any, ...],
-        attrs: dict[str, Any],
-        place: Place | None = None,
-    ) -> Any:
-        place = place or self.place
-
-        def on_place(*args: Any, **attrs: Any) -> Any:
-            result = function(*args, **attrs)
-            for leaf in leaves(result):
-                _check_origin(leaf, place)
-            return result
-
-        return place._backend.call(on_place, args, attrs, place, self._case.mode)
-
-    def _check_declared(self) -> None:
-        place = self.place
-        if self._case.undeclared and place.kind != "cpu" and not place._backend._sees_fallback:
-            place.report_fallback(f"{place.backend} declares no {self.dtype} kernel on {place}")
-
     def _output_name(self) -> str:
-        if self._kernel.function is None and self._kernel.slots is not None:
-            names = [slot.name for slot in self._kernel.slots.outputs if slot.required]
+        kernel = self._invoker.kernel
+        if kernel.function is None and kernel.slots is not None:
+            names = [slot.name for slot in kernel.slots.outputs if slot.required]
             if len(names) == 1:
                 return names[0]
         return "output"
-
-
-def _check_origin(result: Any, place: Place) -> None:
-    """Refuse a result that something other than the case's backend and place made."""
-    if place._backend.is_tensor(result):
-        return
-    if isinstance(result, (np.ndarray, np.generic)):
-        place._report_host_result()
-    elif hasattr(result, "__array__") or hasattr(result, "__dlpack__"):
-        raise WrongPlaceError(
-            f"the operator returned a {type_name(result)}, but the case runs on the "
-            f"{place.backend} backend. Name the right one with op_case(backends=...), "
-            f"or return a {place.backend} tensor."
-        )

@@ -2,18 +2,12 @@
 
 from __future__ import annotations
 
-from collections import namedtuple
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
-import numpy as np
-
-from pytest_opverify.core.dtypes import is_inexact, parse_dtype, rounded
 from pytest_opverify.core.errors import UsageError, unknown
-from pytest_opverify.core.place import Place
-from pytest_opverify.core.scope import Scope, TensorArray
-from pytest_opverify.core.trees import leaves
+from pytest_opverify.core.scope import Scope
 
 __tracebackhide__ = True
 
@@ -48,6 +42,27 @@ class SlotOperator(Protocol):
         self, scope: Scope, mode: str, inputs: Binding, outputs: Binding, attrs: Mapping[str, Any]
     ) -> None:
         """Run on arguments that have been checked against the slots."""
+
+
+@runtime_checkable
+class Differentiable(Protocol):
+    """A slot operator whose framework has a gradient operator for it."""
+
+    def run_backward(
+        self,
+        scope: Scope,
+        mode: str,
+        inputs: Binding,
+        outputs: Binding,
+        attrs: Mapping[str, Any],
+        incoming: Mapping[str, str],
+        wanted: Sequence[str],
+    ) -> dict[str, str]:
+        """Run forward and backward.
+
+        `incoming` and the result map a variable to the one that holds its gradient. A `wanted`
+        input that gets no gradient is left out.
+        """
 
 
 def parse_binding(side: str, given: Mapping[str, Any] | None) -> Binding:
@@ -95,10 +110,9 @@ def check_variables(operator: str, scope: Scope, inputs: Binding) -> None:
                 )
 
 
-def run_slots(
+def check_call(
     operator: SlotOperator,
     scope: Scope,
-    mode: str,
     inputs: Binding,
     outputs: Binding,
     attrs: Mapping[str, Any],
@@ -113,80 +127,9 @@ def run_slots(
                 _check_count(operator.name, side, slot, len(names_in(binding[slot.name])))
     check_names(operator.name, "attribute", operator.attrs, attrs)
     check_variables(operator.name, scope, inputs)
-    operator.run(scope, mode, inputs, outputs, attrs)
 
 
 def _check_count(operator: str, side: str, slot: Slot, count: int) -> None:
     if (count > 1 and not slot.many) or (count == 0 and slot.required):
         takes = "one variable or more" if slot.many else "one variable"
         raise UsageError(f"{operator}: the {side} slot {slot.name!r} takes {takes}, not {count}.")
-
-
-def call_slots(
-    operator: SlotOperator, place: Place, mode: str, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> Any:
-    """Call it like a function: arguments fill the input slots in order or by name."""
-    slots = [slot.name for slot in operator.inputs]
-    if len(args) > len(slots) > 0 and operator.inputs[-1].many:
-        args = [*args[: len(slots) - 1], list(args[len(slots) - 1 :])]
-    if len(args) > len(slots):
-        raise UsageError(
-            f"{operator.name}: got {len(args)} inputs for the input slots "
-            f"[{', '.join(map(str, operator.inputs))}]. Pass attributes by keyword."
-        )
-    values = dict(zip(slots, args, strict=False))
-    for name in kwargs.keys() & values.keys():
-        raise UsageError(f"{operator.name}: the input slot {name!r} is given twice.")
-    values.update((name, value) for name, value in kwargs.items() if name in slots)
-    attrs = {name: value for name, value in kwargs.items() if name not in slots}
-
-    results = [slot for slot in operator.outputs if slot.required]
-    if not results or any(slot.many for slot in results):
-        raise UsageError(
-            f"{operator.name}: the number of its outputs is not fixed, so name them: call "
-            f"op.run(scope, ...) with the output slots {', '.join(map(str, operator.outputs))}."
-        )
-
-    scope = Scope(place, place._backend._new_store(place))
-    try:
-        inputs: Binding = {
-            slot.name: _put(scope, slot, _as_array(operator, slot, values))
-            for slot in operator.inputs
-            if values.get(slot.name) is not None
-        }
-        outputs: Binding = {slot.name: f"{slot.name}.out" for slot in results}
-        run_slots(operator, scope, mode, inputs, outputs, attrs)
-        values_out = (scope[str(name)] for name in outputs.values())
-        arrays = [list(value) if isinstance(value, TensorArray) else value for value in values_out]
-    finally:
-        scope._clear()
-    if len(arrays) == 1:
-        return arrays[0]
-    return namedtuple("Outputs", list(outputs), rename=True)(*arrays)
-
-
-def _as_array(operator: SlotOperator, slot: Slot, values: Mapping[str, Any]) -> Any:
-    value = values[slot.name]
-    is_plain = all(type(leaf) in (bool, int, float) for leaf in leaves(value))
-    if not (slot.dtype and is_plain):
-        return value
-    kin = [values.get(other.name) for other in operator.inputs if other.family == slot.family]
-    dtype = next((x.dtype for x in leaves(kin) if hasattr(x, "dtype")), parse_dtype(slot.dtype))
-    given = np.asarray(value)
-    array = rounded(given, dtype)
-    if not is_inexact(dtype) and array.tolist() != given.tolist():
-        raise UsageError(f"{operator.name}: the input {slot.name!r} is {dtype}, so not {value!r}.")
-    return array
-
-
-def _put(scope: Scope, slot: Slot, value: Any) -> str | list[str]:
-    if not isinstance(value, (list, tuple)):
-        scope[slot.name] = value
-    elif not slot.many:
-        scope.tensor_array(slot.name, value)
-    else:
-        names = [f"{slot.name}[{position}]" for position in range(len(value))]
-        for name, item in zip(names, value, strict=True):
-            scope[name] = item
-        return names
-    return slot.name

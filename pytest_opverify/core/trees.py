@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -34,3 +34,9 @@ def leaves(tree: Any) -> Iterator[Any]:
             yield from leaves(item)
     else:
         yield tree
+
+
+def with_leaves(tree: Any, values: Iterable[Any]) -> Any:
+    """A tree of the same form, with `values` as its leaves."""
+    supply = iter(values)
+    return map_leaves(tree, lambda _: next(supply))

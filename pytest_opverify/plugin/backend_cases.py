@@ -57,6 +57,7 @@ class BackendCases:
         base = Case(
             spec.label(self.op),
             self.name,
+            op=self.op,
             oracle=spec.oracle,
             allow_fallback=allow_fallback,
             allow_tf32=bool(spec.allow_tf32),

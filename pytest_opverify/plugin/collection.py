@@ -36,6 +36,12 @@ def own_id(item: pytest.Item) -> str:
     return item.name.partition("[")[2].removeprefix(_parameters(item)[_PARAMETER].id)
 
 
+def hooks_of(test: pytest.Item) -> Any:
+    # `ihook` sees the conftest files above this test and no others. Our own suites lie outside
+    # the project, and serve all of it.
+    return test.config.hook if test.path.is_relative_to(_PACKAGE) else test.ihook
+
+
 def _parameters(item: pytest.Item) -> dict[str, Any]:
     return item.callspec.params if hasattr(item, "callspec") else {}
 
@@ -58,9 +64,7 @@ def _expand(test: pytest.Function) -> list[Case]:
     from pytest_opverify.plugin.spec import read_specs
 
     config = test.config
-    # `ihook` sees the conftest files above this test and no others. Our own suites lie outside
-    # the project, and serve all of it.
-    hooks = config.hook if test.path.is_relative_to(_PACKAGE) else test.ihook
+    hooks = hooks_of(test)
     machine = machine_of(config, hooks)
     cases: dict[str, Case] = {}
     for number, spec in enumerate(read_specs(test), start=1):

@@ -30,6 +30,7 @@ def op_case(
     out_dtype: object = None,
     rtol: float | None = None,
     atol: float | None = None,
+    inplace: object = None,
     allow_fallback: bool | None = None,
     allow_tf32: bool | None = None,
     **unknown: object,
@@ -46,8 +47,9 @@ def op_case(
         backends: By default those that have the operator. "all" is every installed one.
         modes: By default "eager". "all" is every mode of the backend.
         out_dtype: The dtype of every output, or a list with one dtype or None per output.
-        rtol: The relative tolerance of `op.check`. If only `atol` is given, it is zero.
-        atol: The absolute tolerance of `op.check`. If only `rtol` is given, it is zero.
+        rtol: A relative tolerance, in place of the automatic one. With `atol` alone it is zero.
+        atol: An absolute tolerance, in place of the automatic one. With `rtol` alone it is zero.
+        inplace: The arguments that the operator writes to, by position or name. True is the first.
         allow_fallback: Pass, as "fell back", when work happens on the CPU instead of the place.
             By default the ini key `op_allow_fallback`, else False.
         allow_tf32: Turn TF32 and other reduced precision on. By default they are off.
@@ -63,6 +65,7 @@ def op_case(
         "out_dtype": out_dtype,
         "rtol": rtol,
         "atol": atol,
+        "inplace": inplace,
         "allow_fallback": allow_fallback,
         "allow_tf32": allow_tf32,
     }

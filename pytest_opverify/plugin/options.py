@@ -66,6 +66,7 @@ class Selection:
     seed: int
     allow_missing: bool
     allow_fallback: bool
+    strict: bool
     worker: int | None
     """The number of this xdist worker."""
 
@@ -123,6 +124,13 @@ def add_options(parser: pytest.Parser) -> None:
         default=False,
     )
     group.addoption(
+        "--op-strict",
+        action="store_true",
+        default=False,
+        help="Fail a case that proves nothing, instead of warning about it.",
+    )
+    parser.addini("op_strict", "The default for --op-strict.", type="bool", default=False)
+    group.addoption(
         "--op-sycl-device",
         default=None,
         metavar="FILTER",
@@ -155,6 +163,7 @@ def read_selection(config: pytest.Config) -> Selection:
         seed=config.getoption("op_seed"),
         allow_missing=config.getoption("op_allow_missing"),
         allow_fallback=_read_switch(config, "op_allow_fallback"),
+        strict=config.getoption("op_strict") or _read_switch(config, "op_strict"),
         worker=_worker_number(config),
     )
 

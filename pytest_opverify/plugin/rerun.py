@@ -64,5 +64,7 @@ def rerun_command(item: pytest.Item, case: Case) -> str:
         words.append(f"--op-name={case.operator}")
     if case.redirect:
         words.append(f"--op-redirect={place}={target}")
+    if config.getoption("op_strict"):
+        words.append("--op-strict")
     words.append(f"--op-seed={selection.seed}")
     return shlex.join(words)

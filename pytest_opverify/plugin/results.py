@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import pytest
 
+from pytest_opverify.core.errors import ReferenceFault
 from pytest_opverify.plugin.collection import case_of
 from pytest_opverify.plugin.rerun import rerun_command
 from pytest_opverify.plugin.runner import running_case
@@ -22,13 +23,15 @@ __tracebackhide__ = True
 # Outermost, so that the report has already been through pytest's xfail handling.
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_runtest_makereport(
-    item: pytest.Item,
+    item: pytest.Item, call: pytest.CallInfo[None]
 ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     report = yield
     case = case_of(item)
     if case is None or (report.when == "teardown" and not report.failed):
         return report
     outcome, reason = _outcome(item, case, report)
+    if report.failed and call.excinfo and call.excinfo.errisinstance(ReferenceFault):
+        outcome = "bad reference"
     result = Result(
         operator=case.operator,
         backend=case.backend,
@@ -41,6 +44,14 @@ def pytest_runtest_makereport(
         ran=report.when == "call" and outcome not in ("skipped", "uncompared"),
         device=tuple(case.device or ()),
     )
+    if report.when == "call":
+        running = running_case(item)
+        result = dataclasses.replace(
+            result,
+            share=running.evidence.share,
+            weaknesses=tuple(running.weaknesses) if report.passed else (),
+            samples=tuple(sorted(running.evidence.samples.items())),
+        )
     # Plain values only: anything else aborts an xdist run.
     setattr(report, REPORT_ATTRIBUTE, dataclasses.asdict(result))
     if report.failed:

@@ -10,6 +10,7 @@ import pytest
 from pytest_opverify.plugin.collection import case_of
 from pytest_opverify.plugin.inspection import may_assert
 from pytest_opverify.plugin.marker import MARK
+from pytest_opverify.plugin.weakness import name_weaknesses
 
 if TYPE_CHECKING:
     from pytest_opverify.plugin.running import RunningCase
@@ -84,6 +85,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
         )
     if evidence.calls and not (evidence.comparisons or evidence.gap or may_assert(item)):
         evidence.gap = "nothing was compared: call op.check, or assert_close on the result"
+    name_weaknesses(item, running)
     if evidence.gap:
         # Only now, so that a later check in the same test still had its chance to fail.
         raise pytest.skip.Exception(evidence.gap, _use_item_location=True)

@@ -5,11 +5,13 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+from collections.abc import Mapping
 
 import pytest
 
 from pytest_opverify.assertion import reporting_to
 from pytest_opverify.backends.foreign import to_host
+from pytest_opverify.checks.tolerance import Tolerance, stated_tolerance
 from pytest_opverify.core.case import Case
 from pytest_opverify.core.data import Gen
 from pytest_opverify.core.dtypes import parse_dtype
@@ -17,7 +19,7 @@ from pytest_opverify.core.errors import UsageError
 from pytest_opverify.core.evidence import Evidence
 from pytest_opverify.core.operator import Op
 from pytest_opverify.core.scope import Scope
-from pytest_opverify.plugin.collection import case_of, own_id
+from pytest_opverify.plugin.collection import case_of, hooks_of, own_id
 from pytest_opverify.plugin.options import SELECTION
 
 __tracebackhide__ = True
@@ -74,7 +76,40 @@ class RunningCase:
         if self.case.kernel is None:
             return None
         reader = functools.partial(to_host, place=self.place)
-        return Op(self.case, self.case.kernel, self.place, self.gen, reader)
+        tolerance = self.case.oracle.tolerance or self._vendor_tolerance()
+        return Op(self.case, self.place, self.gen, reader, tolerance)
+
+    def _vendor_tolerance(self) -> Tolerance | None:
+        hook = hooks_of(self._item).pytest_opverify_tolerance
+        answer = hook(op=self.case.op, place=self.place, dtype=self.dtype)
+        if answer is None:
+            return None
+        try:
+            if not isinstance(answer, Mapping) or not answer.keys() <= {"rtol", "atol"}:
+                raise UsageError("Return None, or a dict with the keys 'rtol' and 'atol'.")
+            return stated_tolerance(answer.get("rtol"), answer.get("atol"))
+        except UsageError as error:
+            raise UsageError(f"pytest_opverify_tolerance returned {answer!r}. {error}") from None
+
+    @property
+    def weaknesses(self) -> list[str]:
+        """Why the test, though it passed, would pass for a wrong kernel too."""
+        found = [
+            f"the stated tolerance ({tolerance}) is as large as the values. Tighten it, or leave "
+            "it out."
+            for tolerance in sorted(self.evidence.loose)
+        ]
+        is_generated = "gen" in vars(self) and self.gen._was_called
+        if is_generated and not found:
+            found += [
+                f"a {kind} of all zeros would have passed. Choose data on which it would not, as "
+                "with gen(low=, high=)."
+                for kind, passes in self.evidence.zeros_pass.items()
+                if passes
+            ]
+        if vars(self).get("op") is not None and not vars(self)["op"]._was_called:
+            found.append("the test asks for `op` and never runs it. Call op.check.")
+        return found
 
     @property
     def used_its_dtype(self) -> bool:

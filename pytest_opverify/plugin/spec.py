@@ -14,7 +14,8 @@ from typing import Any, TypeVar
 import pytest
 
 from pytest_opverify.backends.lookup import without_partial
-from pytest_opverify.checks.tolerance import parse_bound
+from pytest_opverify.checks.tolerance import stated_tolerance
+from pytest_opverify.core.arguments import Key, parse_keys
 from pytest_opverify.core.case import Oracle
 from pytest_opverify.core.dtypes import DType, parse_dtype, parse_dtype_or_group
 from pytest_opverify.core.errors import UsageError, unknown
@@ -26,8 +27,9 @@ Options = dict[str, Any]
 
 _KEYWORDS = (
     *("op", "ref", "dtypes", "places", "backends", "modes", "out_dtype", "rtol", "atol"),
-    *("allow_fallback", "allow_tf32"),
+    *("inplace", "allow_fallback", "allow_tf32"),
 )
+_LENT = ("op", "ref", "backends", "out_dtype", "inplace")
 
 
 @dataclass(frozen=True)
@@ -117,7 +119,7 @@ def _share_operator(stack: list[Options]) -> list[Options]:
     """Where only one marker of a stack names an operator, the others test that one too."""
     naming = [options for options in stack if "op" in options]
     if len(naming) == 1:
-        lent = {k: v for k, v in naming[0].items() if k in ("op", "ref", "backends", "out_dtype")}
+        lent = {k: v for k, v in naming[0].items() if k in _LENT}
         stack = [lent | options for options in stack]
     # Decorators apply from the bottom, and are read from the top.
     return stack[::-1]
@@ -138,8 +140,8 @@ def _parse(options: Options, test: pytest.Function) -> Spec:
     oracle = Oracle(
         ref,
         _parse_out_dtype(options.get("out_dtype")),
-        parse_bound("rtol", options.get("rtol")),
-        parse_bound("atol", options.get("atol")),
+        stated_tolerance(options.get("rtol"), options.get("atol")),
+        _parse_in_place(options.get("inplace")),
     )
     return Spec(
         op=_parse_op(options.get("op"), test.path.parent),
@@ -152,6 +154,12 @@ def _parse(options: Options, test: pytest.Function) -> Spec:
         allow_fallback=_parse_switch("allow_fallback", options),
         allow_tf32=_parse_switch("allow_tf32", options),
     )
+
+
+def _parse_in_place(value: Any) -> tuple[Key, ...] | None:
+    if isinstance(value, bool):
+        return (0,) if value else ()
+    return None if value is None else parse_keys("inplace", value)
 
 
 def _parse_switch(keyword: str, options: Options) -> bool | None:

@@ -36,7 +36,7 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
         f"{MARK}(op=None, *, ref, dtypes, places, backends, modes, out_dtype, rtol, atol, "
-        "allow_fallback, allow_tf32): run the test on every place and in every dtype. "
+        "inplace, allow_fallback, allow_tf32): run the test on every place and in every dtype. "
         "Import it from pytest_opverify.",
     )
     chosen = config.stash[options.SELECTION] = options.read_selection(config)

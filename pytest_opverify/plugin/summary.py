@@ -38,7 +38,8 @@ class Summary:
         key = (report.nodeid, id(getattr(report, "node", None)))
         before = None if report.when == "setup" else self._results.get(key)
         fields = getattr(report, REPORT_ATTRIBUTE, None)
-        if before is not None and (report.failed or before.outcome == "failed"):
+        is_whole = report.when == "call" and fields is not None
+        if before is not None and (before.outcome == "failed" or (report.failed and not is_whole)):
             # A crashed worker's report carries no result, and a failed subtest is not the last.
             ran = before.ran or report.when != "teardown"
             self._results[key] = dataclasses.replace(before, outcome="failed", reason="", ran=ran)

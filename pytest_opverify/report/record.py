@@ -9,6 +9,7 @@ REPORT_ATTRIBUTE = "opverify_result"
 
 Outcome = Literal[
     "failed",
+    "bad reference",  # failed, through no fault of the kernel
     "unfinished",  # set up, and never heard of again
     "verified",
     "redirected",  # would be verified, had it run on the place that was asked for
@@ -40,3 +41,9 @@ class Result:
     """The test's body ran to a pass or a failure."""
     device: tuple[str, ...] = ()
     """The fields of a `Device`, for a case that had one."""
+    share: float | None = None
+    """The largest share of its bound that an element used, in the comparisons that agreed."""
+    weaknesses: tuple[str, ...] = ()
+    """Why its pass proves nothing."""
+    samples: tuple[tuple[str, int], ...] = ()
+    """How many of the calls that `op.explore` derived were checked, and why the others were not."""

@@ -16,7 +16,10 @@ K = TypeVar("K", bound=Hashable)
 
 _OUTCOMES = get_args(Outcome)
 _COULD_NOT_RUN = ("empty", "absent", "not installed", "broken")
-_COLOURS = {"failed": "red", "unfinished": "red", "broken": "red", "verified": "green"}
+_COLOURS = {
+    **dict.fromkeys(("failed", "bad reference", "unfinished", "broken"), "red"),
+    "verified": "green",
+}
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,7 @@ def render(results: Sequence[Result]) -> list[Line]:
         return []
     matrix = list(_matrix([r for r in results if r.outcome not in _COULD_NOT_RUN]))
     devices = describe_devices({Device(*r.device) for r in results if r.device and r.ran})
-    notes = [*map(Line, devices), *_could_not_run(results), *_caveats(results)]
+    notes = [*map(Line, devices), *_margins(results), *_could_not_run(results), *_caveats(results)]
     counts = Counter("not run" if r.outcome in _COULD_NOT_RUN else r.outcome for r in results)
     others = [f"{counts[o]} {o}" for o in (*_OUTCOMES, "not run") if counts[o] and o != "verified"]
     totals = ", ".join([f"{counts['verified']} verified", *others])
@@ -101,7 +104,27 @@ def _could_not_run(results: Sequence[Result]) -> Iterator[Line]:
         yield Line(f"{_printable(operator)}: expands to nothing ({reason})", "yellow")
 
 
+def _margins(results: Sequence[Result]) -> Iterator[Line]:
+    passed = [r for r in results if r.share and r.outcome not in ("failed", "xfailed")]
+    if passed:
+        closest = max(passed, key=lambda r: (r.share, _heading(r), r.dtype))
+        operator, backend, place = _heading(closest)
+        case = f"{operator} on {backend} {place}, {closest.dtype}"
+        yield Line(f"tolerance: at most {closest.share:.0%} of a bound was used ({case})")
+    samples: Counter[str] = Counter()
+    for result in results:
+        samples.update(dict(result.samples))
+    if samples:
+        counts = (
+            f"{samples[fate]} {fate}" for fate in sorted(samples, key=lambda f: (f != "checked", f))
+        )
+        yield Line(f"explored samples: {'; '.join(counts)}")
+
+
 def _caveats(results: Sequence[Result]) -> Iterator[Line]:
+    for weakness in sorted({weakness for r in results for weakness in r.weaknesses}):
+        operators = sorted({_printable(r.operator) for r in results if weakness in r.weaknesses})
+        yield Line(f"proves nothing: {', '.join(operators)} ({weakness.split('. ')[0]})", "yellow")
     moved = [r for r in results if r.redirect and r.outcome not in _COULD_NOT_RUN]
     for (place, target), cases in _grouped(moved, lambda r: (r.place, r.redirect)):
         count = counted(len(cases), "case")

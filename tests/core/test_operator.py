@@ -50,7 +50,7 @@ def negate_in_place(x):
     return x
 
 
-@op_case(negate_in_place, ref=negate_in_place, dtypes=["float64", "int8"])
+@op_case(negate_in_place, ref=negate_in_place, dtypes=["float64", "int8"], inplace="x")
 def test_neither_side_sees_the_others_writes(op, gen):
     x = gen(3)
     before = x.copy()

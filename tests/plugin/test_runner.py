@@ -120,7 +120,7 @@ def test_a_failure_says_what_differs_and_hides_our_frames(project):
     lines = [" ".join(line[1:].split()) for line in run.text.splitlines() if line[:2] == "E "]
     assert lines == [
         "AssertionError: shift on numpy cpu, float32: output differs in 1 of 3 elements "
-        "(33.3%; rtol=1e-05, atol=1e-05)",
+        "(33.3%; compared exactly, as it only moves or selects)",
         "index actual expected ulp",
         "(2,) 1.0009766 1.0 8192",
     ]

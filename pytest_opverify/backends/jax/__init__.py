@@ -28,6 +28,9 @@ class JaxBackend(Backend):
     _kinds_need_framework = True
     _own_kinds = ("tpu",)
     _sees_fallback = True
+    _immutable = True
+    _flushes_subnormals = True
+    _conjugates_gradients = True
 
     def load(self) -> str:
         version = super().load()
@@ -75,6 +78,11 @@ class JaxBackend(Backend):
         if mode == COMPILED:
             place._evidence.doubts.add(NOT_COMPILED)
         return self._runtime.activate(place)
+
+    def _differentiate(
+        self, forward: Callable[..., list[Any]], inputs: list[Any], incoming: list[Any]
+    ) -> list[Any]:
+        return self._runtime.differentiate(forward, inputs, incoming)
 
     def _bind(self, function: Callable[..., Any], place: Place, mode: str) -> Callable[..., Any]:
         return function if mode == EAGER else self._runtime.compiled(function, place)

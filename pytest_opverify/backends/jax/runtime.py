@@ -23,6 +23,7 @@ _API = [
     importlib.import_module(f"jax.{name}")
     for name in ("numpy", "nn", "numpy.linalg", "numpy.fft", "scipy.special", "lax")
 ]
+_INPUT = object()
 _enable_x64 = jax.enable_x64 if hasattr(jax, "enable_x64") else jax.experimental.enable_x64
 
 
@@ -74,18 +75,26 @@ def to_numpy(tensor: Any, place: Place) -> Array:
 
 def compiled(function: Callable[..., Any], place: Place) -> Callable[..., Any]:
     """`function` as one program. Arrays are its inputs, and all other arguments are static."""
+    programs: dict[str, Any] = {}
 
     def run(*args: Any, **kwargs: Any) -> Any:
+        static = map_leaves((args, kwargs), lambda leaf: _INPUT if is_tensor(leaf) else leaf)
+
         def traced(*inputs: Any) -> Any:
             supply = iter(inputs)
-            its_args, its_kwargs = map_leaves(
-                (args, kwargs), lambda leaf: next(supply) if is_tensor(leaf) else leaf
-            )
+            its_args, its_kwargs = map_leaves(static, lambda x: next(supply) if x is _INPUT else x)
             return function(*its_args, **its_kwargs)
 
+        program = programs.setdefault(repr(static), jax.jit(traced))
         with jax.disable_jit(False):
-            result = jax.jit(traced)(*filter(is_tensor, leaves((args, kwargs))))
+            result = program(*filter(is_tensor, leaves((args, kwargs))))
         place._evidence.doubts.discard(NOT_COMPILED)
         return result
 
     return run
+
+
+def differentiate(
+    forward: Callable[..., list[Any]], inputs: list[Any], incoming: list[Any]
+) -> list[Any]:
+    return list(jax.vjp(forward, *inputs)[1](incoming))

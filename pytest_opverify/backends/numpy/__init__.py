@@ -64,6 +64,13 @@ class NumpyBackend(Backend):
                 place._report_stray(found)
         return library.to_numpy(tensor)
 
+    def view(
+        self, tensor: Any, shape: tuple[int, ...], strides: tuple[int, ...], offset: int
+    ) -> Any:
+        library = self._holder(tensor)
+        assert library is not None
+        return library.view(tensor, shape, tuple(s * tensor.itemsize for s in strides), offset)
+
     def _holder(self, value: object) -> Library | None:
         for library in self._libraries.values():
             if isinstance(value, getattr(sys.modules.get(library.package), "ndarray", ())):

@@ -22,6 +22,8 @@ from pytest_opverify.core.trees import leaves
 
 __tracebackhide__ = True
 
+Sizes = tuple[int, ...]
+
 
 class Library:
     """What the libraries differ in. The defaults are NumPy's."""
@@ -67,6 +69,9 @@ class Library:
     def to_numpy(self, tensor: Any) -> Array:
         return np.array(tensor)
 
+    def view(self, flat: Any, shape: Sizes, byte_strides: Sizes, offset: int) -> Any:
+        return np.ndarray(shape, flat.dtype, flat, offset * flat.itemsize, byte_strides)
+
     def activate(self, place: Place) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()
 
@@ -107,6 +112,9 @@ class CuPy(Library):
         # The whole device: `get` waits for the current stream only.
         tensor.device.synchronize()
         return np.asarray(tensor.get())
+
+    def view(self, flat: Any, shape: Sizes, byte_strides: Sizes, offset: int) -> Any:
+        return self.module.ndarray(shape, flat.dtype, flat[offset:].data, byte_strides)
 
     @contextlib.contextmanager
     def activate(self, place: Place) -> Iterator[None]:
@@ -179,6 +187,12 @@ class Dpnp(Library):
     def to_numpy(self, tensor: Any) -> Array:
         tensor.sycl_queue.wait()
         return np.array(tensor.asnumpy())
+
+    def view(self, flat: Any, shape: Sizes, byte_strides: Sizes, offset: int) -> Any:
+        # Through the array inside, since dpnp's own strides count bytes only in newer releases.
+        inner, strides = flat.get_array(), tuple(s // flat.itemsize for s in byte_strides)
+        made = type(inner)(shape, dtype=flat.dtype, buffer=inner, strides=strides, offset=offset)
+        return self.module.asarray(made)
 
     def activate(self, place: Place) -> contextlib.AbstractContextManager[object]:
         return self._strictness(True)

@@ -39,11 +39,12 @@ class PaddleBackend(Backend):
         # A build from source calls itself 0.0.0.
         if version.partition(".")[0] in ("1", "2"):
             raise RuntimeError(f"this is Paddle {version}, and Paddle 3 is needed")
-        from pytest_opverify.backends.paddle import devices
+        from pytest_opverify.backends.paddle import devices, gradients
         from pytest_opverify.backends.paddle.registry import Registry
         from pytest_opverify.backends.paddle.runtime import Runtime
 
         self._devices, self._registry, self._runtime = devices, Registry(), Runtime()
+        self._gradients = gradients
         return version
 
     def extra_kinds(self) -> Iterable[str]:
@@ -66,6 +67,11 @@ class PaddleBackend(Backend):
 
     def to_numpy(self, tensor: Any, place: Place) -> Array:
         return self._runtime.to_numpy(tensor, place)
+
+    def view(
+        self, tensor: Any, shape: tuple[int, ...], strides: tuple[int, ...], offset: int
+    ) -> Any:
+        return self._runtime.view(tensor, shape, strides, offset)
 
     def operator(self, name: str) -> Callable[..., Any] | None:
         return self._registry.function(name)
@@ -94,6 +100,11 @@ class PaddleBackend(Backend):
         mode: str,
     ) -> Any:
         return self._runtime.call(function, args, kwargs, place, mode)
+
+    def _differentiate(
+        self, forward: Callable[..., list[Any]], inputs: list[Any], incoming: list[Any]
+    ) -> list[Any]:
+        return self._gradients.differentiate(forward, inputs, incoming)
 
     def _watch(self, place: Place) -> contextlib.AbstractContextManager[object]:
         return self._runtime.watcher.watch(place)

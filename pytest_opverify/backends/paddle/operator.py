@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle.base import core
 
 from pytest_opverify.backends.paddle import state, tensors
 from pytest_opverify.backends.paddle.attributes import set_attribute
 from pytest_opverify.backends.paddle.fallback import UNHEARD
+from pytest_opverify.core.errors import Unsupported
 from pytest_opverify.core.names import EAGER
 from pytest_opverify.core.scope import Scope
 from pytest_opverify.core.slots import Binding, Slot, names_in
@@ -23,7 +25,7 @@ _INTERNAL_ATTRS = frozenset(
     ("op_role", "op_role_var", "op_namescope", "op_callstack", "op_device", "with_quant_attr")
 )
 
-Names = dict[str, list[str]]
+_GRAD = core.grad_var_suffix()
 
 
 class RegistryOperator:
@@ -38,6 +40,8 @@ class RegistryOperator:
         )
         # The kernel writes these whether or not the test wants them.
         self._scratch = [s.name for s in proto.outputs if s.intermediate and not s.dispensable]
+        # The gradient may read any of these.
+        self._saved = [slot.name for slot in proto.outputs if slot.intermediate]
         self._attr_kinds: dict[str, str | None] = {
             attr.name: core.AttrType(attr.type).name
             for attr in proto.attrs
@@ -54,39 +58,89 @@ class RegistryOperator:
     def run(
         self, scope: Scope, mode: str, inputs: Binding, outputs: Binding, attrs: Mapping[str, Any]
     ) -> None:
-        scratch = {slot: f"{slot}@opverify" for slot in self._scratch if slot not in outputs}
+        scratch = _names_for(self._scratch, outputs)
+        _execute(self._describe(inputs, {**scratch, **outputs}, attrs), scope, mode)
+        scope.native.erase(list(scratch.values()))
+        _check_places(self.name, scope, [n for names in outputs.values() for n in names_in(names)])
+
+    def run_backward(
+        self,
+        scope: Scope,
+        mode: str,
+        inputs: Binding,
+        outputs: Binding,
+        attrs: Mapping[str, Any],
+        incoming: Mapping[str, str],
+        wanted: Sequence[str],
+    ) -> dict[str, str]:
+        if not core.has_non_empty_grad_op_maker(self.name):
+            raise Unsupported(f"Paddle's registry has no gradient operator for {self.name}")
+        forward = self._describe(inputs, {**_names_for(self._saved, outputs), **outputs}, attrs)
+        _execute(forward, scope, mode)
+        unwanted = {name + _GRAD for name in forward.input_arg_names() if name not in wanted}
+        steps = core.get_grad_op_desc(forward, unwanted, [])[0]
+        for name, source in incoming.items():
+            scope._store.set(name + _GRAD, scope._home(source)._store.get(source))
+        for step in steps:
+            for name in step.input_arg_names():
+                origin = name.removesuffix(_GRAD)
+                if name not in scope and origin in scope and _holds_data(scope, origin):
+                    scope[name] = np.zeros_like(scope[origin])  # An output that feeds nothing.
+            step.check_attrs()
+            _execute(step, scope, mode)
+            _check_places(step.type(), scope, [n for n in step.output_arg_names() if n in scope])
+        found = {name: name + _GRAD for name in wanted if name + _GRAD in scope}
+        return {name: gradient for name, gradient in found.items() if _holds_data(scope, gradient)}
+
+    def _describe(self, inputs: Binding, outputs: Binding, attrs: Mapping[str, Any]) -> Any:
         desc = core.OpDesc()
         desc.set_type(self.name)
         for slot in self.inputs:
             desc.set_input(slot.name, names_in(inputs.get(slot.name, [])))
         for slot in self.outputs:
-            desc.set_output(slot.name, names_in({**scratch, **outputs}.get(slot.name, [])))
+            desc.set_output(slot.name, names_in(outputs.get(slot.name, [])))
         for name, value in attrs.items():
             set_attribute(desc, name, self._attr_kinds[name], value)
         desc.check_attrs()
+        return desc
 
-        created = [name for name in dict.fromkeys(desc.output_arg_names()) if name not in scope]
-        for name in created:
-            scope.native.var(name).get_tensor()
-        try:
-            with state.switched_to(scope.place, mode):
-                (_run_at_once if mode == EAGER else _run_as_program)(desc, scope)
-        except BaseException:
-            scope.native.erase(created)
-            raise
-        scope.native.erase(list(scratch.values()))
-        if scope.place.kind != "cpu":
-            self._check_places(scope, [n for names in outputs.values() for n in names_in(names)])
 
-    def _check_places(self, scope: Scope, outputs: list[str]) -> None:
-        """On this route a kernel that fell back leaves its results on the CPU."""
-        scope.place._evidence.doubts.discard(UNHEARD)
-        stores = [(scope._home(name)._store, name) for name in outputs]
-        found = [tensors.place_of(s.get(name)) for s, name in stores if not s.is_array(name)]
-        # All of them, since a device's kernel may keep a seed or a counter on the CPU.
-        on_cpu = [place.is_cpu_place() for place in found if place is not None]
-        if on_cpu and all(on_cpu):
-            scope.place.report_fallback(f"{self.name} ran on the CPU")
+def _names_for(slots: Sequence[str], given: Binding) -> dict[str, str]:
+    return {slot: f"{slot}@opverify" for slot in slots if slot not in given}
+
+
+def _holds_data(scope: Scope, name: str) -> bool:
+    return tensors.holds_data(scope._home(name)._store.get(name))
+
+
+def _variables(*names: str) -> list[str]:
+    """Without the stand-in that a gradient operator has for a gradient that nobody wants."""
+    return [name for name in dict.fromkeys(names) if name != core.empty_var_name()]
+
+
+def _execute(desc: Any, scope: Scope, mode: str) -> None:
+    created = [name for name in _variables(*desc.output_arg_names()) if name not in scope]
+    for name in created:
+        scope.native.var(name).get_tensor()
+    try:
+        with state.switched_to(scope.place, mode):
+            (_run_at_once if mode == EAGER else _run_as_program)(desc, scope)
+    except BaseException:
+        scope.native.erase(created)
+        raise
+
+
+def _check_places(operator: str, scope: Scope, outputs: list[str]) -> None:
+    """On this route a kernel that fell back leaves its results on the CPU."""
+    if scope.place.kind == "cpu":
+        return
+    scope.place._evidence.doubts.discard(UNHEARD)
+    stores = [(scope._home(name)._store, name) for name in outputs]
+    found = [tensors.place_of(s.get(name)) for s, name in stores if not s.is_array(name)]
+    # All of them, since a device's kernel may keep a seed or a counter on the CPU.
+    on_cpu = [place.is_cpu_place() for place in found if place is not None]
+    if on_cpu and all(on_cpu):
+        scope.place.report_fallback(f"{operator} ran on the CPU")
 
 
 def _run_at_once(desc: Any, scope: Scope) -> None:
@@ -98,7 +152,7 @@ def _run_as_program(desc: Any, scope: Scope) -> None:
     place = scope.place
     owners = {
         name: scope._home(name)._store
-        for name in (*desc.input_arg_names(), *desc.output_arg_names())
+        for name in _variables(*desc.input_arg_names(), *desc.output_arg_names())
     }
     # The executor puts variables in the root of a scope tree, so it gets a tree of its own.
     work = place._backend._new_store(place)
@@ -115,7 +169,7 @@ def _run_as_program(desc: Any, scope: Scope) -> None:
             added.infer_shape(block.desc)
             block._sync_with_cpp()
             paddle.static.Executor(place.native).run(program, scope=work.native)
-        for name in desc.output_arg_names():
+        for name in _variables(*desc.output_arg_names()):
             _hand_over(name, work, owners[name])
     finally:
         work.native.erase(work.names())

@@ -79,6 +79,13 @@ class Runtime:
             check_result(place, found)
         return tensors.to_array(tensor)
 
+    def view(
+        self, tensor: Any, shape: tuple[int, ...], strides: tuple[int, ...], offset: int
+    ) -> Any:
+        if is_symbol(tensor):
+            return None
+        return paddle.as_strided(tensor, list(shape), list(strides), offset * tensor.element_size())
+
     def _fetch(self, graph: Graph, symbols: list[Any], place: Place) -> list[Array]:
         if place.kind == "cpu" or not symbols:
             return graph.fetch(symbols)

@@ -61,6 +61,11 @@ class TorchBackend(Backend):
             place._report_stray(tensor.device)
         return self._tensors.to_array(tensor)
 
+    def view(
+        self, tensor: Any, shape: tuple[int, ...], strides: tuple[int, ...], offset: int
+    ) -> Any:
+        return tensor.as_strided(shape, strides, offset)
+
     def operator(self, name: str) -> Callable[..., Any] | None:
         return self._calls.find_operator(name)
 
@@ -79,6 +84,11 @@ class TorchBackend(Backend):
 
     def _bind(self, function: Callable[..., Any], place: Place, mode: str) -> Callable[..., Any]:
         return self._calls.bind(function, place, mode)
+
+    def _differentiate(
+        self, forward: Callable[..., list[Any]], inputs: list[Any], incoming: list[Any]
+    ) -> list[Any]:
+        return self._calls.differentiate(forward, inputs, incoming)
 
     def _watch(self, place: Place) -> contextlib.AbstractContextManager[object]:
         return self._watcher.watch(place)

@@ -42,17 +42,31 @@ def operator_names() -> Iterator[str]:
 
 
 def bind(function: Callable[..., Any], place: Place, mode: str) -> Callable[..., Any]:
+    target = function if mode == EAGER else _Compiled(function, place)
+
     def run(*args: Any, **kwargs: Any) -> Any:
         args, kwargs = map_leaves((args, kwargs), _for_torch)
         # Only `arange` and its like get a default device. For a kernel with inputs it would hide
         # a tensor that the kernel makes on the CPU by mistake.
         is_factory = not any(map(is_tensor, leaves((args, kwargs))))
         with place.native if is_factory else contextlib.nullcontext():
-            if mode == EAGER:
-                return function(*args, **kwargs)
-            return _run_compiled(function, args, kwargs, place)
+            return target(*args, **kwargs)
 
     return run
+
+
+def differentiate(
+    forward: Callable[..., list[Any]], inputs: list[Any], incoming: list[Any]
+) -> list[Any]:
+    with torch.enable_grad():
+        sources = [tensor.detach().requires_grad_() for tensor in inputs]
+        pairs = [p for p in zip(forward(*sources), incoming, strict=True) if p[0].requires_grad]
+        if not pairs:
+            return [None] * len(inputs)
+        outputs, seeds = zip(*pairs, strict=True)
+        # A compiled function's backward is compiled here.
+        with _quiet_compiler():
+            return list(torch.autograd.grad(outputs, sources, seeds, allow_unused=True))
 
 
 def _for_torch(leaf: Any) -> Any:
@@ -79,24 +93,43 @@ def _quiet_compiler() -> Iterator[None]:
         trace_log.removeFilter(is_wanted)
 
 
-def _run_compiled(
-    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], place: Place
-) -> Any:
-    def traced(*args: Any, **kwargs: Any) -> Any:
-        return function(*args, **kwargs), torch.compiler.is_compiling()
+class _Compiled:
+    """Compiles anew when the arguments differ from the last call's in more than their values."""
 
-    try:
+    def __init__(self, function: Callable[..., Any], place: Place) -> None:
+        def traced(*args: Any, **kwargs: Any) -> Any:
+            return function(*args, **kwargs), torch.compiler.is_compiling()
+
+        self._traced, self._place = traced, place
+        self._signature = ""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        signature = repr(map_leaves((args, kwargs), _signature))
         with _quiet_compiler():
-            # As one graph, since the code around a graph break runs eagerly.
-            compiled = torch.compile(traced, fullgraph=True, dynamic=False)
-            result, was_compiled = compiled(*args, **kwargs)
-    finally:
-        # Every case shares this code object, and torch compiles one only eight times.
-        torch._dynamo.reset_code(traced.__code__)
-    if not was_compiled:
-        raise WrongPlaceError(
-            f"{place._title}: torch.compile ran the operator eagerly. It is switched off, as by "
-            "TORCHDYNAMO_DISABLE or TORCH_COMPILE_DISABLE, or its errors are suppressed."
-        )
-    place._evidence.doubts.discard(NOT_COMPILED)
-    return result
+            if signature != self._signature:
+                # Every case shares this code object, and torch compiles one only eight times.
+                torch._dynamo.reset_code(self._traced.__code__)
+                # As one graph, since the code around a graph break runs eagerly.
+                self._compiled = torch.compile(self._traced, fullgraph=True, dynamic=False)
+                self._signature = signature
+            result, was_compiled = self._compiled(*args, **kwargs)
+        if not was_compiled:
+            raise WrongPlaceError(
+                f"{self._place._title}: torch.compile ran the operator eagerly. It is switched "
+                "off, as by TORCHDYNAMO_DISABLE or TORCH_COMPILE_DISABLE, or its errors are "
+                "suppressed."
+            )
+        self._place._evidence.doubts.discard(NOT_COMPILED)
+        return result
+
+
+def _signature(leaf: Any) -> Any:
+    if not is_tensor(leaf):
+        return leaf
+    is_dense = leaf.layout == torch.strided
+    return (
+        leaf.dtype,
+        leaf.shape,
+        leaf.requires_grad,
+        is_dense and (leaf.stride(), leaf.storage_offset()),
+    )

@@ -1,0 +1,265 @@
+"""The automatic tolerance: a bound for each element, widened only as far as the reference shows."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from pytest_opverify.checks.compare import (
+    WORST_KEPT,
+    Match,
+    ValueMismatch,
+    distance,
+    element_at,
+    identical,
+)
+from pytest_opverify.checks.conditioning import Conditioning, magnitudes
+from pytest_opverify.checks.pairing import Pair
+from pytest_opverify.checks.precision import (
+    Precision,
+    digits_of,
+    limits_of,
+    precision_of,
+    step_at,
+    typical,
+)
+from pytest_opverify.checks.reference import Probe, quietly
+from pytest_opverify.checks.tracing import Trace
+from pytest_opverify.core.dtypes import Array, DType, is_inexact, kind_of, rounded, widened
+from pytest_opverify.core.errors import ReferenceFault
+
+__tracebackhide__ = True
+
+# Trials so far, at each look. The last is so many that one element in millions is not unlucky.
+_STAGES = (2, 6, 16, 32)
+# This many elements that further trials have not explained are not going to be.
+_HOPELESS = 32
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """What the bound depends on, besides the call."""
+
+    dtype: DType
+    reduced: bool = False
+    """TF32 and its kin are allowed."""
+    flushes: bool = False
+    """The backend is documented to treat subnormal numbers as zero."""
+    scales: Sequence[float] = ()
+    """For a derived call, the size of each output in the example that it came from."""
+    may_be_exact: bool = True
+
+
+class _Output:
+    """The elements of one output that are not the correctly rounded truth."""
+
+    def __init__(self, pair: Pair, truth: Array, precision: Precision) -> None:
+        self.pair, self.dtype = pair, pair.actual.dtype
+        self.positions = np.flatnonzero(~identical(pair.actual, pair.expected))
+        self.actual, self.truth = self.pick(pair.actual), self.pick(truth)
+        self.is_exact = not is_inexact(self.dtype)
+        self.bound = np.zeros(self.positions.size)
+        self.spread = np.zeros(self.positions.size)
+        self.explained = np.zeros(self.positions.size, bool)
+        self.error = np.ones(self.positions.size)
+        if not self.is_exact:
+            self.error = self._error()
+            least = int(limits_of(self.dtype).minexp)
+            self.bound = precision.result_steps * precision.step(self.truth, least)
+            if digits_of(self.dtype) < precision.digits:
+                self.bound += step_at(self.truth, digits_of(self.dtype), least) / 2
+            else:
+                self.bound = np.maximum(self.bound, float(limits_of(self.dtype).smallest_subnormal))
+
+    def pick(self, array: Array) -> Array:
+        return array.reshape(-1)[self.positions]
+
+    def _error(self) -> Array:
+        error = distance(self.actual, self.truth)
+        if kind_of(self.dtype) == "floating":
+            # Infinity is the number after the largest one, for a truth that is nearly that large.
+            largest = float(limits_of(self.dtype).max)
+            short = largest - self.truth * np.sign(self.actual.astype(np.float64))
+            half_step = largest * 2.0 ** -digits_of(self.dtype)
+            error = np.where(np.isinf(self.actual) & (short >= 0), short + half_step, error)
+        return error
+
+    def make_exact(self) -> None:
+        self.is_exact = True
+        self.bound = np.zeros(self.positions.size)
+        # Most frameworks cast from float64 to a half type through float32.
+        if self.dtype.itemsize < 4:
+            self.accept(rounded(self.truth, np.dtype("float32")))
+
+    def accept(self, values: Array, where: Array | bool = True) -> None:
+        self.explained |= identical(self.actual, rounded(values, self.dtype)) & where
+
+    def widen_to(self, change: Array) -> None:
+        if not self.is_exact:
+            self.spread = np.maximum(self.spread, np.where(np.isfinite(change), change, 0))
+
+    @property
+    def shares(self) -> Array:
+        shares = self.error / (self.bound + self.spread)
+        shares = np.where(np.isnan(shares), np.inf, shares)
+        return np.where(self.explained & (shares > 1), 0, shares)
+
+    @property
+    def failing(self) -> int:
+        return int(np.count_nonzero(self.shares > 1))
+
+    def finding(self) -> Match | ValueMismatch:
+        pair, shares, bound = self.pair, self.shares, self.bound + self.spread
+        if self.failing:
+            ranks = np.lexsort((-self.error, -shares))[: min(self.failing, WORST_KEPT)]
+            worst = tuple(
+                element_at(pair, int(self.positions[i]), None if self.is_exact else bound[i])
+                for i in ranks
+            )
+            rule = "automatic tolerance"
+            if self.is_exact:
+                rule = "compared exactly" + ", as it only moves or selects" * is_inexact(self.dtype)
+            return ValueMismatch(pair.name, self.failing, pair.actual.size, rule, worst)
+        hidden = np.count_nonzero((np.abs(self.truth) <= bound) & (self.pick(pair.expected) != 0))
+        telling = np.count_nonzero(pair.expected != 0) > hidden
+        return Match(float(shares.max(initial=0)), pair.actual.size, zeros_pass=not telling)
+
+
+class Judgement:
+    """Compares outputs of the right shapes and dtypes with the reference's."""
+
+    def __init__(
+        self, pairs: Sequence[Pair], truth: Sequence[Array], probe: Probe, conditions: Conditions
+    ) -> None:
+        """`truth` holds the pairs' expected values before rounding."""
+        self._pairs, self._truth, self._probe, self._conditions = pairs, truth, probe, conditions
+        dtypes = [conditions.dtype, *(pair.actual.dtype for pair in pairs)]
+        self._precision = precision_of(dtypes, conditions.reduced)
+        self._conditioning = Conditioning(probe, truth, self._precision)
+
+    def findings(self, wanted: Sequence[int]) -> list[Match | ValueMismatch]:
+        with quietly():
+            self._outputs = {i: self._output(i) for i in wanted}
+            if self._conditions.may_be_exact:
+                self._tighten_moves()
+            if self._failing():
+                self._require_repeatable()
+                self._add_margins()
+                self._try_roundings()
+            return [output.finding() for output in self._outputs.values()]
+
+    def _output(self, index: int) -> _Output:
+        pair, conditions = self._pairs[index], self._conditions
+        precision = precision_of([conditions.dtype, pair.actual.dtype], conditions.reduced)
+        truth = self._truth[index]
+        return _Output(pair, truth.astype(widened(truth.dtype), copy=False), precision)
+
+    def _failing(self) -> int:
+        return sum(output.failing for output in self._outputs.values())
+
+    def _tighten_moves(self) -> None:
+        suspects = [i for i, o in self._outputs.items() if not o.is_exact and self._looks_moved(o)]
+        if suspects:
+            only_moves = self._conditioning.only_moves()
+            for index in suspects:
+                if only_moves[index]:
+                    self._outputs[index].make_exact()
+
+    def _looks_moved(self, output: _Output) -> bool:
+        """Whether an inexact element should have been an input or a whole number. Costs no call."""
+        inputs = [self._probe.arguments.arrays[i] for i in self._probe.arguments.floating]
+        values = magnitudes(output.truth[:: output.truth.size // 8 + 1])
+        if not inputs or not values.size:
+            return False
+        if (values == np.rint(values)).any():
+            return True
+        for array in inputs:
+            fitting = values[rounded(values, array.real.dtype) == values]
+            if fitting.size and np.isin(magnitudes(array), fitting).any():
+                return True
+        return False
+
+    def _require_repeatable(self) -> None:
+        """A reference that draws random numbers would seem to allow anything."""
+        again, reference = self._probe(self._probe.inputs), self._probe.reference
+        for first, second in zip(self._truth, again or (), strict=False):
+            if is_inexact(first.dtype):
+                allowed = 2.0**-40 * (np.abs(first) + typical(first))
+                is_same = identical(first, second) | (distance(first, second) <= allowed)
+            else:
+                is_same = identical(first, second)
+            if not is_same.all():
+                raise ReferenceFault(
+                    f"{reference.title}: {reference.name} gave two different results for the same "
+                    "arguments. This is no verdict on the kernel. Pass whatever is random as an "
+                    "argument."
+                )
+
+    def _add_margins(self) -> None:
+        conditioning, scales = self._conditioning, self._conditions.scales
+        for index, output in self._outputs.items():
+            if not is_inexact(output.dtype):
+                continue
+            # Libraries flush results below float32's normal range. float16's lies far above.
+            smallest = float(limits_of(output.dtype).smallest_normal)
+            may_flush = self._conditions.flushes or not (output.is_exact or self._has_subnormals)
+            if smallest < 1e-30 and may_flush:
+                output.bound += smallest
+            if not output.is_exact:
+                size = max([typical(self._truth[index]), *scales[index : index + 1]])
+                floor = self._precision.floor * self._precision.accumulator
+                growth = conditioning.sum_error + conditioning.drift
+                output.bound += floor * min(size, conditioning.input_size or size)
+                output.bound += growth * np.nan_to_num(np.abs(output.truth), posinf=0)
+
+    @functools.cached_property
+    def _has_subnormals(self) -> bool:
+        arguments = self._probe.arguments
+        for index in arguments.floating:
+            sizes = magnitudes(self._probe.inputs[index])
+            smallest = float(limits_of(arguments.arrays[index].dtype).smallest_normal)
+            if ((sizes > 0) & (sizes < smallest)).any():
+                return True
+        return False
+
+    def _try_roundings(self) -> None:
+        done, before = 0, 0
+        for stage in _STAGES if self._conditioning.floating else ():
+            failing = self._failing()
+            if not failing or (done > _STAGES[0] and failing >= max(_HOPELESS, 0.9 * before)):
+                return
+            for seed in range(done, stage):
+                self._shake(may_jump=self._trace(seed))
+            done, before = stage, failing
+
+    def _trace(self, seed: int) -> bool:
+        """Returns whether anything may have been rounded on the way to a jump."""
+        trace = Trace(self._precision, seed)
+        results, followed = self._probe.traced(self._probe.inputs, trace)
+        for index, output in self._outputs.items() if results else ():
+            assert results is not None
+            values = output.pick(results[index])
+            output.accept(values)
+            if not output.is_exact:
+                output.widen_to(np.abs(values - output.truth))
+        return trace.rounded or not followed
+
+    def _shake(self, may_jump: bool) -> None:
+        if not may_jump and all(output.is_exact for output in self._outputs.values()):
+            return
+        shaken = self._conditioning.shake()
+        for index, output in self._outputs.items() if shaken else ():
+            assert shaken is not None
+            near, far = (output.pick(results[index]) for results in shaken)
+            if not output.is_exact:
+                output.widen_to(np.abs(far - near))
+            elif may_jump and is_inexact(output.dtype):
+                # A moved value carries its own noise. Anything more is another value's.
+                own = 1.5 * self._conditioning.noise
+                jumped = np.abs(far - near) > own * np.abs(near)
+                output.explained |= jumped & (distance(output.actual, far) <= own * np.abs(far))
+            elif may_jump:
+                output.accept(far, where=far != near)

@@ -1,0 +1,1 @@
+"""`op.explore`: derives edge cases from one example call, checks each, and shrinks failures."""

@@ -1,0 +1,190 @@
+"""Finds the elements of a failed sample that no kernel can be blamed for."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pytest_opverify.checks.compare import Match, distance, identical
+from pytest_opverify.checks.conditioning import random_signs, scaled
+from pytest_opverify.checks.outputs import Standard
+from pytest_opverify.checks.pairing import Pair
+from pytest_opverify.checks.precision import SINGLE, Precision, digits_of, limits_of
+from pytest_opverify.checks.reference import Probe
+from pytest_opverify.checks.tracing import Trace
+from pytest_opverify.core.dtypes import Array, is_inexact, kind_of, rounded, widened
+from pytest_opverify.core.trees import leaves, with_leaves
+
+OVERFLOW, UNDERFLOW, INVALID, DIVISION = "overflow", "underflow", "invalid value", "divide by zero"
+_COMPARISONS = frozenset(("less", "less_equal", "greater", "greater_equal"))
+# A tie survives each try half the time.
+_TIE_BREAKS = 24
+
+
+@contextlib.contextmanager
+def floating_point_flags() -> Iterator[set[str]]:
+    flags: set[str] = set()
+    with np.errstate(all="call", call=lambda kind, _: flags.add(kind)):
+        yield flags
+
+
+@dataclass
+class Excuses:
+    probe: Probe
+    standard: Standard
+    precision: Precision
+    pairs: Sequence[Pair]
+    expected: Any
+    flags: set[str]
+    """Those that the float64 reference raised."""
+    is_elementwise: bool
+    ties_matter: bool
+
+    def masks(self) -> list[Array]:
+        """For each output. Unless the operator is elementwise, a spoilt element spoils all."""
+        masks = [np.zeros(pair.actual.shape, bool) for pair in self.pairs]
+        for spoilt in (self._out_of_range(), self._integer_overflow(), *self._in_narrow_types()):
+            if not self.is_elementwise and any(mask.any() for mask in spoilt):
+                return [~mask for mask in masks]
+            masks = [a | b for a, b in zip(masks, spoilt, strict=True)] if spoilt else masks
+        for found in (self._undefined(), self._tied()):
+            masks = [a | b for a, b in zip(masks, found, strict=True)] if found else masks
+        return masks
+
+    @functools.cached_property
+    def _truth(self) -> list[Array]:
+        return self.probe.flatten(self.expected) or []
+
+    def _has_input(self, test: np.ufunc) -> bool:
+        return any(test(self.probe.inputs[i]).any() for i in self.probe.arguments.floating)
+
+    def _out_of_range(self) -> list[Array]:
+        """Float64 itself overflowed inside the reference, as `exp(1000)` in a plain softmax."""
+        if not self.flags & {OVERFLOW, UNDERFLOW}:
+            return []
+        masks = []
+        for pair, truth in zip(self.pairs, self._truth, strict=True):
+            if OVERFLOW in self.flags and not self.is_elementwise:
+                masks.append(np.ones(truth.shape, bool))
+                continue
+            # A true infinity or zero looks the same, but no right kernel has NaN for one.
+            is_lost = ~np.isfinite(truth) | ((truth == 0) & (pair.actual != 0))
+            masks.append(is_lost & (np.isnan(truth) | ~np.isnan(pair.actual)))
+        return masks if self.is_elementwise or not self._is_stable_underflow() else []
+
+    def _is_stable_underflow(self) -> bool:
+        """Some results vanish and others do not, as in a good softmax."""
+        is_sound = all(np.isfinite(truth).all() for truth in self._truth)
+        return OVERFLOW not in self.flags and is_sound and all(t.any() for t in self._truth)
+
+    def _integer_overflow(self) -> list[Array]:
+        """An integer result that wrapped around, which C leaves undefined."""
+        inputs, case = self.probe.inputs, self.standard.conditions.dtype
+        if kind_of(case) != "integer":
+            return []
+        floats = self.probe([a.astype(np.float64) if a.dtype == case else a for a in inputs])
+        return [
+            ~(distance(truth, wide) <= 2 + np.abs(wide) / 1024) | ~np.isfinite(wide)
+            if kind_of(truth.dtype) == "integer" and self._exceeds(wide, truth)
+            else np.zeros(truth.shape, bool)
+            for truth, wide in zip(self._truth, floats or (), strict=False)
+        ]
+
+    def _exceeds(self, wide: Array, truth: Array) -> bool:
+        limits = np.iinfo(truth.dtype)
+        return not ((limits.min <= wide) & (wide < limits.max + 1.0)).all()
+
+    def _in_narrow_types(self) -> Iterator[list[Array]]:
+        """Where the reference itself goes wrong on the kernel's dtype.
+
+        NumPy sums float16 in float16, so that type is asked only about its range.
+        """
+        case = self.standard.conditions.dtype
+        if not is_inexact(case) or digits_of(case) > SINGLE.digits:
+            return
+        narrow = self._evaluate("float32", "complex64")[0]
+        if narrow and not self._passes(narrow):
+            yield [
+                self._differs(n, t, 64 * SINGLE.roundoff)
+                for n, t in zip(narrow, self._truth, strict=True)
+            ]
+        if limits_of(case).maxexp < limits_of(np.dtype("float32")).maxexp:
+            narrow, flags = self._evaluate("float16", "complex64")
+            if narrow and (flags - self.flags) & {OVERFLOW, UNDERFLOW}:
+                due = [pair.expected.astype(widened(pair.expected.dtype)) for pair in self.pairs]
+                yield [self._lost_range(n, e, flags) for n, e in zip(narrow, due, strict=True)]
+
+    def _evaluate(self, real: str, complex_: str) -> tuple[list[Array] | None, set[str]]:
+        types = {"f": np.dtype(real), "c": np.dtype(complex_)}
+        arrays = [rounded(a, types.get(a.dtype.kind, a.dtype)) for a in self.probe.inputs]
+        with floating_point_flags() as flags:
+            return self.probe(arrays), flags
+
+    def _passes(self, outputs: Sequence[Array]) -> bool:
+        values = iter(rounded(o, p.actual.dtype) for o, p in zip(outputs, self.pairs, strict=True))
+        result = with_leaves(
+            self.expected, (x if x is None else next(values, x) for x in leaves(self.expected))
+        )
+        findings = self.standard.judge(result, self.expected, self.probe.like(result))
+        return all(isinstance(found, Match) for found in findings)
+
+    def _differs(self, values: Array, truth: Array, share: float) -> Array:
+        if not is_inexact(truth.dtype):
+            return ~identical(values, truth)
+        return np.asarray(distance(values, truth) > share * np.nan_to_num(np.abs(truth), posinf=0))
+
+    def _lost_range(self, values: Array, due: Array, flags: set[str]) -> Array:
+        differs = self._differs(values, due, 16 * self.precision.roundoff)
+        # The last step of a result that is itself subnormal is no loss.
+        return differs & (distance(values, due) > 2.0**-23) if is_inexact(due.dtype) else differs
+
+    def _undefined(self) -> list[Array]:
+        """NaN that depends on how a formula is written, and not on what it means."""
+        made_from_infinity = INVALID in self.flags and self._has_input(np.isinf)
+        # `where(x > 0, x, 0)` turns NaN into 0 by accident.
+        trace = Trace(self.precision, seed=0)
+        if self._has_input(np.isnan):
+            self.probe.traced(self.probe.inputs, trace)
+        dropped_nan = bool(trace.operations & _COMPARISONS) and "isnan" not in trace.operations
+        masks = []
+        for pair in self.pairs:
+            mask = np.zeros(pair.actual.shape, bool)
+            if is_inexact(pair.actual.dtype):
+                ours, theirs = np.isnan(pair.expected), np.isnan(pair.actual)
+                mask = ours & theirs  # In whichever part of a complex number.
+                if made_from_infinity:
+                    mask = mask | ours | (theirs & (not self.is_elementwise))
+                if dropped_nan:
+                    mask = mask | theirs | self._at_nan_inputs(mask.shape)
+            masks.append(mask)
+        return masks
+
+    def _at_nan_inputs(self, shape: tuple[int, ...]) -> Array:
+        mask = np.zeros(shape, bool)
+        for index in self.probe.arguments.floating if self.is_elementwise else ():
+            mask = mask | np.isnan(self.probe.inputs[index])
+        return mask
+
+    def _tied(self) -> list[Array]:
+        """Indices that a tie leaves open, in a sample that has ties only by chance."""
+        if self.ties_matter or self.is_elementwise or all(is_inexact(t.dtype) for t in self._truth):
+            return []
+        rng, masks = np.random.default_rng(0), [np.zeros(t.shape, bool) for t in self._truth]
+        for _ in range(_TIE_BREAKS):
+            outputs = self.probe([_untied(array, rng) for array in self.probe.inputs])
+            for mask, truth, output in zip(masks, self._truth, outputs or (), strict=False):
+                mask |= (output != truth) & (not is_inexact(truth.dtype))
+        return masks
+
+
+def _untied(array: Array, rng: np.random.Generator) -> Array:
+    if array.dtype.kind != "f":
+        return array
+    nudges = random_signs(rng, array) * rng.random(array.shape)
+    finite = np.clip(array, -1e300, 1e300)
+    return np.asarray(scaled(finite, nudges * 2.0**-44) + nudges * 1e-300)

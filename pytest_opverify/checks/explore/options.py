@@ -1,0 +1,115 @@
+"""The families of samples, and how a case chooses among them."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pytest_opverify.core.arguments import Arguments, parse_keys
+from pytest_opverify.core.dtypes import Array, kind_of, widened
+from pytest_opverify.core.errors import UsageError, unknown
+from pytest_opverify.core.names import listed, parse_word
+from pytest_opverify.core.views import LAYOUTS
+
+__tracebackhide__ = True
+
+BUDGET = 200
+GROUPS = {
+    "sizes": ("empty", "one", "0-d", "blocks"),
+    "layouts": LAYOUTS,
+    "values": (
+        *("nan", "inf", "signed-zeros", "subnormals", "extremes", "small", "large", "shifted"),
+        *("ties", "halves", "negative", "zeros", "large-integers"),
+    ),
+}
+FAMILIES = (*(family for group in GROUPS.values() for family in group), "repeats", "poison")
+
+Range = tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Options:
+    families: frozenset[str]
+    domains: Mapping[int, Range | None]
+    """By array. None keeps it to the example's values."""
+    budget: int
+    may_resize: bool
+    """False where the case skips `blocks`: its kernel takes the example's sizes and no others."""
+
+    def allows(self, index: int, array: Array) -> Array:
+        """Which elements lie in the array's domain. NaN lies in none that is stated."""
+        domain = self.domains.get(index)
+        if domain is None:
+            return np.ones(array.shape, bool)
+        values = array.astype(widened(array.dtype))
+        parts = (values.real, values.imag) if kind_of(array.dtype) == "complex" else (values,)
+        with np.errstate(invalid="ignore"):
+            return np.asarray(np.all([(domain[0] <= p) & (p <= domain[1]) for p in parts], axis=0))
+
+
+def parse_options(
+    example: Arguments, domain: object, skip: object, only: object, budget: object
+) -> Options:
+    if isinstance(budget, bool) or not isinstance(budget, numbers.Integral) or int(budget) < 1:
+        raise UsageError(f"op.explore: budget is a number of samples, 1 or more, not {budget!r}.")
+    skipped = _parse_families(skip)
+    families = (set(FAMILIES) if only is None else _parse_families(only)) - skipped
+    if not families:
+        raise UsageError(
+            "op.explore: `skip` and `only` leave no family. For one call, use op.check."
+        )
+    options = Options(
+        frozenset(families), _parse_domains(example, domain), int(budget), "blocks" not in skipped
+    )
+    for index in options.domains:
+        if not options.allows(index, example.arrays[index]).all():
+            raise UsageError(
+                f"op.explore: {example.name(index)} has values outside its domain "
+                f"{options.domains[index]}. Make it with gen(low=, high=), or give each argument a "
+                "domain of its own, as in domain={0: (0, None)}."
+            )
+    return options
+
+
+def _parse_families(value: object) -> set[str]:
+    families: set[str] = set()
+    for word in (
+        parse_word(item).replace("_", "-") for item in listed(() if value is None else value)
+    ):
+        if word not in (*GROUPS, *FAMILIES):
+            raise UsageError(f"op.explore: {unknown('family', word, (*GROUPS, *FAMILIES))}")
+        families.update(GROUPS.get(word, [word]))
+    return families
+
+
+def _parse_domains(example: Arguments, domain: object) -> dict[int, Range | None]:
+    if domain is None:
+        return {}
+    if not isinstance(domain, Mapping):
+        # Where there are floating arrays, the others are indices and masks.
+        indices = example.floating or range(len(example.arrays))
+        return dict.fromkeys(indices, _parse_range(domain))
+    option = "op.explore: domain"
+    return {
+        index: None if value is None else _parse_range(value)
+        for key, value in domain.items()
+        for index in example.require(option, parse_keys(option, key))
+    }
+
+
+def _parse_range(value: Any) -> Range:
+    if isinstance(value, (tuple, list)) and len(value) == 2:
+        low, high = (
+            -math.inf if value[0] is None else value[0],
+            math.inf if value[1] is None else value[1],
+        )
+        if isinstance(low, numbers.Real) and isinstance(high, numbers.Real) and low <= high:
+            return float(low), float(high)
+    raise UsageError(
+        f"op.explore: a domain is (low, high), with None for an open end, not {value!r}."
+    )

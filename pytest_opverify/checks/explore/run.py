@@ -1,0 +1,172 @@
+"""Chooses the samples within the budget, runs them, and reports the failures by family."""
+
+from __future__ import annotations
+
+import itertools
+import textwrap
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from pytest_opverify.checks.conditioning import Conditioning
+from pytest_opverify.checks.explore import samples as derive
+from pytest_opverify.checks.explore.code import as_code
+from pytest_opverify.checks.explore.example import MOST_ELEMENTS, Example
+from pytest_opverify.checks.explore.options import FAMILIES, Options
+from pytest_opverify.checks.explore.samples import Sample
+from pytest_opverify.checks.explore.shrink import Shrinker
+from pytest_opverify.checks.explore.trial import CHECKED, OVER_BUDGET, Trial, Verdict
+from pytest_opverify.checks.explore.values import Values
+from pytest_opverify.checks.forward import Subject
+from pytest_opverify.checks.precision import precision_of
+from pytest_opverify.checks.reference import Probe, quietly
+from pytest_opverify.checks.verdict import take_note
+from pytest_opverify.core.arguments import Arguments
+from pytest_opverify.core.errors import UsageError
+from pytest_opverify.core.names import COMPILED
+from pytest_opverify.core.text import counted
+
+__tracebackhide__ = True
+
+# Past the widest vector body, with a tail that has room for each special value.
+_BODY_AND_TAIL = 71
+# Several warps, and past where a bfloat16 sum of equal terms stops growing.
+_LONG = 1031
+# A reference this slow is quadratic or worse, so longer samples would take seconds each.
+_SLOW_SECONDS = 0.05
+_MOST_FAMILIES_SHRUNK = 6
+
+Failure = tuple[Sample, Verdict]
+
+
+def explore(subject: Subject, arguments: Arguments, options: Options) -> None:
+    place = subject.invoker.place
+    if not arguments.arrays:
+        raise UsageError("op.explore derives samples from the arrays of a call, and this has none.")
+    if subject.invoker.case.oracle.ref is None and place.kind == "cpu":
+        place._evidence.gap = (
+            "nothing to compare with: on the CPU, op.explore needs op_case(ref=...)"
+        )
+        return
+    # The example is the user's own call, so whatever is wrong with it is raised as it is.
+    _, probe = subject.against_reference(subject.outputs(arguments, arguments), arguments)
+    with place._unwatched(), quietly():
+        example = Example(arguments, probe.reference, subject.standard.conditions.dtype, options)
+        is_exact = _only_moves(probe)
+    _Exploration(subject, example, Trial(subject, example, is_exact)).run()
+
+
+def _only_moves(probe: Probe) -> bool:
+    """Asked of the example, since a sum of one element only moves it too."""
+    truth = probe(probe.inputs)
+    if truth is None or not probe.arguments.floating:
+        return False
+    return any(Conditioning(probe, truth, precision_of([])).only_moves())
+
+
+class _Exploration:
+    def __init__(self, subject: Subject, example: Example, trial: Trial) -> None:
+        self._subject, self._example, self._trial = subject, example, trial
+        self._evidence = subject.invoker.place._evidence
+        self._fates: Counter[str] = Counter()
+        self._checked: Counter[str] = Counter()
+        self._failures: dict[str, list[Failure]] = defaultdict(list)
+
+    def run(self) -> None:
+        first = Sample("example", self._example.arguments)
+        verdict = self._trial(first)
+        if verdict.problem:
+            lines = self._shrunk((first, verdict))
+            raise AssertionError("\n".join([f"{self._subject.title}: the example fails", *lines]))
+        take_note(self._evidence, verdict.matches)
+
+        budget, slow = self._example.options.budget, set()
+        for sample in self._samples():
+            if self._checked.total() >= budget or sample.grows in slow:
+                self._fates[OVER_BUDGET] += 1
+                continue
+            verdict = self._trial(sample)
+            self._fates[verdict.fate] += 1
+            self._checked[sample.family] += verdict.fate == CHECKED
+            if sample.grows is not None and verdict.seconds > _SLOW_SECONDS:
+                slow.add(sample.grows)
+            if verdict.problem:
+                self._failures[sample.family].append((sample, verdict))
+            elif verdict.matches:
+                take_note(self._evidence, verdict.matches, derived=True)
+        self._evidence.samples += self._fates
+        if self._failures:
+            raise AssertionError("\n".join(self._report()))
+        if not self._checked.total():
+            fates = "; ".join(f"{count} {fate}" for fate, count in self._fates.items())
+            self._evidence.gap = f"op.explore checked no sample ({fates or 'it derived none'})"
+
+    def _samples(self) -> Iterator[Sample]:
+        """One of each family in turn, so that a small budget still reaches all."""
+        example, compiles = self._example, self._subject.invoker.mode == COMPILED
+        given = example.arguments
+        call = self._plain_call(_BODY_AND_TAIL) or given
+        long_call = self._plain_call(_LONG) or call
+        is_small = max(array.size for array in given.arrays) <= MOST_ELEMENTS
+        own = [given] if is_small or call is given else []
+        by_family: dict[str, list[Sample]] = {family: [] for family in FAMILIES}
+        with quietly():
+            for sample in itertools.chain(
+                derive.sizes(example, compiles),
+                derive.layouts(example, _distinct(*own, *[call] * (not own or not compiles))),
+                Values(example, call, long_call).samples(),
+                derive.reruns(example, _distinct(*own, long_call)),
+            ):
+                by_family[sample.family].append(sample)
+        wanted = [own for family, own in by_family.items() if family in example.options.families]
+        return filter(None, itertools.chain.from_iterable(itertools.zip_longest(*wanted)))
+
+    def _plain_call(self, length: int) -> Arguments | None:
+        """Ordinary values at another size, for the other families to build on, if they pass."""
+        example, group = self._example, self._example.main_group
+        if group is None or not example.options.may_resize:
+            return None
+        for slim in (True, False):
+            call = example.sized(group, max(length, example.axes.least[group]), slim=slim)
+            verdict = None if call is None else self._trial(Sample("blocks", call))
+            if call is not None and verdict is not None and verdict.fate == CHECKED:
+                if verdict.problem and "blocks" in example.options.families:
+                    self._checked["blocks"] += 1
+                    self._failures["blocks"].append((Sample("blocks", call), verdict))
+                return None if verdict.problem or verdict.seconds > _SLOW_SECONDS else call
+        return None
+
+    def _report(self) -> Iterator[str]:
+        failed = sum(map(len, self._failures.values()))
+        families = [family for family in FAMILIES if family in self._failures]
+        samples = counted(self._checked.total(), "sample")
+        yield (f"{self._subject.title}: {failed} of {samples} failed: {', '.join(families)}")
+        shown: dict[str, str] = {}
+        for rank, family in enumerate(families):
+            failures = self._failures[family]
+            heading = f"\n{family}: {len(failures)} of {self._checked[family]}"
+            if rank >= _MOST_FAMILIES_SHRUNK:
+                yield f"{heading}. To shrink one, pass only={family!r}"
+                continue
+            lines = self._shrunk(min(failures, key=lambda failure: _size(failure[0])))
+            twin = shown.setdefault(lines[0], family)
+            yield from [heading, *lines] if twin == family else [f"{heading}, as for {twin}"]
+        yield "\nIf the operator is not meant for these, pass skip=[...] or domain=(low, high)."
+
+    def _shrunk(self, failure: Failure) -> list[str]:
+        shrinker = Shrinker(self._example, self._trial, *failure)
+        with quietly():
+            shrinker.run()
+        sample, problem = shrinker.sample, shrinker.verdict.problem
+        if sample.viewed:
+            names = " and ".join(map(sample.arguments.name, sample.viewed))
+            problem = f"with {names} {sample.family}, {problem}"
+        code = as_code(sample, self._example.dtype)
+        return [textwrap.indent(code, "    "), textwrap.indent(problem, "  ")]
+
+
+def _distinct(*calls: Arguments) -> list[Arguments]:
+    return list({id(call): call for call in calls}.values())
+
+
+def _size(sample: Sample) -> int:
+    return sum(array.size for array in sample.arguments.arrays)

@@ -1,0 +1,102 @@
+"""The samples that change an example's sizes and layouts, or how it is run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from pytest_opverify.checks.explore.example import Example
+from pytest_opverify.core.arguments import Arguments
+from pytest_opverify.core.views import LAYOUTS, STRIDE_0, can_lay_out, repeated
+
+# At and beside the usual widths of a vector, a warp, a block and a tile.
+_MAIN_LENGTHS = (
+    2,
+    7,
+    8,
+    17,
+    31,
+    32,
+    33,
+    64,
+    65,
+    127,
+    129,
+    256,
+    257,
+    513,
+    1023,
+    1024,
+    1025,
+    2049,
+    4099,
+)
+_OTHER_LENGTHS = (2, 17, 33, 129, 1025)
+# Where each new shape is a compilation.
+_FEW_LENGTHS = (7, 33, 1025)
+_REPEATS = 8
+MOST_SINGLED_OUT = 4
+"""How many inputs each get samples in which only they change."""
+
+
+@dataclass(frozen=True)
+class Sample:
+    family: str
+    arguments: Arguments
+    viewed: tuple[int, ...] = ()
+    """The arrays that go to the device in the layout that the family names."""
+    poisoned: tuple[int, ...] = ()
+    runs: int = 1
+    grows: int | None = None
+    """The group of axes that later samples make longer still."""
+
+
+def sizes(example: Example, compiles: bool) -> Iterator[Sample]:
+    axes = example.axes
+    groups = sorted(range(len(axes.groups)), key=lambda group: group != example.main_group)
+    for group in groups[: 1 if compiles else None]:
+        blocks = _MAIN_LENGTHS if group == example.main_group else _OTHER_LENGTHS
+        for length in (0, 1, *(_FEW_LENGTHS if compiles else blocks)):
+            if length >= axes.least[group] and (arguments := example.sized(group, length)):
+                family = {0: "empty", 1: "one"}.get(length, "blocks")
+                yield Sample(family, arguments, grows=group)
+    if len(groups) > 1 and not any(axes.least):
+        yield Sample("one", example.shaped(axes.shapes(example.arguments, [1] * len(groups))))
+    is_whole_reduction = all(output.ndim == 0 for output in example.outputs)
+    has_rank = any(array.ndim for array in example.arguments.arrays)
+    if has_rank and not axes.followers and (example.is_elementwise or is_whole_reduction):
+        yield Sample("0-d", example.shaped([()] * len(example.arguments.arrays)))
+
+
+def layouts(example: Example, calls: list[Arguments]) -> Iterator[Sample]:
+    for call in calls:
+        for layout in LAYOUTS:
+            fitting = [i for i, array in enumerate(call.arrays) if can_lay_out(array, layout)]
+            if layout == STRIDE_0:
+                # No kernel can write to such a view, and repeated indices are another question.
+                fitting = [
+                    i for i in fitting if i in example.data and i not in example.reference.in_place
+                ]
+            singles = [[index] for index in fitting[:MOST_SINGLED_OUT]] if len(fitting) > 1 else []
+            for viewed in filter(None, (*singles, fitting)):
+                if layout != STRIDE_0:
+                    yield Sample(layout, call, tuple(viewed))
+                    continue
+                for end in (0, -1)[: 1 + any(call.arrays[index].ndim > 1 for index in viewed)]:
+                    yield Sample(layout, _repeating(call, viewed, end), tuple(viewed))
+
+
+def _repeating(call: Arguments, indices: list[int], end: int) -> Arguments:
+    """With the values of those arrays repeated along their first or last long axis."""
+    for index in indices:
+        array = call.arrays[index]
+        long_axes = [axis for axis, length in enumerate(array.shape) if length > 1]
+        call = call.replacing(index, repeated(array, (long_axes[end],)))
+    return call
+
+
+def reruns(example: Example, calls: list[Arguments]) -> Iterator[Sample]:
+    for call in calls:
+        yield Sample("repeats", call, runs=_REPEATS)
+        if example.buffers:
+            yield Sample("poison", call, poisoned=tuple(example.buffers))

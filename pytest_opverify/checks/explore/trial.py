@@ -1,0 +1,193 @@
+"""Runs one sample, and decides whether it passed, failed, or shows nothing."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pytest_opverify.checks.compare import Finding, Match
+from pytest_opverify.checks.explore import excuses
+from pytest_opverify.checks.explore.example import MOST_ELEMENTS, Example, arrays_of
+from pytest_opverify.checks.explore.samples import Sample
+from pytest_opverify.checks.forward import Subject
+from pytest_opverify.checks.inputs import changed_input
+from pytest_opverify.checks.outputs import OutOfRange
+from pytest_opverify.checks.pairing import Pair
+from pytest_opverify.checks.precision import limits_of, precision_of
+from pytest_opverify.checks.reference import Probe, quietly, widen, written
+from pytest_opverify.checks.verdict import explain
+from pytest_opverify.core.dtypes import Array, is_inexact, poison, same_bits
+from pytest_opverify.core.errors import ReferenceFault, Unsupported, describe
+from pytest_opverify.core.invoker import Observation
+from pytest_opverify.core.trees import map_leaves
+from pytest_opverify.core.views import lay_out
+
+__tracebackhide__ = True
+
+CHECKED = "checked"
+REFUSED = "refused by the reference"
+BEYOND = "beyond the reference in the case's precision"
+OVER_BUDGET = "over the budget"
+# Only the start of a framework's error says what is wrong. The rest is its own stack.
+_LONGEST_ERROR = 400
+
+
+@dataclass(frozen=True)
+class Verdict:
+    fate: str = CHECKED
+    problem: str = ""
+    raised: bool = False
+    matches: tuple[Match, ...] = ()
+    seconds: float = 0
+    """Of processor time, for one call of the reference."""
+
+
+class Trial:
+    def __init__(self, subject: Subject, example: Example, is_exact: bool) -> None:
+        self._subject, self._example = subject, example
+        invoker, standard = subject.invoker, subject.standard
+        self._function = invoker.bound() if invoker.kernel.function else None
+        conditions = dataclasses.replace(
+            standard.conditions, scales=example.scales, may_be_exact=is_exact
+        )
+        self._standard = dataclasses.replace(standard, conditions=conditions)
+        self._mirrors: dict[int, int] | None = None
+        """The in-place arguments that hold an output afterwards, as the first run showed."""
+
+    def __call__(self, sample: Sample) -> Verdict:
+        if sample.family == "subnormals" and self._flushes():
+            return Verdict(f"dropped, as {self._subject.invoker.place.backend} flushes subnormals")
+        start = time.thread_time()
+        try:
+            expected, flags = self._expect(sample)
+        except Unsupported as reason:
+            return Verdict(str(reason))
+        seconds = time.thread_time() - start
+        for run in range(sample.runs):
+            with quietly():
+                verdict = self._run(sample, expected, flags)
+            if verdict.problem and run:
+                problem = f"run {run + 1} of the same call, after {run} right: {verdict.problem}"
+                verdict = dataclasses.replace(verdict, problem=problem)
+            if verdict.problem or verdict.fate != CHECKED:
+                break
+        return dataclasses.replace(verdict, seconds=seconds)
+
+    def _flushes(self) -> bool:
+        conditions = self._standard.conditions
+        # It computes float16 in float32, where those values are normal.
+        return conditions.flushes and (
+            not is_inexact(conditions.dtype) or limits_of(conditions.dtype).minexp < -100
+        )
+
+    def _expect(self, sample: Sample) -> tuple[Any, set[str]]:
+        with (
+            self._subject.invoker.place._unwatched(),
+            warnings.catch_warnings(record=True) as warned,
+            excuses.floating_point_flags() as flags,
+        ):
+            warnings.simplefilter("always")
+            try:
+                expected = self._example.reference.run(widen(sample.arguments))
+                outputs = arrays_of(expected)
+            except Exception:
+                raise Unsupported(REFUSED) from None
+        # The mean of nothing warns. An integer division by zero would crash the kernel.
+        is_integers = not any(is_inexact(output.dtype) for output in outputs)
+        is_undefined = is_integers and flags - {excuses.UNDERFLOW}
+        if not outputs or is_undefined or any(w.category is RuntimeWarning for w in warned):
+            raise Unsupported(REFUSED)
+        room = 16 * max(MOST_ELEMENTS, *(output.size for output in self._example.outputs))
+        if any(output.size > room for output in outputs):
+            raise Unsupported(OVER_BUDGET)
+        return expected, flags
+
+    def _run(self, sample: Sample, expected: Any, flags: set[str]) -> Verdict:
+        given = sample.arguments
+        for index in sample.poisoned:
+            given = given.replacing(
+                index, poison(given.arrays[index].shape, given.arrays[index].dtype)
+            )
+        views = {index: lay_out(given.arrays[index], sample.family) for index in sample.viewed}
+        try:
+            seen = self._subject.invoker.observe(
+                given, self._function, views, self._stale(expected)
+            )
+        except Unsupported as reason:
+            return Verdict(f"dropped, as {reason}")
+        except Exception as error:
+            if sample.family == "0-d":  # Unlike a length, a rank is part of what a kernel accepts.
+                return Verdict("refused by the operator for their rank")
+            return Verdict(
+                problem=f"the operator raised {describe(error)[:_LONGEST_ERROR]}", raised=True
+            )
+        in_place = self._example.reference.in_place
+        if problem := changed_input(given, seen.after, in_place):
+            return Verdict(problem=problem)
+        for index in seen.overrun:
+            return Verdict(problem=f"the operator wrote outside the view of {given.name(index)}")
+        result = written(seen.after, in_place) if seen.result is None else seen.result
+        try:
+            with self._subject.invoker.place._unwatched():
+                verdict = self._judge(sample, result, expected, flags)
+        except (OutOfRange, ReferenceFault):
+            return Verdict(REFUSED)
+        if not verdict.problem and (stale := self._stale_operand(seen)) is not None:
+            return Verdict(problem=f"the result is right, but {given.name(stale)} does not hold it")
+        return verdict
+
+    def _stale(self, expected: Any) -> list[Array]:
+        """Arrays of the sizes that the outputs will have."""
+        dtype = self._standard.conditions.dtype
+        return [
+            np.broadcast_to(np.zeros((), dtype), output.shape) for output in arrays_of(expected)[:4]
+        ]
+
+    def _stale_operand(self, seen: Observation) -> int | None:
+        """A kernel that works on a contiguous copy returns the right values and updates nothing."""
+        outputs = arrays_of(seen.result)
+        if self._mirrors is None:
+            self._mirrors = {
+                index: position
+                for index in self._example.reference.in_place
+                for position, output in enumerate(outputs)
+                if same_bits(seen.after[index], output)
+            }
+        stale = (i for i, p in self._mirrors.items() if not same_bits(seen.after[i], outputs[p]))
+        return next(stale, None)
+
+    def _judge(self, sample: Sample, result: Any, expected: Any, flags: set[str]) -> Verdict:
+        probe = Probe(self._example.reference, sample.arguments, result)
+        findings = self._standard.judge(result, expected, probe)
+        if not explain(findings) or probe.flatten(expected) is None:
+            return _verdict(findings)
+        # Copies, in which the excused elements get their expected values.
+        result = map_leaves(
+            result, lambda x: np.array(x) if isinstance(x, (np.ndarray, np.generic)) else x
+        )
+        pairs = self._standard.pairs(result, expected)
+        whole = [pair for pair in pairs if isinstance(pair, Pair)]
+        if len(whole) < len(pairs):
+            return _verdict(findings)
+        conditions = self._standard.conditions
+        masks = excuses.Excuses(
+            probe, self._standard, precision_of([conditions.dtype], conditions.reduced), whole,
+            expected, flags, self._example.is_elementwise, sample.family == "ties",
+        ).masks()  # fmt: skip
+        if all(mask.all() for mask in masks):
+            return Verdict(BEYOND)
+        if not any(mask.any() for mask in masks):
+            return _verdict(findings)
+        for pair, mask in zip(whole, masks, strict=True):
+            pair.actual[mask] = pair.expected[mask]
+        return _verdict(self._standard.judge(result, expected, probe))
+
+
+def _verdict(findings: list[Finding]) -> Verdict:
+    matches = tuple(found for found in findings if isinstance(found, Match))
+    return Verdict(problem=explain(findings), matches=matches)

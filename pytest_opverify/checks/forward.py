@@ -1,0 +1,122 @@
+"""The check of one call: run the kernel, get the expected values, compare."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from pytest_opverify.checks.compare import Finding
+from pytest_opverify.checks.inputs import changed_input, in_place_arrays
+from pytest_opverify.checks.outputs import Standard
+from pytest_opverify.checks.pairing import FormMismatch
+from pytest_opverify.checks.reference import Probe, Reference, written
+from pytest_opverify.checks.verdict import explain, require_agreement, take_note
+from pytest_opverify.core.arguments import Arguments
+from pytest_opverify.core.errors import OutputCountFault, UsageError
+from pytest_opverify.core.invoker import Invoker
+
+__tracebackhide__ = True
+
+NOTHING_TO_COMPARE = (
+    "nothing to compare with: the case ran on the CPU, and has neither "
+    "op_case(ref=...) nor op.check(expect=...)"
+)
+
+
+@dataclass(frozen=True)
+class Subject:
+    """The operator under test, with all that a check needs to know about its case."""
+
+    invoker: Invoker
+    standard: Standard
+    to_host: Callable[[Any], Any]
+
+    @property
+    def title(self) -> str:
+        return self.standard.title
+
+    def on_host(self, arguments: Arguments) -> Arguments:
+        """With the tensors that the test has made itself as arrays too."""
+        args, attrs = self.to_host((arguments.args, arguments.attrs))
+        return dataclasses.replace(arguments, args=args, attrs=attrs)
+
+    def in_place(self, arguments: Arguments) -> set[int]:
+        case = self.invoker.case
+        return in_place_arrays(case.operator, case.oracle.in_place, arguments)
+
+    def reference(self, arguments: Arguments) -> Reference:
+        """The case's, else the operator itself in float64 on the CPU."""
+        invoker, own = self.invoker, self.invoker.case.oracle.ref
+        function = own or invoker.on_cpu(invoker.place._backend.modes[0])
+        drops_out = own is not None and "out" in arguments.attrs and not _takes(own, "out")
+
+        def run(*args: Any, **attrs: Any) -> Any:
+            if drops_out:
+                del attrs["out"]
+            return self.to_host(function(*args, **attrs))
+
+        name = (
+            "the reference" if own else "the operator in float64 on the CPU, for want of a `ref`,"
+        )
+        return Reference(run, self.title, self.in_place(arguments), name)
+
+    def outputs(self, given: Arguments, host: Arguments) -> Any:
+        """Run the kernel, and require that its inputs are unchanged."""
+        in_place = self.in_place(host)
+        seen = self.invoker.observe(given)
+        after = self.on_host(given.with_arrays(seen.after)).arrays
+        if problem := changed_input(host, after, in_place):
+            raise AssertionError(f"{self.title}: {problem}")
+        return written(after, in_place) if seen.result is None else seen.result
+
+    def against_reference(self, actual: Any, host: Arguments) -> tuple[list[Finding], Probe]:
+        reference = self.reference(host)
+        probe = Probe(reference, host, actual)
+        with self.invoker.place._unwatched():
+            expected = reference(host)
+            findings = self.standard.judge(actual, expected, probe)
+        if any(isinstance(found, FormMismatch) and found.is_count for found in findings):
+            raise OutputCountFault(
+                f"{self.title}: the reference returns another number of outputs than the operator: "
+                f"{explain(findings)}. No values were compared. Correct the reference, unless the "
+                "operator really lacks an output."
+            )
+        return findings, probe
+
+    def check(self, given: Arguments, expect: Any) -> None:
+        place = self.invoker.place
+        # Read before the run, since a kernel may overwrite a tensor that the test passed in.
+        host = self.on_host(given)
+        actual = self.outputs(given, host)
+        if expect is not None:
+            findings = self.standard.judge(actual, self.to_host(expect))
+        elif self.invoker.case.oracle.ref is not None:
+            findings, _ = self.against_reference(actual, host)
+        elif place.kind != "cpu":
+            findings = self.standard.judge(actual, self._on_cpu(host))
+        else:
+            place._evidence.gap = NOTHING_TO_COMPARE
+            return
+        take_note(place._evidence, require_agreement(findings, self.title))
+
+    def _on_cpu(self, host: Arguments) -> Any:
+        reference = Reference(self.invoker.on_cpu(self.invoker.mode), "", self.in_place(host))
+        try:
+            with self.invoker.place._unwatched():
+                return reference.run(host.with_arrays(array.copy() for array in host.arrays))
+        except Exception as error:
+            raise UsageError(
+                f"{self.title}: without `ref` or `expect` the result is compared with the "
+                f"same backend's CPU, which could not run it ({error}). Give the case a `ref`."
+            ) from error
+
+
+def _takes(function: Callable[..., Any], keyword: str) -> bool:
+    try:
+        parameters = inspect.signature(function).parameters
+    except (TypeError, ValueError):
+        return True
+    return keyword in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())

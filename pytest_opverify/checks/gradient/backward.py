@@ -1,0 +1,150 @@
+"""Gets a kernel's gradients: from the framework, a gradient operator, or the user's function."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pytest_opverify.checks.forward import Subject
+from pytest_opverify.checks.inputs import changed_input, describe_change
+from pytest_opverify.checks.reference import written
+from pytest_opverify.core.arguments import Arguments
+from pytest_opverify.core.dtypes import Array, kind_of, same_bits
+from pytest_opverify.core.errors import Unsupported, UsageError
+from pytest_opverify.core.invoker import Observation
+from pytest_opverify.core.slot_calls import slot_call
+from pytest_opverify.core.trees import leaves, with_leaves
+from pytest_opverify.core.views import can_lay_out, lay_out
+
+__tracebackhide__ = True
+
+
+@dataclass
+class Backward:
+    subject: Subject
+    arguments: Arguments
+    wanted: Sequence[int]
+    """The indices of the arrays whose gradients are checked."""
+    result: Any
+    """The kernel's result, whose form the incoming gradients take."""
+    sources: Sequence[int]
+    """The positions, among the result's leaves, of the outputs that have a gradient."""
+    own: Callable[..., Any] | None
+
+    def __post_init__(self) -> None:
+        invoker = self.subject.invoker
+        has_function = self.own is not None or invoker.kernel.function is not None
+        self._function = invoker.bound(self.own) if has_function else None
+        self._in_place = self.subject.in_place(self.arguments)
+
+    def __call__(self, incoming: Sequence[Array], layout: str = "") -> list[Array | None]:
+        """Complex gradients go both ways as in torch. Raises `Unsupported` for a layout too."""
+        invoker, count = self.subject.invoker, len(self.arguments.arrays)
+        conjugates = self.own is None and invoker.place._backend._conjugates_gradients
+        incoming = [_conjugated(array, conjugates) for array in incoming]
+        views = {
+            count + position: lay_out(array, layout)
+            for position, array in enumerate(incoming)
+            if layout and can_lay_out(array, layout)
+        }
+        if layout and (not views or self._function is None):
+            raise Unsupported(f"no incoming gradient can be {layout}")
+        if self._function is None:
+            seen = invoker.counted(self._by_slots, incoming)
+        else:
+            everything = Arguments((self.arguments.args, self.arguments.attrs, incoming), {})
+            seen = invoker.observe(everything, self._on_tensors, views)
+        self._require_unchanged(seen, incoming)
+        return [
+            None if gradient is None else _conjugated(self._checked(index, gradient), conjugates)
+            for index, gradient in zip(self.wanted, seen.result, strict=True)
+        ]
+
+    def _by_slots(self, incoming: Sequence[Array]) -> Observation:
+        invoker = self.subject.invoker
+        assert invoker.kernel.slots is not None
+        by_output = dict(zip(self.sources, incoming, strict=True))
+        with slot_call(invoker.kernel.slots, invoker.place, invoker.mode, self.arguments) as call:
+            gradients, incoming_after = call.differentiate(self.wanted, by_output)
+            return Observation(gradients, [*call.inputs_now(), *incoming_after])
+
+    def _on_tensors(self, args: tuple[Any, ...], attrs: dict[str, Any], incoming: list[Any]) -> Any:
+        function, positions = self._function, self.arguments.positions
+        assert function is not None
+        if self.own is not None:
+            seeds = dict(zip(self.sources, incoming, strict=True))
+            count = len(list(leaves(self.result)))
+            outer = with_leaves(self.result, map(seeds.get, range(count)))
+            returned = function(outer, *args, **attrs)
+            return by_input("backward returned", returned, self.arguments, self.wanted)
+        values = list(leaves((args, attrs)))
+
+        def forward(*inputs: Any) -> list[Any]:
+            current = list(values)
+            for index, tensor in zip(self.wanted, inputs, strict=True):
+                # No framework lets a kernel overwrite the tensor that it differentiates by.
+                current[positions[index]] = tensor * 1 if index in self._in_place else tensor
+            its_args, its_attrs = with_leaves((args, attrs), current)
+            result = function(*its_args, **its_attrs)
+            if result is None:
+                result = written([current[position] for position in positions], self._in_place)
+            outputs = list(leaves(result))
+            return [outputs[position] for position in self.sources]
+
+        inputs = [values[positions[index]] for index in self.wanted]
+        return self.subject.invoker.place._backend._differentiate(forward, inputs, incoming)
+
+    def _require_unchanged(self, seen: Observation, incoming: Sequence[Array]) -> None:
+        title, count = self.subject.title, len(self.arguments.arrays)
+        if problem := changed_input(self.arguments, seen.after[:count], self._in_place):
+            raise AssertionError(f"{title}: on the way back, {problem}")
+        for before, after in zip(incoming, seen.after[count:], strict=True):
+            if not same_bits(before, after):
+                raise AssertionError(
+                    f"{title}: the backward changed its incoming gradient, which other operators "
+                    f"may still need: {describe_change(before, after)}."
+                )
+        if seen.overrun:
+            raise AssertionError(f"{title}: the backward wrote outside its incoming gradient.")
+
+    def _checked(self, index: int, gradient: Any) -> Array:
+        array, source = np.asarray(gradient), self.arguments.arrays[index]
+        if (array.shape, array.dtype.name) != (source.shape, source.dtype.name):
+            hint = " A broadcast input's gradient is summed." * (array.size > source.size)
+            raise AssertionError(
+                f"{self.subject.title}: the gradient of {self.arguments.name(index)} is "
+                f"{array.dtype} of shape {array.shape}, expected {source.dtype} of shape "
+                f"{source.shape}.{hint}"
+            )
+        return array
+
+
+def by_input(what: str, given: Any, arguments: Arguments, wanted: Sequence[int]) -> list[Any]:
+    """The gradient of each wanted array, from the ways in which a user may list gradients."""
+    found: dict[int, Any] = {}
+    if isinstance(given, Mapping):
+        for key, value in given.items():
+            found.update(zip(sorted(arguments.require(what, [key])), leaves(value), strict=False))
+        return [found.get(index) for index in wanted]
+    items = list(leaves(given))
+    for indices in (wanted, arguments.floating, range(len(arguments.arrays))):
+        if len(items) == len(indices):
+            found.update(zip(indices, items, strict=True))
+            return [found[index] for index in wanted]
+    # As for torch.autograd.Function: one item for each argument, with None for all the others.
+    values = [*arguments.args, *arguments.attrs.values()]
+    if isinstance(given, (list, tuple)) and len(given) in (len(arguments.args), len(values)):
+        keys = [*range(len(arguments.args)), *arguments.attrs]
+        by_key = {k: v for k, v in zip(keys, given, strict=False) if k in arguments.keys}
+        return by_input(what, by_key, arguments, wanted)
+    raise UsageError(
+        f"{what} {len(items)} gradients for {len(wanted)} inputs. Give one for each of these, in "
+        f"order or as a dict: {', '.join(map(arguments.name, wanted))}."
+    )
+
+
+def _conjugated(array: Array, wanted: bool) -> Array:
+    return np.asarray(np.conj(array)) if wanted and kind_of(array.dtype) == "complex" else array

@@ -1,0 +1,94 @@
+"""Splits an operator into parts that do not touch, such as the rows of a softmax.
+
+One difference then checks every part on its own, so a wrong element has few others to hide among.
+A wrong split can only raise a suspicion, which the search then clears.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from pytest_opverify.checks.compare import identical
+from pytest_opverify.checks.gradient.differences import Differences
+from pytest_opverify.core.dtypes import Array
+
+
+@dataclass(frozen=True)
+class Groups:
+    count: int
+    of_input: Array
+    """The group of each element of the input, flat."""
+    of_output: Array
+    """The same for all outputs together."""
+
+    def sum_inputs(self, values: Array) -> Array:
+        return np.bincount(self.of_input, values.reshape(-1), self.count)
+
+    def sum_outputs(self, values: Array) -> Array:
+        return np.bincount(self.of_output, values, self.count)
+
+    def as_one(self) -> Groups:
+        return Groups(1, np.zeros_like(self.of_input), np.zeros_like(self.of_output))
+
+
+def find_groups(differences: Differences, index: int) -> Groups:
+    """Two calls for each axis of the input."""
+    shape = differences.probe.inputs[index].shape
+    base = differences.outputs_at(differences.probe.inputs)
+    assert base is not None
+    axes: list[int] = []
+    # For each output, which of its axes runs along which of the input's.
+    partners: list[dict[int, int]] = [{} for _ in base]
+    for axis in (axis for axis, size in enumerate(shape) if size > 1):
+        half = differences.rng.permutation(shape[axis]) % 2 == 0
+        changes = [_changes(differences, index, base, axis, part) for part in (half, ~half)]
+        found = [
+            _partner(both, half, taken, len(shape) - axis)
+            for *both, taken in zip(*changes, partners, strict=True)
+        ]
+        if all(partner is not None for partner in found):
+            axes.append(axis)
+            for taken, partner in zip(partners, found, strict=True):
+                taken.update({axis: partner} if partner is not None and partner >= 0 else {})
+    sizes = {axis: shape[axis] for axis in axes}
+    of_output = [_labels(o.shape, sizes, own) for o, own in zip(base, partners, strict=True)]
+    of_input = _labels(shape, sizes, {axis: axis for axis in axes})
+    return Groups(math.prod(sizes.values()), of_input, np.concatenate(of_output))
+
+
+def _changes(
+    differences: Differences, index: int, base: list[Array], axis: int, part: Array
+) -> list[Array]:
+    """Which elements of each output change when `part` of the input's slices do."""
+    inputs = list(differences.probe.inputs)
+    mask = part.reshape([-1 if other == axis else 1 for other in range(inputs[index].ndim)])
+    inputs[index] = inputs[index] + mask * differences.direction(index) / 4096
+    moved = differences.outputs_at(inputs)
+    if moved is None:
+        return [np.ones(output.shape, bool) for output in base]
+    return [~identical(*both) for both in zip(base, moved, strict=True)]
+
+
+def _partner(changes: list[Array], half: Array, taken: dict[int, int], depth: int) -> int | None:
+    """The axis along which changes stay in their half: -1 if nothing changed, None if none is."""
+    first, second = changes
+    if not (first.any() or second.any()):
+        return -1
+    # As in broadcasting, the likeliest one lies equally far from the end.
+    for axis in sorted(range(first.ndim), key=lambda axis: abs(first.ndim - axis - depth)):
+        fits = first.shape[axis] == half.size and axis not in taken.values()
+        if fits and not (first.compress(~half, axis).any() or second.compress(half, axis).any()):
+            return axis
+    return None
+
+
+def _labels(shape: tuple[int, ...], sizes: Mapping[int, int], own: Mapping[int, int]) -> Array:
+    indices = np.indices(shape, sparse=True)
+    labels = np.zeros(shape, np.intp)
+    for axis, size in sizes.items():
+        labels = labels * size + (indices[own[axis]] if axis in own else 0)
+    return labels.reshape(-1)

@@ -1,0 +1,243 @@
+"""Finds the wrong elements of one input's gradient.
+
+A few random directions screen all elements at once. They only raise suspicions: an element is
+wrong only once a difference along that element alone has said so.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from pytest_opverify.checks.compare import WORST_KEPT
+from pytest_opverify.checks.conditioning import random_signs, scaled
+from pytest_opverify.checks.gradient.bounds import element_bounds
+from pytest_opverify.checks.gradient.differences import Differences, Slopes, inner
+from pytest_opverify.checks.gradient.groups import Groups, find_groups
+from pytest_opverify.checks.precision import typical
+from pytest_opverify.checks.tolerance import Tolerance
+from pytest_opverify.core.dtypes import Array, widened
+
+# Two wrong elements can cancel along one direction, but hardly along three.
+_DIRECTIONS = 3
+# A bound is several times the usual error, so a sum of many errors stays far below that of bounds.
+_IN_A_CROWD = 0.5
+# Pairs of changes to the inputs, for a screen and for one element.
+_SCREEN_SHAKES, _ELEMENT_SHAKES = 3, 12
+_MOST_SEARCHES = 8
+# A suspicion this many times its limit, with no element to blame, is no pass.
+_UNEXPLAINED = 4
+
+
+@dataclass(frozen=True)
+class WrongElement:
+    position: int
+    expected: complex
+    bound: float
+
+
+@dataclass
+class Outcome:
+    wrong: list[WrongElement] = field(default_factory=list)
+    count: int | None = None
+    """How many elements are wrong, where the screen could judge each on its own."""
+    share: float = 0
+    zeros_pass: bool = True
+    covered: bool = False
+    """The reference has a slope for some element."""
+    unexplained: bool = False
+
+
+class Screen:
+    """What is known of the reference around one input. It holds for any incoming gradient."""
+
+    def __init__(self, differences: Differences, index: int, tolerance: Tolerance | None) -> None:
+        self.differences, self.index, self.tolerance = differences, index, tolerance
+        self.groups = find_groups(differences, index)
+        self.size = self.groups.of_input.size
+        self.is_elementwise = self.groups.count == self.size
+        self.slopes = [
+            differences.along(index, differences.direction(index)) for _ in range(_DIRECTIONS)
+        ]
+        self.kinked = np.any([slopes.kinked for slopes in self.slopes], axis=0)
+        self.undefined = np.any([slopes.undefined for slopes in self.slopes], axis=0)
+        terms = max(self.size, differences.center.size) / self.groups.count
+        self.sum_error = differences.precision.sum_error(terms)
+        self.usual_size = 0.0
+        """The largest typical size of a gradient so far. That of a sum's may be all rounding."""
+
+
+class Search:
+    def __init__(self, screen: Screen, incoming: Array, gradient: Array) -> None:
+        self._screen, self._differences, self._incoming = screen, screen.differences, incoming
+        self._dtype = gradient.dtype
+        self._gradient = gradient.astype(widened(gradient.dtype)).reshape(-1)
+        self._is_finite = np.isfinite(self._gradient)
+        self._finite = np.where(self._is_finite, self._gradient, 0)
+        screen.usual_size = max(screen.usual_size, typical(self._finite))
+        self._floor = np.maximum(screen.usual_size, self._saturation())
+        self._open = np.ones(screen.size, bool)
+        """The elements that have not been judged singly."""
+
+    def _saturation(self) -> Array:
+        """A backward that starts from the output, as `1 - y * y` does, inherits its rounding."""
+        groups, weights = self._screen.groups, np.abs(self._incoming)
+        outputs = np.nan_to_num(np.abs(self._differences.center), posinf=0)
+        inputs = np.fmax(np.abs(self._differences.probe.inputs[self._screen.index]), 1)
+        squares = groups.sum_outputs((weights * np.minimum(outputs, 1)) ** 2)
+        return np.asarray((np.sqrt(squares) / groups.sum_inputs(inputs))[groups.of_input])
+
+    def _bounds(self, values: Array, floor: Array, sum_error: float) -> Array:
+        precision = self._differences.precision
+        return element_bounds(values, floor, self._dtype, precision, sum_error)
+
+    def run(self) -> Outcome:
+        screen, groups = self._screen, self._screen.groups
+        tight = self._bounds(self._finite, self._floor, 0)
+        full = self._bounds(self._finite, self._floor, screen.sum_error)
+        if screen.tolerance is not None:
+            full = screen.tolerance.atol + screen.tolerance.rtol * np.abs(self._finite)
+            tight = np.minimum(tight, full)
+        self._tight = tight
+        # At the edge of a domain the true gradient is infinite, and may spoil its neighbours'.
+        has_nan = groups.sum_inputs(~self._is_finite) > 0
+        at_edge = groups.sum_outputs(screen.undefined) > 0
+        judged = ~(at_edge & (has_nan | (groups.sum_outputs(~screen.undefined) == 0)))
+
+        errors, sizes, doubts = np.swapaxes([self._measure(s, groups) for s in screen.slopes], 0, 1)
+        crowd = 1 if screen.is_elementwise else _IN_A_CROWD
+        limits = doubts + [crowd * _noise(tight, s, groups) for s in screen.slopes]
+        if screen.tolerance is None and (errors > limits)[:, judged & ~has_nan].any():
+            doubts = doubts + [self._spread(s, groups, _SCREEN_SHAKES) for s in screen.slopes]
+            limits = doubts + [crowd * _noise(tight, s, groups) for s in screen.slopes]
+        suspicion = np.where(judged, np.where(has_nan, np.inf, _shares(errors, limits)), 0)
+        limits = doubts + [_noise(full, s, groups) for s in screen.slopes]
+        shares = np.where(judged, np.where(has_nan, np.inf, _shares(errors, limits)), 0)
+
+        outcome = Outcome(covered=bool(judged.any()), zeros_pass=bool((sizes <= limits).all()))
+        suspects = [int(g) for g in np.argsort(-suspicion)[:_MOST_SEARCHES] if suspicion[g] > 1]
+        cleared = self._search(suspects, outcome.wrong)
+        shares[cleared] = 0
+        outcome.count = int(np.count_nonzero(shares > 1)) if screen.is_elementwise else None
+        outcome.unexplained = bool((shares > _UNEXPLAINED).any())
+        outcome.share = float(shares[shares <= 1].max(initial=0))
+        return outcome
+
+    def _measure(self, slopes: Slopes, groups: Groups) -> tuple[Array, Array, Array]:
+        """By group: the gradient's error along the direction, the true slope's size, its doubt."""
+        true = groups.sum_outputs(inner(self._incoming, slopes.value))
+        claimed = groups.sum_inputs(inner(self._finite, slopes.direction.reshape(-1)))
+        doubts = np.abs(self._incoming) * slopes.doubt
+        smooth = np.sqrt(groups.sum_outputs(np.where(slopes.kinked, 0, doubts) ** 2))
+        return (
+            np.abs(claimed - true),
+            np.abs(true),
+            2 * smooth + groups.sum_outputs(doubts * slopes.kinked),
+        )
+
+    def _spread(self, slopes: Slopes, groups: Groups, pairs: int) -> Array:
+        """How far the true slope moves when the inputs and the incoming gradient are rounded."""
+        differences, precision = self._differences, self._differences.precision
+        noise = precision.input_noise * precision.roundoff + self._screen.sum_error
+        arrays = [self._incoming, *differences.probe.inputs]
+        spread = np.zeros(groups.count)
+        for _ in range(pairs):
+            signs = [random_signs(differences.rng, array) for array in arrays]
+            for size in (noise, -noise):
+                incoming, *inputs = (
+                    scaled(a, s * size) for a, s in zip(arrays, signs, strict=True)
+                )
+                moved = differences.roughly(inputs, self._screen.index, slopes.direction)
+                change = inner(incoming, moved) - inner(self._incoming, slopes.value)
+                change = groups.sum_outputs(np.where(np.isfinite(change), change, 0))
+                spread = np.maximum(spread, np.abs(change))
+        return 2 * spread
+
+    def _search(self, suspects: Sequence[int], wrong: list[WrongElement]) -> list[int]:
+        """Adds to `wrong`. Returns the groups that proved innocent."""
+        waiting, cleared, guilty = list(suspects), [], set()
+        for _ in range(_MOST_SEARCHES):
+            if not waiting or len(wrong) >= WORST_KEPT:
+                break
+            group = waiting.pop(0)
+            position = self._narrow(
+                np.flatnonzero(self._open & (self._screen.groups.of_input == group))
+            )
+            if position is None:
+                cleared += [] if group in guilty else [group]
+                continue
+            self._open[position] = False
+            if found := self._judge(position):
+                wrong.append(found)
+                guilty.add(group)
+            if not self._screen.is_elementwise:
+                waiting.append(group)
+            elif not found:
+                cleared.append(group)
+        return cleared
+
+    def _narrow(self, positions: Array) -> int | None:
+        """The most suspect of `positions`, by halving. None if together they seem right."""
+        if not self._is_finite[positions].all():
+            return int(positions[~self._is_finite[positions]][0])
+        if positions.size <= 1:
+            return int(positions[0]) if positions.size else None
+        trials = [(self._suspicion(positions, s.direction), s) for s in self._screen.slopes]
+        suspicion, slopes = max(trials, key=lambda trial: trial[0])
+        if suspicion <= _IN_A_CROWD:
+            return None
+        while positions.size > 1:
+            halves = np.array_split(positions, 2)
+            positions = max(halves, key=lambda half: self._suspicion(half, slopes.direction))
+        return int(positions[0])
+
+    def _suspicion(self, positions: Array, direction: Array) -> float:
+        only = np.zeros_like(direction)
+        only.flat[positions] = direction.flat[positions]
+        slopes, whole = (
+            self._differences.along(self._screen.index, only),
+            self._screen.groups.as_one(),
+        )
+        error, _, doubt = self._measure(slopes, whole)
+        return float(_shares(error[None], (doubt + _noise(self._tight, slopes, whole))[None])[0])
+
+    def _judge(self, position: int) -> WrongElement | None:
+        screen, whole = self._screen, self._screen.groups.as_one()
+        scale = self._differences.scale(screen.index)
+        length, parts = float(scale.flat[position]), []
+        for unit in (1, 1j) if np.iscomplexobj(self._gradient) else (1,):
+            direction = np.zeros(scale.shape, self._gradient.dtype)
+            direction.flat[position] = unit * length
+            slopes = self._differences.along(screen.index, direction)
+            if not length or (slopes.undefined & ~screen.undefined).any():
+                return None
+            parts.append((unit, slopes))
+        expected = sum(u * inner(self._incoming, s.value).sum() for u, s in parts) / length
+        bound = sum(float(self._measure(slopes, whole)[2][0]) for _, slopes in parts) / length
+        error = abs(self._gradient[position] - expected)
+        if screen.tolerance is not None:
+            bound += screen.tolerance.atol + screen.tolerance.rtol * abs(expected)
+        else:
+            bound += float(
+                self._bounds(np.array(expected), self._floor[position], screen.sum_error)
+            )
+            if error > bound:
+                bound += (
+                    sum(float(self._spread(s, whole, _ELEMENT_SHAKES)[0]) for _, s in parts)
+                    / length
+                )
+        return None if error <= bound else WrongElement(position, expected, bound)
+
+
+def _noise(bounds: Array, slopes: Slopes, groups: Groups) -> Array:
+    """What errors of the size of `bounds` add up to along a random direction."""
+    terms = bounds * np.abs(slopes.direction.reshape(-1))
+    largest = terms.max(initial=0) or 1  # The squares of tiny terms would vanish.
+    return np.asarray(largest * np.sqrt(groups.sum_inputs((terms / largest) ** 2)))
+
+
+def _shares(errors: Array, limits: Array) -> Array:
+    """For each group, the worst over the directions."""
+    return np.asarray(np.where(errors > 0, errors / limits, 0).max(axis=0))

@@ -1,0 +1,91 @@
+"""What a correct kernel of each dtype is assumed to do. `benchmarks/calibrate.py` tries these."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+
+from pytest_opverify.core.dtypes import Array, DType, is_inexact, real_part
+
+
+@dataclass(frozen=True)
+class Precision:
+    digits: int
+    """Binary digits of the intermediate results."""
+    accumulator: float
+    """The epsilon of the type in which sums are kept."""
+    result_steps: float
+    """The error of the last operation, in steps of `digits`."""
+    inner_steps: float
+    """The error of each earlier operation."""
+    input_noise: float
+    """The change to the inputs that another order of operations amounts to, in roundoffs."""
+    gradient_noise: float
+    """The error of a gradient, in roundoffs of its own and its neighbours' size."""
+    sum_growth: float = 0.75
+    """A sum of n terms, taken one by one, is off by at most this times sqrt(n) epsilons."""
+    floor: float = 16
+    """Epsilons of the accumulator at the size of typical values, as `1 + erf(x)` loses near 0."""
+
+    def sum_error(self, terms: float) -> float:
+        """The relative error of a sum whose roundings go either way."""
+        return self.sum_growth * math.sqrt(max(terms - 1, 0)) * self.accumulator
+
+    @property
+    def roundoff(self) -> float:
+        """The largest relative error of one rounding."""
+        return 2.0**-self.digits
+
+    def step(self, values: Array, least_exponent: int = -1022) -> Array:
+        """The distance between neighbouring numbers at each of `values`."""
+        return step_at(values, self.digits, least_exponent)
+
+
+# Functions are computed in float32 and rounded once, but a composite rounds after each of them.
+HALF = Precision(11, 2.0**-23, result_steps=1, inner_steps=0.75, input_noise=2, gradient_noise=8)
+# OpenCL, the loosest of the standards, allows 16 steps for pow and erf, and 4 for exp and sin.
+SINGLE = Precision(24, 2.0**-23, result_steps=16, inner_steps=4, input_noise=8, gradient_noise=32)
+# The reference is no more exact than the kernel here, so its last nine digits count for nothing.
+DOUBLE = dataclasses.replace(SINGLE, digits=44, accumulator=2.0**-43)
+
+_BFLOAT16_DIGITS = 8
+# TF32 has 11 digits, and some hardware cuts the others off instead of rounding.
+_TF32_DIGITS = 10
+
+
+def precision_of(dtypes: Iterable[DType], reduced: bool = False) -> Precision:
+    """For a kernel that touches all of `dtypes`: the coarsest one decides."""
+    digits = min((digits_of(dtype) for dtype in dtypes if is_inexact(dtype)), default=53)
+    if digits > SINGLE.digits:
+        return DOUBLE
+    if digits == SINGLE.digits:
+        return dataclasses.replace(HALF, digits=_TF32_DIGITS) if reduced else SINGLE
+    # No hardware computes in eight bits; it only stores in them.
+    return dataclasses.replace(HALF, digits=max(digits, _BFLOAT16_DIGITS) - reduced)
+
+
+def digits_of(dtype: DType) -> int:
+    return int(limits_of(dtype).nmant) + 1
+
+
+def limits_of(dtype: DType) -> ml_dtypes.finfo:
+    return ml_dtypes.finfo(real_part(dtype))
+
+
+def step_at(values: Array, digits: int, least_exponent: int) -> Array:
+    sizes = np.abs(values).astype(np.float64, copy=False)
+    exponents = np.where(sizes > 0, np.frexp(sizes)[1] - 1, least_exponent)
+    return np.asarray(np.ldexp(1.0, np.maximum(exponents, least_exponent) + 1 - digits))
+
+
+def typical(array: Array) -> float:
+    """The upper quartile of the finite magnitudes that are not zero; zero if there are none."""
+    # An odd stride keeps clear of the powers of two that shapes are made of.
+    sizes = np.abs(array.reshape(-1)[:: array.size // 8192 | 1]).astype(np.float64)
+    sizes = np.sort(sizes[np.isfinite(sizes) & (sizes > 0)])
+    return float(sizes[3 * sizes.size // 4]) if sizes.size else 0.0

@@ -1,0 +1,101 @@
+"""The arguments of one call, seen as a flat list of arrays."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pytest_opverify.core.dtypes import Array, is_inexact
+from pytest_opverify.core.errors import UsageError
+from pytest_opverify.core.trees import leaves, map_arrays
+
+__tracebackhide__ = True
+
+Key = int | str
+"""An argument's position, or its name."""
+
+
+@dataclass(frozen=True)
+class Arguments:
+    args: tuple[Any, ...]
+    attrs: dict[str, Any]
+    parameters: tuple[str, ...] = ()
+    """The names of the positional parameters, as far as they are known."""
+
+    @functools.cached_property
+    def arrays(self) -> list[Array]:
+        return arrays_in((self.args, self.attrs))
+
+    @functools.cached_property
+    def keys(self) -> list[Key]:
+        """For each array, the argument that it is or lies in."""
+        items: list[tuple[Key, Any]] = [*enumerate(self.args), *self.attrs.items()]
+        return [key for key, value in items for _ in arrays_in(value)]
+
+    @functools.cached_property
+    def positions(self) -> list[int]:
+        """For each array, its place among the leaves of `(args, attrs)`."""
+        values = enumerate(leaves((self.args, self.attrs)))
+        return [position for position, leaf in values if isinstance(leaf, np.ndarray)]
+
+    @property
+    def floating(self) -> list[int]:
+        """The indices of the floating and complex arrays."""
+        return [index for index, array in enumerate(self.arrays) if is_inexact(array.dtype)]
+
+    def with_arrays(self, arrays: Iterable[Any]) -> Arguments:
+        supply = iter(arrays)
+        args, attrs = map_arrays((self.args, self.attrs), lambda _: next(supply))
+        return dataclasses.replace(self, args=args, attrs=attrs)
+
+    def replacing(self, index: int, array: Array) -> Arguments:
+        return self.with_arrays([*self.arrays[:index], array, *self.arrays[index + 1 :]])
+
+    def name(self, index: int) -> str:
+        """What a message calls one of the arrays."""
+        key = self.keys[index]
+        name = f"argument {key!r}"
+        if isinstance(key, int) and key < len(self.parameters):
+            name += f" ({self.parameters[key]})"
+        if self.keys.count(key) > 1:
+            name = f"item {index - self.keys.index(key)} of {name}"
+        return name
+
+    def find(self, key: Key) -> list[int]:
+        """The indices of the arrays in an argument, whether it was passed by position or name."""
+        spellings = {key}
+        if isinstance(key, int):
+            spellings.update(self.parameters[key : key + 1])
+        elif key in self.parameters:
+            spellings.add(self.parameters.index(key))
+        return [index for index, own in enumerate(self.keys) if own in spellings]
+
+    def require(self, option: str, keys: Sequence[Key]) -> set[int]:
+        """Like `find`, for what a user wrote: a key that names no array is an error."""
+        for key in keys:
+            if not self.find(key):
+                known = ", ".join(map(self.name, range(len(self.arrays)))) or "none"
+                raise UsageError(
+                    f"{option} names {key!r}, which is no array of this call. Its arrays: {known}."
+                )
+        return {index for key in keys for index in self.find(key)}
+
+
+def arrays_in(tree: Any) -> list[Array]:
+    return [leaf for leaf in leaves(tree) if isinstance(leaf, np.ndarray)]
+
+
+def parse_keys(option: str, value: object) -> tuple[Key, ...]:
+    items: Any = value if isinstance(value, (list, tuple, set, frozenset, range)) else [value]
+    for item in items:
+        is_position = isinstance(item, int) and not isinstance(item, bool) and item >= 0
+        if not (is_position or isinstance(item, str)):
+            raise UsageError(
+                f"{option} takes the positions or names of arguments, as in 0 or 'x', not {item!r}."
+            )
+    return tuple(sorted(items, key=str))

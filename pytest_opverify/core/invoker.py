@@ -1,0 +1,189 @@
+"""Runs one case's kernel on a place, and sees what became of its inputs."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import numpy as np
+
+from pytest_opverify.core.arguments import Arguments
+from pytest_opverify.core.case import Case
+from pytest_opverify.core.dtypes import Array, poison
+from pytest_opverify.core.errors import Unsupported, WrongPlaceError, type_name
+from pytest_opverify.core.evidence import Evidence
+from pytest_opverify.core.place import Place
+from pytest_opverify.core.slot_calls import slot_call
+from pytest_opverify.core.trees import leaves, with_leaves
+from pytest_opverify.core.views import View
+
+__tracebackhide__ = True
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Observation:
+    result: Any
+    after: list[Array]
+    """Each input array as the call left it."""
+    overrun: list[int] = field(default_factory=list)
+    """The views outside which the call wrote."""
+
+
+class Invoker:
+    def __init__(self, case: Case, place: Place, mode: str) -> None:
+        assert case.kernel is not None
+        self.case, self.kernel, self.place, self.mode = case, case.kernel, place, mode
+
+    @property
+    def parameters(self) -> tuple[str, ...]:
+        if self.kernel.function is None and self.kernel.slots is not None:
+            return tuple(slot.name for slot in self.kernel.slots.inputs)
+        return positional_names(self.kernel.function) or positional_names(self.case.oracle.ref)
+
+    def bound(self, function: Callable[..., Any] | None = None) -> Callable[..., Any]:
+        """The kernel as it runs on tensors. In a compiled mode it keeps what it has compiled."""
+        function = function or self.kernel.function
+        assert function is not None
+        return self.place._backend._bind(function, self.place, self.mode)
+
+    def counted(self, call: Callable[..., T], *arguments: Any) -> T:
+        """Make one call of the kernel under test, watching for a fallback."""
+        place = self.place
+        if self.case.undeclared and place.kind != "cpu" and not place._backend._sees_fallback:
+            what = f"{place.backend} declares no {self.case.dtype} kernel on {place}"
+            place.report_fallback(what)
+        with place._watched():
+            result = call(*arguments)
+        place._evidence.calls += 1
+        return result
+
+    def run(self, arguments: Arguments) -> Any:
+        if self.kernel.function is None:
+            return self.observe(arguments).result
+        result = self.counted(self.call, self.bound(), arguments.args, arguments.attrs)
+        self.place._evidence.saw((arguments.args, arguments.attrs, result))
+        return result
+
+    def observe(
+        self,
+        arguments: Arguments,
+        function: Callable[..., Any] | None = None,
+        views: Mapping[int, View] | None = None,
+        stale: Sequence[Array] = (),
+    ) -> Observation:
+        """Run `function` on tensors, by default the kernel.
+
+        The arrays in `views` become views on the device. Memory of the sizes of `stale` is
+        poisoned and freed just before, for the kernel to get when it allocates.
+        """
+        if function is not None or self.kernel.function is not None:
+            function = function or self.bound()
+            seen = self.counted(self._observe, arguments, function, views or {}, stale)
+        elif views:
+            raise Unsupported("an operator that runs by slots takes no views")
+        else:
+            seen = self.counted(self._observe_slots, arguments)
+        self.place._evidence.saw((arguments.args, arguments.attrs, seen.result))
+        return seen
+
+    def _observe(
+        self,
+        arguments: Arguments,
+        function: Callable[..., Any],
+        views: Mapping[int, View],
+        stale: Sequence[Array],
+    ) -> Observation:
+        backend = self.place._backend
+        sent = arguments.with_arrays(
+            views[index].buffer if index in views else array
+            for index, array in enumerate(arguments.arrays)
+        )
+
+        def watched(*args: Any, **attrs: Any) -> Any:
+            values = list(leaves((args, attrs)))
+            tensors = [values[position] for position in arguments.positions]
+            for index, view in views.items():
+                made = backend.view(tensors[index], view.shape, view.strides, view.offset)
+                if made is None:
+                    raise Unsupported(f"{self._where} has no strided views")
+                values[arguments.positions[index]] = made
+            args, attrs = with_leaves((args, attrs), values)
+            for array in stale if self.mode == backend.modes[0] else ():
+                backend.to_tensor(poison(array.shape, array.dtype), self.place)
+            return function(*args, **attrs), [] if backend._immutable else tensors
+
+        result, after = self.call(watched, sent.args, sent.attrs)
+        after = list(after) or list(sent.arrays)
+        overrun = [index for index in views if not views[index].is_intact_outside(after[index])]
+        for index, view in views.items():
+            after[index] = view.within(after[index])
+        return Observation(result, after, overrun)
+
+    @property
+    def _where(self) -> str:
+        backend = self.place._backend
+        return backend.name + ("" if self.mode == backend.modes[0] else f" in {self.mode} mode")
+
+    def _observe_slots(self, arguments: Arguments) -> Observation:
+        assert self.kernel.slots is not None
+        with slot_call(self.kernel.slots, self.place, self.mode, arguments) as call:
+            return Observation(call.run(), call.inputs_now())
+
+    def call(
+        self, function: Callable[..., Any], args: tuple[Any, ...], attrs: dict[str, Any]
+    ) -> Any:
+        def on_place(*args: Any, **attrs: Any) -> Any:
+            result = function(*args, **attrs)
+            for leaf in leaves(result):
+                _check_origin(leaf, self.place)
+            return result
+
+        return self.place._backend.call(on_place, args, attrs, self.place, self.mode)
+
+    def on_cpu(self, mode: str) -> Callable[..., Any]:
+        """The same operator on the same backend's CPU, from arrays to arrays. It proves nothing."""
+
+        def run(*args: Any, **attrs: Any) -> Any:
+            backend = self.place._backend
+            cpu = dataclasses.replace(
+                self.place, kind="cpu", index=0, native=backend.device("cpu", 0),
+                allow_tf32=False, _allow_fallback=False, _evidence=Evidence(),
+            )  # fmt: skip
+            with backend.activate(cpu, mode):
+                seen = Invoker(self.case, cpu, mode).observe(Arguments(args, attrs))
+            # As a reference would, so that what it writes in place shows.
+            for array, after in zip(Arguments(args, attrs).arrays, seen.after, strict=True):
+                if array.shape == after.shape:
+                    array[...] = after
+            return seen.result
+
+        return run
+
+
+def positional_names(function: Any) -> tuple[str, ...]:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return ()
+    return tuple(
+        p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
+    )
+
+
+def _check_origin(result: Any, place: Place) -> None:
+    """Refuse a result that something other than the case's backend and place made."""
+    if place._backend.is_tensor(result):
+        return
+    if isinstance(result, (np.ndarray, np.generic)):
+        place._report_host_result()
+    elif hasattr(result, "__array__") or hasattr(result, "__dlpack__"):
+        raise WrongPlaceError(
+            f"the operator returned a {type_name(result)}, but the case runs on the "
+            f"{place.backend} backend. Name the right one with op_case(backends=...), "
+            f"or return a {place.backend} tensor."
+        )
