@@ -10,9 +10,7 @@ import numpy as np
 import torch
 from harness import Run, failure_of, inputs, run_each
 from kernels import DTYPES, Kernel
-from operators import CALIBRATION, OPERATORS, SCORING
-from right import RIGHT
-from wrong import WRONG
+from parts import CALIBRATION, OPERATORS, RIGHT, SCORING, WRONG
 
 from pytest_opverify import Gen, Op
 

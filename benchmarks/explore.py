@@ -8,9 +8,7 @@ import time
 
 from harness import failure_of, inputs, run_each
 from kernels import Kernel
-from operators import CALIBRATION, SCORING
-from right import RIGHT
-from wrong import WRONG
+from parts import CALIBRATION, RIGHT, SCORING, WRONG
 
 from pytest_opverify import Gen, Op
 

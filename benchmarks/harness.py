@@ -11,7 +11,7 @@ from typing import Any
 
 import pytest
 from kernels import Kernel
-from operators import OPERATORS
+from parts import OPERATORS
 
 from pytest_opverify import Gen, Op, op_case
 

@@ -1,10 +1,10 @@
-"""What the benchmark's kernels are, and the tools from which the NumPy ones are made."""
+"""What the benchmark's operators and kernels are, and the tools from which the NumPy ones are made."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,29 @@ import numpy as np
 SINGLE = ("float32",)
 HALVES = ("float16", "bfloat16")
 DTYPES = (*SINGLE, *HALVES)
+
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Operator:
+    ref: Callable[..., Any]
+    large: tuple[Shape, ...]
+    """The inputs for `op.check`."""
+    small: tuple[Shape, ...]
+    """The example for `op.explore` and `op.check_grad`."""
+    span: tuple[float, float] = (-1, 1)
+    options: dict[str, Any] = field(default_factory=dict)
+    """For `op_case`."""
+
+
+def elementwise(ref: Callable[..., Any], count: int = 1, **more: Any) -> Operator:
+    return Operator(ref, ((4096,),) * count, ((4, 64),) * count, **{"span": (-4, 4), **more})
+
+
+def by_row(ref: Callable[..., Any], shape: Shape, **more: Any) -> Operator:
+    return Operator(ref, (shape,), ((4, 64),), **more)
 
 
 @dataclass(frozen=True)
@@ -25,6 +48,21 @@ class Kernel:
 
     def __str__(self) -> str:
         return f"{self.operator}: {self.name}"
+
+
+class WrongKernels(list[Kernel]):
+    def add(self, operator: str, name: str, function: Any, dtypes: Any = DTYPES) -> None:
+        self.add_raw(operator, name, in_float32(function), dtypes)
+
+    def add_raw(self, operator: str, name: str, function: Any, dtypes: Any = DTYPES) -> None:
+        """For one that gets the arrays in the case's dtype and layout."""
+        self.append(Kernel(operator, name, function, dtypes=dtypes))
+
+
+def real_kernels(backend: str, functions: dict[str, Any]) -> list[Kernel]:
+    # Paddle has few half-precision kernels for the CPU.
+    dtypes = SINGLE if backend == "paddle" else DTYPES
+    return [Kernel(name, backend, f, backend, dtypes) for name, f in functions.items()]
 
 
 def in_float32(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -61,3 +99,24 @@ def as_stored(x: Any) -> Any:
     """What a kernel reads that takes the pointer and ignores the strides."""
     packed = np.empty(x.shape, x.dtype).strides
     return np.lib.stride_tricks.as_strided(x, strides=packed).copy()
+
+
+def body(x: Any, width: int) -> Any:
+    return x[..., : x.shape[-1] // width * width]
+
+
+def padded(x: Any, width: int) -> Any:
+    return np.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % width)])
+
+
+def in_body(x: Any, vector: Callable[..., Any], scalar: Callable[..., Any]) -> Any:
+    flat, end = x.reshape(-1), x.size // 8 * 8
+    return np.concatenate([vector(flat[:end]), scalar(flat[end:])]).reshape(x.shape)
+
+
+def rows(x: Any) -> Any:
+    return x[..., None]
+
+
+def f32(x: Any) -> Any:
+    return x.astype("float32")

@@ -138,6 +138,8 @@ class Backend(abc.ABC):
     _immutable = False
     """No kernel can write to a tensor, so inputs need not be read back."""
     _flushes_subnormals = False
+    _compiles_each_shape = False
+    """Also in its first mode."""
     _conjugates_gradients = False
     """Its complex gradients are the conjugates of torch's and Paddle's."""
 

@@ -210,7 +210,10 @@ class Judgement:
                 output.bound += smallest
             if not output.is_exact:
                 size = max([typical(self._truth[index]), *scales[index : index + 1]])
-                floor = self._precision.floor * self._precision.accumulator
+                floor: Array | float = self._precision.floor * self._precision.roundoff
+                # Where subnormal inputs are the point, it must not cover their being flushed.
+                if smallest < 1e-30 and not may_flush:
+                    floor = np.where(np.abs(output.truth) < smallest, 0, floor)
                 growth = conditioning.sum_error + conditioning.drift
                 output.bound += floor * min(size, conditioning.input_size or size)
                 output.bound += growth * np.nan_to_num(np.abs(output.truth), posinf=0)

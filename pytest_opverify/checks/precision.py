@@ -25,12 +25,12 @@ class Precision:
     """The error of each earlier operation."""
     input_noise: float
     """The change to the inputs that another order of operations amounts to, in roundoffs."""
+    floor: float
+    """Roundoffs at the size of typical values, which `1 + erf(x)` loses however small it is."""
     gradient_noise: float
     """The error of a gradient, in roundoffs of its own and its neighbours' size."""
     sum_growth: float = 0.75
     """A sum of n terms, taken one by one, is off by at most this times sqrt(n) epsilons."""
-    floor: float = 16
-    """Epsilons of the accumulator at the size of typical values, as `1 + erf(x)` loses near 0."""
 
     def sum_error(self, terms: float) -> float:
         """The relative error of a sum whose roundings go either way."""
@@ -46,10 +46,14 @@ class Precision:
         return step_at(values, self.digits, least_exponent)
 
 
-# Functions are computed in float32 and rounded once, but a composite rounds after each of them.
-HALF = Precision(11, 2.0**-23, result_steps=1, inner_steps=0.75, input_noise=2, gradient_noise=8)
+# A composite rounds after each step, and may take three where the reference takes one.
+HALF = Precision(
+    11, 2.0**-23, result_steps=2, inner_steps=0.75, input_noise=3, floor=1, gradient_noise=8
+)
 # OpenCL, the loosest of the standards, allows 16 steps for pow and erf, and 4 for exp and sin.
-SINGLE = Precision(24, 2.0**-23, result_steps=16, inner_steps=4, input_noise=8, gradient_noise=32)
+SINGLE = Precision(
+    24, 2.0**-23, result_steps=16, inner_steps=4, input_noise=8, floor=32, gradient_noise=64
+)
 # The reference is no more exact than the kernel here, so its last nine digits count for nothing.
 DOUBLE = dataclasses.replace(SINGLE, digits=44, accumulator=2.0**-43)
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from pytest_opverify.checks.precision import Precision
+from pytest_opverify.checks.precision import SINGLE, Precision
 from pytest_opverify.core.dtypes import Array
 from pytest_opverify.core.trees import leaves, map_leaves
 
@@ -37,26 +37,36 @@ class Trace:
     rounded: bool = False
     """Some result or constant did not fit the precision."""
 
-    def disturb(self, values: Array) -> Array:
+    def disturb(self, values: Array, is_sum: bool) -> Array:
         """Move each value that does not fit. Equal values move alike, as they do in hardware."""
         if values.dtype == np.complex128:
             result = np.empty(values.shape, values.dtype)
-            result.real, result.imag = self.disturb(values.real), self.disturb(values.imag)
+            result.real, result.imag = (self.disturb(v, is_sum) for v in (values.real, values.imag))
             return result
         inexact = self.inexact(values)
-        if not inexact.any():
+        if values.dtype != np.float64 or not (is_sum or inexact.any()):
             return values
         factor = np.uint64((0x9E3779B97F4A7C15 * (2 * self.seed + 1)) % 2**64)
         mixed = values.view(np.uint64) * factor
         upward = ((mixed ^ (mixed >> np.uint64(29))) * factor) >> np.uint64(63)
-        error = self.precision.inner_steps * self.precision.step(values)
-        return np.where(inexact, values + np.where(upward, error, -error), values)
+        error = self.precision.inner_steps * self.precision.step(values, self._least_exponent)
+        # Even a sum that is exact may be reached two ways in a kernel, as in `x * r - mean * r`.
+        error = np.where(inexact, error, is_sum * 2 * self.precision.accumulator * np.abs(values))
+        moved = values + np.where(upward, error, -error)
+        return np.where((error > 0) & np.isfinite(values), moved, values)
+
+    @property
+    def _least_exponent(self) -> int:
+        """float32's or float64's, since few kernels keep intermediates in float16's range."""
+        return -126 if self.precision.digits <= SINGLE.digits else -1022
 
     def inexact(self, values: Array) -> Array:
         if values.dtype != np.float64:
             return np.zeros(values.shape, bool)
         dropped = np.uint64(2 ** (53 - self.precision.digits) - 1)
-        inexact = np.asarray((values.view(np.uint64) & dropped != 0) & np.isfinite(values))
+        is_subnormal = (np.abs(values) < 2.0**self._least_exponent) & (values != 0)
+        inexact = (values.view(np.uint64) & dropped != 0) & np.isfinite(values)
+        inexact = np.asarray(inexact | is_subnormal)
         self.rounded |= bool(inexact.any())
         return inexact
 
@@ -87,7 +97,7 @@ class Traced(np.ndarray[Any, Any]):
         ):
             return map_leaves(result, _traced)
         trace.computed = True
-        disturbed = trace.disturb(np.asarray(result))
+        disturbed = trace.disturb(np.asarray(result), is_sum=method == "reduce")
         if "out" in options:
             np.copyto(result, disturbed, where=options.get("where", True))
             return _traced(result)

@@ -6,17 +6,18 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from pytest_opverify.checks.automatic import Conditions
-from pytest_opverify.checks.explore.options import BUDGET, parse_options
+from pytest_opverify.checks.explore.options import parse_options
 from pytest_opverify.checks.explore.run import explore
 from pytest_opverify.checks.forward import Subject
-from pytest_opverify.checks.gradient.check import GradientOptions, check_gradient
+from pytest_opverify.checks.gradient.backward import Backward
+from pytest_opverify.checks.gradient.check import check_gradient
 from pytest_opverify.checks.outputs import Standard
 from pytest_opverify.checks.tolerance import Tolerance
 from pytest_opverify.core.arguments import Arguments, parse_keys
 from pytest_opverify.core.case import Case
 from pytest_opverify.core.data import Gen
 from pytest_opverify.core.dtypes import Array, in_precision_of, rounded
-from pytest_opverify.core.errors import UsageError, type_name
+from pytest_opverify.core.errors import Unsupported, UsageError, type_name
 from pytest_opverify.core.function_slots import run_function
 from pytest_opverify.core.invoker import Invoker
 from pytest_opverify.core.place import Place
@@ -82,11 +83,17 @@ class Op:
             grad_output: The incoming gradient. By default it is random, or with `expect` all ones.
             expect: The gradients to compare with, in place of differences.
         """
-        if backward is not None and not callable(backward):
-            raise UsageError(f"op.check_grad: backward is a function, not {backward!r}.")
         left_out = parse_keys("op.check_grad: no_grad", no_grad)
-        options = GradientOptions(left_out, backward, grad_output, expect)
-        check_gradient(self._subject, self._host_arguments(args, attrs), options)
+        arguments, stated = (
+            self._host_arguments(args, attrs),
+            self._subject.to_host((grad_output, expect)),
+        )
+        try:
+            check_gradient(
+                Backward(self._subject, arguments, left_out, _callable(backward)), *stated
+            )
+        except Unsupported as reason:
+            self.place._evidence.gap = f"the gradient cannot be checked: {reason}"
 
     def explore(
         self,
@@ -95,7 +102,8 @@ class Op:
         domain: object = None,
         skip: object = (),
         only: object = None,
-        budget: int = BUDGET,
+        budget: int | None = None,
+        backward: Callable[..., Any] | None = None,
         **attrs: Any,
     ) -> None:
         """Derive edge cases from one example call, check each, and shrink those that fail.
@@ -105,10 +113,12 @@ class Op:
                 position or name. `None` for an argument keeps the example's values.
             skip: Families, or the groups "sizes", "layouts" and "values", to turn off.
             only: The families to keep.
-            budget: The most samples to run.
+            budget: The most samples to run. By default 200, with few sizes where each is compiled.
+            backward: As for `check_grad`.
         """
         example = self._host_arguments(args, attrs)
-        explore(self._subject, example, parse_options(example, domain, skip, only, budget))
+        options = parse_options(example, domain, skip, only, budget)
+        explore(self._subject, example, options, _callable(backward))
 
     def run(
         self,
@@ -154,3 +164,11 @@ class Op:
             if len(names) == 1:
                 return names[0]
         return "output"
+
+
+def _callable(backward: Any) -> Callable[..., Any] | None:
+    if backward is not None and not callable(backward):
+        raise UsageError(
+            f"backward is a function of the incoming gradient and the arguments, not {backward!r}."
+        )
+    return backward  # type: ignore[no-any-return]

@@ -30,6 +30,7 @@ class JaxBackend(Backend):
     _sees_fallback = True
     _immutable = True
     _flushes_subnormals = True
+    _compiles_each_shape = True
     _conjugates_gradients = True
 
     def load(self) -> str:

@@ -24,8 +24,20 @@ def differentiate(
         outputs, seeds = map(list, zip(*pairs, strict=True))
         if is_symbol(inputs[0]):
             return list(paddle.static.gradients(outputs, inputs, seeds))
-        for output, seed in pairs:
-            # `grad` makes contiguous copies of the gradients that it is given. A hook's stay.
-            if not seed.is_contiguous():
-                output.register_hook(lambda _, seed=seed: seed)
+        outputs = [out if seed.is_contiguous() else _handing_on(seed)(out) for out, seed in pairs]
         return list(paddle.grad(outputs, inputs, seeds, allow_unused=True))
+
+
+def _handing_on(seed: Any) -> Any:
+    """A last step whose gradient is `seed` itself. `paddle.grad` would make a contiguous copy."""
+
+    class HandOn(paddle.autograd.PyLayer):  # type: ignore[misc]
+        @staticmethod
+        def forward(context: Any, output: Any) -> Any:
+            return seed.detach()  # Any tensor of that shape will do, but for `output` itself.
+
+        @staticmethod
+        def backward(context: Any, gradient: Any) -> Any:
+            return seed
+
+    return HandOn.apply

@@ -25,7 +25,7 @@ _LINE = 90
 _FEW = 4
 
 
-def as_code(sample: Sample, dtype: DType) -> str:
+def as_code(sample: Sample, dtype: DType, backward: object = None) -> str:
     """`op.check` runs plain arrays once, so for anything else the code calls `op.explore`."""
     writer, arguments = _Writer(dtype), sample.arguments
     parts = [writer.value(value) for value in arguments.args]
@@ -36,8 +36,12 @@ def as_code(sample: Sample, dtype: DType) -> str:
         )
     needs_explore = bool(sample.viewed or sample.poisoned or sample.runs > 1)
     parts += [f"only={sample.family!r}"] * needs_explore
-    call = f"op.{'explore' if needs_explore else 'check'}({', '.join(parts)})"
-    return "\n".join([*writer.lines, call])
+    method = "explore" if needs_explore else "check"
+    if sample.family == "gradients":
+        name = getattr(backward, "__name__", "")
+        method = "check_grad"
+        parts += [f"backward={name if name.isidentifier() else '...'}"] * (backward is not None)
+    return "\n".join([*writer.lines, f"op.{method}({', '.join(parts)})"])
 
 
 def formulas(shape: tuple[int, ...], dtype: DType) -> dict[str, Array]:

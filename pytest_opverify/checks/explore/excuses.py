@@ -117,7 +117,7 @@ class Excuses:
             narrow, flags = self._evaluate("float16", "complex64")
             if narrow and (flags - self.flags) & {OVERFLOW, UNDERFLOW}:
                 due = [pair.expected.astype(widened(pair.expected.dtype)) for pair in self.pairs]
-                yield [self._lost_range(n, e, flags) for n, e in zip(narrow, due, strict=True)]
+                yield [self._lost_range(n, e) for n, e in zip(narrow, due, strict=True)]
 
     def _evaluate(self, real: str, complex_: str) -> tuple[list[Array] | None, set[str]]:
         types = {"f": np.dtype(real), "c": np.dtype(complex_)}
@@ -138,8 +138,8 @@ class Excuses:
             return ~identical(values, truth)
         return np.asarray(distance(values, truth) > share * np.nan_to_num(np.abs(truth), posinf=0))
 
-    def _lost_range(self, values: Array, due: Array, flags: set[str]) -> Array:
-        differs = self._differs(values, due, 16 * self.precision.roundoff)
+    def _lost_range(self, values: Array, due: Array) -> Array:
+        differs = self._differs(values, due, 3 * self.precision.roundoff)
         # The last step of a result that is itself subnormal is no loss.
         return differs & (distance(values, due) > 2.0**-23) if is_inexact(due.dtype) else differs
 

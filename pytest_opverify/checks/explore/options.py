@@ -18,7 +18,7 @@ from pytest_opverify.core.views import LAYOUTS
 
 __tracebackhide__ = True
 
-BUDGET = 200
+_BUDGET = 200
 GROUPS = {
     "sizes": ("empty", "one", "0-d", "blocks"),
     "layouts": LAYOUTS,
@@ -27,7 +27,12 @@ GROUPS = {
         *("ties", "halves", "negative", "zeros", "large-integers"),
     ),
 }
-FAMILIES = (*(family for group in GROUPS.values() for family in group), "repeats", "poison")
+FAMILIES = (
+    *(family for group in GROUPS.values() for family in group),
+    "repeats",
+    "poison",
+    "gradients",
+)
 
 Range = tuple[float, float]
 
@@ -40,6 +45,8 @@ class Options:
     budget: int
     may_resize: bool
     """False where the case skips `blocks`: its kernel takes the example's sizes and no others."""
+    is_hasty: bool
+    """No budget is stated, so a backend that compiles each shape gets few of them."""
 
     def allows(self, index: int, array: Array) -> Array:
         """Which elements lie in the array's domain. NaN lies in none that is stated."""
@@ -55,6 +62,7 @@ class Options:
 def parse_options(
     example: Arguments, domain: object, skip: object, only: object, budget: object
 ) -> Options:
+    is_hasty, budget = budget is None, _BUDGET if budget is None else budget
     if isinstance(budget, bool) or not isinstance(budget, numbers.Integral) or int(budget) < 1:
         raise UsageError(f"op.explore: budget is a number of samples, 1 or more, not {budget!r}.")
     skipped = _parse_families(skip)
@@ -64,7 +72,11 @@ def parse_options(
             "op.explore: `skip` and `only` leave no family. For one call, use op.check."
         )
     options = Options(
-        frozenset(families), _parse_domains(example, domain), int(budget), "blocks" not in skipped
+        frozenset(families),
+        _parse_domains(example, domain),
+        int(budget),
+        "blocks" not in skipped,
+        is_hasty,
     )
     for index in options.domains:
         if not options.allows(index, example.arrays[index]).all():

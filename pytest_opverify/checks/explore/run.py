@@ -5,16 +5,18 @@ from __future__ import annotations
 import itertools
 import textwrap
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from pytest_opverify.checks.conditioning import Conditioning
 from pytest_opverify.checks.explore import samples as derive
 from pytest_opverify.checks.explore.code import as_code
 from pytest_opverify.checks.explore.example import MOST_ELEMENTS, Example
+from pytest_opverify.checks.explore.gradients import GradientTrial
 from pytest_opverify.checks.explore.options import FAMILIES, Options
-from pytest_opverify.checks.explore.samples import Sample
+from pytest_opverify.checks.explore.samples import CHECKED, OVER_BUDGET, Sample, Verdict
 from pytest_opverify.checks.explore.shrink import Shrinker
-from pytest_opverify.checks.explore.trial import CHECKED, OVER_BUDGET, Trial, Verdict
+from pytest_opverify.checks.explore.trial import Trial
 from pytest_opverify.checks.explore.values import Values
 from pytest_opverify.checks.forward import Subject
 from pytest_opverify.checks.precision import precision_of
@@ -38,7 +40,9 @@ _MOST_FAMILIES_SHRUNK = 6
 Failure = tuple[Sample, Verdict]
 
 
-def explore(subject: Subject, arguments: Arguments, options: Options) -> None:
+def explore(
+    subject: Subject, arguments: Arguments, options: Options, backward: Callable[..., Any] | None
+) -> None:
     place = subject.invoker.place
     if not arguments.arrays:
         raise UsageError("op.explore derives samples from the arrays of a call, and this has none.")
@@ -52,7 +56,8 @@ def explore(subject: Subject, arguments: Arguments, options: Options) -> None:
     with place._unwatched(), quietly():
         example = Example(arguments, probe.reference, subject.standard.conditions.dtype, options)
         is_exact = _only_moves(probe)
-    _Exploration(subject, example, Trial(subject, example, is_exact)).run()
+    gradients = GradientTrial(subject, backward)
+    _Exploration(gradients, example, Trial(subject, example, is_exact, gradients)).run()
 
 
 def _only_moves(probe: Probe) -> bool:
@@ -64,9 +69,10 @@ def _only_moves(probe: Probe) -> bool:
 
 
 class _Exploration:
-    def __init__(self, subject: Subject, example: Example, trial: Trial) -> None:
-        self._subject, self._example, self._trial = subject, example, trial
-        self._evidence = subject.invoker.place._evidence
+    def __init__(self, gradients: GradientTrial, example: Example, trial: Trial) -> None:
+        self._subject, self._backward = gradients.subject, gradients.own
+        self._example, self._trial = example, trial
+        self._evidence = self._subject.invoker.place._evidence
         self._fates: Counter[str] = Counter()
         self._checked: Counter[str] = Counter()
         self._failures: dict[str, list[Failure]] = defaultdict(list)
@@ -102,23 +108,42 @@ class _Exploration:
 
     def _samples(self) -> Iterator[Sample]:
         """One of each family in turn, so that a small budget still reaches all."""
-        example, compiles = self._example, self._subject.invoker.mode == COMPILED
+        example, invoker = self._example, self._subject.invoker
+        is_costly = invoker.mode == COMPILED or invoker.place._backend._compiles_each_shape
+        compiles = is_costly and example.options.is_hasty
         given = example.arguments
         call = self._plain_call(_BODY_AND_TAIL) or given
         long_call = self._plain_call(_LONG) or call
         is_small = max(array.size for array in given.arrays) <= MOST_ELEMENTS
         own = [given] if is_small or call is given else []
         by_family: dict[str, list[Sample]] = {family: [] for family in FAMILIES}
+        values = Values(example, call, long_call)
+        small = own[0] if own else call
+        with_gradients = self._has_gradient(small)
         with quietly():
             for sample in itertools.chain(
                 derive.sizes(example, compiles),
                 derive.layouts(example, _distinct(*own, *[call] * (not own or not compiles))),
-                Values(example, call, long_call).samples(),
+                values.samples(),
+                values.for_gradients(small) if with_gradients else (),
                 derive.reruns(example, _distinct(*own, long_call)),
             ):
                 by_family[sample.family].append(sample)
         wanted = [own for family, own in by_family.items() if family in example.options.families]
         return filter(None, itertools.chain.from_iterable(itertools.zip_longest(*wanted)))
+
+    def _has_gradient(self, call: Arguments) -> bool:
+        """One that is wrong on the example may be meant so, and is `check_grad`'s concern."""
+        options, is_compiled = self._example.options, self._subject.invoker.mode == COMPILED
+        if "gradients" not in options.families or (is_compiled and options.is_hasty):
+            return False
+        verdict = self._trial(Sample("gradients", call))
+        if verdict.problem and self._backward is not None:
+            self._checked["gradients"] += 1
+            self._failures["gradients"].append((Sample("gradients", call), verdict))
+        elif verdict.problem:
+            self._fates["dropped, as the example's gradient is not the reference's"] += 1
+        return verdict.fate == CHECKED and not verdict.problem
 
     def _plain_call(self, length: int) -> Arguments | None:
         """Ordinary values at another size, for the other families to build on, if they pass."""
@@ -160,7 +185,7 @@ class _Exploration:
         if sample.viewed:
             names = " and ".join(map(sample.arguments.name, sample.viewed))
             problem = f"with {names} {sample.family}, {problem}"
-        code = as_code(sample, self._example.dtype)
+        code = as_code(sample, self._example.dtype, self._backward)
         return [textwrap.indent(code, "    "), textwrap.indent(problem, "  ")]
 
 

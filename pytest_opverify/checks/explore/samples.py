@@ -1,13 +1,19 @@
-"""The samples that change an example's sizes and layouts, or how it is run."""
+"""A sample and its verdict, and the samples that change sizes, layouts or how a call runs."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from pytest_opverify.checks.compare import Match
 from pytest_opverify.checks.explore.example import Example
 from pytest_opverify.core.arguments import Arguments
 from pytest_opverify.core.views import LAYOUTS, STRIDE_0, can_lay_out, repeated
+
+CHECKED = "checked"
+REFUSED = "refused by the reference"
+BEYOND = "beyond the reference in the case's precision"
+OVER_BUDGET = "over the budget"
 
 # At and beside the usual widths of a vector, a warp, a block and a tile.
 _MAIN_LENGTHS = (
@@ -32,8 +38,8 @@ _MAIN_LENGTHS = (
     4099,
 )
 _OTHER_LENGTHS = (2, 17, 33, 129, 1025)
-# Where each new shape is a compilation.
-_FEW_LENGTHS = (7, 33, 1025)
+# Where each new shape is a compilation. The values' samples add a middling and a long one.
+_FEW_LENGTHS = (7,)
 _REPEATS = 8
 MOST_SINGLED_OUT = 4
 """How many inputs each get samples in which only they change."""
@@ -51,16 +57,27 @@ class Sample:
     """The group of axes that later samples make longer still."""
 
 
+@dataclass(frozen=True)
+class Verdict:
+    fate: str = CHECKED
+    problem: str = ""
+    raised: bool = False
+    matches: tuple[Match, ...] = ()
+    seconds: float = 0
+    """Of processor time, for one call of the reference."""
+
+
 def sizes(example: Example, compiles: bool) -> Iterator[Sample]:
     axes = example.axes
     groups = sorted(range(len(axes.groups)), key=lambda group: group != example.main_group)
-    for group in groups[: 1 if compiles else None]:
-        blocks = _MAIN_LENGTHS if group == example.main_group else _OTHER_LENGTHS
-        for length in (0, 1, *(_FEW_LENGTHS if compiles else blocks)):
+    for group in groups:
+        is_main = group == example.main_group
+        lengths = (0, 1, *(_MAIN_LENGTHS if is_main else _OTHER_LENGTHS))
+        for length in ((0, *_FEW_LENGTHS) if is_main else ()) if compiles else lengths:
             if length >= axes.least[group] and (arguments := example.sized(group, length)):
                 family = {0: "empty", 1: "one"}.get(length, "blocks")
                 yield Sample(family, arguments, grows=group)
-    if len(groups) > 1 and not any(axes.least):
+    if len(groups) > 1 - compiles and not any(axes.least):
         yield Sample("one", example.shaped(axes.shapes(example.arguments, [1] * len(groups))))
     is_whole_reduction = all(output.ndim == 0 for output in example.outputs)
     has_rank = any(array.ndim for array in example.arguments.arrays)

@@ -9,8 +9,7 @@ import numpy as np
 
 from pytest_opverify.checks.explore.code import formulas
 from pytest_opverify.checks.explore.example import Example
-from pytest_opverify.checks.explore.samples import Sample
-from pytest_opverify.checks.explore.trial import Verdict
+from pytest_opverify.checks.explore.samples import Sample, Verdict
 from pytest_opverify.core.arguments import Arguments
 from pytest_opverify.core.dtypes import Array, is_inexact, rounded, same_bits, widened
 from pytest_opverify.core.views import can_lay_out

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import time
 import warnings
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,15 @@ import numpy as np
 from pytest_opverify.checks.compare import Finding, Match
 from pytest_opverify.checks.explore import excuses
 from pytest_opverify.checks.explore.example import MOST_ELEMENTS, Example, arrays_of
-from pytest_opverify.checks.explore.samples import Sample
+from pytest_opverify.checks.explore.gradients import GradientTrial
+from pytest_opverify.checks.explore.samples import (
+    BEYOND,
+    CHECKED,
+    OVER_BUDGET,
+    REFUSED,
+    Sample,
+    Verdict,
+)
 from pytest_opverify.checks.forward import Subject
 from pytest_opverify.checks.inputs import changed_input
 from pytest_opverify.checks.outputs import OutOfRange
@@ -29,26 +36,15 @@ from pytest_opverify.core.views import lay_out
 
 __tracebackhide__ = True
 
-CHECKED = "checked"
-REFUSED = "refused by the reference"
-BEYOND = "beyond the reference in the case's precision"
-OVER_BUDGET = "over the budget"
 # Only the start of a framework's error says what is wrong. The rest is its own stack.
 _LONGEST_ERROR = 400
 
 
-@dataclass(frozen=True)
-class Verdict:
-    fate: str = CHECKED
-    problem: str = ""
-    raised: bool = False
-    matches: tuple[Match, ...] = ()
-    seconds: float = 0
-    """Of processor time, for one call of the reference."""
-
-
 class Trial:
-    def __init__(self, subject: Subject, example: Example, is_exact: bool) -> None:
+    def __init__(
+        self, subject: Subject, example: Example, is_exact: bool, gradients: GradientTrial
+    ) -> None:
+        self._gradients = gradients
         self._subject, self._example = subject, example
         invoker, standard = subject.invoker, subject.standard
         self._function = invoker.bound() if invoker.kernel.function else None
@@ -60,6 +56,8 @@ class Trial:
         """The in-place arguments that hold an output afterwards, as the first run showed."""
 
     def __call__(self, sample: Sample) -> Verdict:
+        if sample.family == "gradients":
+            return self._gradients(sample.arguments)
         if sample.family == "subnormals" and self._flushes():
             return Verdict(f"dropped, as {self._subject.invoker.place.backend} flushes subnormals")
         start = time.thread_time()
@@ -97,9 +95,9 @@ class Trial:
                 outputs = arrays_of(expected)
             except Exception:
                 raise Unsupported(REFUSED) from None
-        # The mean of nothing warns. An integer division by zero would crash the kernel.
+        # The mean of nothing is 0 / 0. An integer division by zero would crash the kernel.
         is_integers = not any(is_inexact(output.dtype) for output in outputs)
-        is_undefined = is_integers and flags - {excuses.UNDERFLOW}
+        is_undefined = (is_integers or sample.family == "empty") and flags - {excuses.UNDERFLOW}
         if not outputs or is_undefined or any(w.category is RuntimeWarning for w in warned):
             raise Unsupported(REFUSED)
         room = 16 * max(MOST_ELEMENTS, *(output.size for output in self._example.outputs))

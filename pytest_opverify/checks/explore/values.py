@@ -73,6 +73,15 @@ class Values:
         yield from self._all("negative", self._either_sign)
         yield from self._each_and_all("zeros", np.zeros_like)
 
+    def for_gradients(self, call: Arguments) -> Iterator[Sample]:
+        """Values at which a backward may divide by zero, overflow or take a wrong branch."""
+        data = [index for index in self._example.data if index in call.floating]
+        for index in data[:MOST_SINGLED_OUT]:
+            yield from self._changed("gradients", _placed(0, 1), [index], call)
+        changes = (self._scattered(lambda _: [0.0]), self._scattered(lambda _: _HALVES))
+        for change in (*changes, self._three_values, _negative, _scaled(lambda _: 100)):
+            yield from self._changed("gradients", change, data, call)
+
     def _special(self, family: str, specials: Specials) -> Iterator[Sample]:
         if self._example.is_elementwise:
             yield from self._each_and_all(family, self._scattered(specials))

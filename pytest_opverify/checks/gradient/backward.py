@@ -2,46 +2,74 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from pytest_opverify.checks.forward import Subject
+from pytest_opverify.checks.gradient.incoming import Incoming
 from pytest_opverify.checks.inputs import changed_input, describe_change
+from pytest_opverify.checks.precision import precision_of
 from pytest_opverify.checks.reference import written
-from pytest_opverify.core.arguments import Arguments
-from pytest_opverify.core.dtypes import Array, kind_of, same_bits
+from pytest_opverify.core.arguments import Arguments, Key
+from pytest_opverify.core.dtypes import Array, is_inexact, kind_of, same_bits
 from pytest_opverify.core.errors import Unsupported, UsageError
 from pytest_opverify.core.invoker import Observation
 from pytest_opverify.core.slot_calls import slot_call
-from pytest_opverify.core.trees import leaves, with_leaves
+from pytest_opverify.core.trees import leaves, map_leaves, with_leaves
 from pytest_opverify.core.views import can_lay_out, lay_out
 
 __tracebackhide__ = True
 
 
-@dataclass
 class Backward:
-    subject: Subject
-    arguments: Arguments
-    wanted: Sequence[int]
-    """The indices of the arrays whose gradients are checked."""
-    result: Any
-    """The kernel's result, whose form the incoming gradients take."""
-    sources: Sequence[int]
-    """The positions, among the result's leaves, of the outputs that have a gradient."""
-    own: Callable[..., Any] | None
+    """Creating one runs the forward, and raises `Unsupported` if nothing can have a gradient."""
 
-    def __post_init__(self) -> None:
-        invoker = self.subject.invoker
-        has_function = self.own is not None or invoker.kernel.function is not None
-        self._function = invoker.bound(self.own) if has_function else None
-        self._in_place = self.subject.in_place(self.arguments)
+    def __init__(
+        self,
+        subject: Subject,
+        arguments: Arguments,
+        no_grad: Sequence[Key],
+        own: Callable[..., Any] | None,
+    ) -> None:
+        self.subject, self.arguments, self.own = subject, arguments, own
+        left_out = {*arguments.require("op.check_grad: no_grad", no_grad), *arguments.find("out")}
+        self.wanted = [index for index in arguments.floating if index not in left_out]
+        """The indices of the arrays whose gradients are checked."""
+        inputs = [arguments.arrays[index] for index in self.wanted]
+        if not any(array.size for array in inputs):
+            raise Unsupported("the call has no floating input with elements")
+        self.result = map_leaves(subject.outputs(arguments, arguments), _own_array)
+        values = list(leaves(self.result))
+        self.sources = [
+            position
+            for position, value in enumerate(values)
+            if isinstance(value, np.ndarray) and is_inexact(value.dtype)
+        ]
+        """The positions, among the result's leaves, of the outputs that have a gradient."""
+        self.outputs: list[Array] = [values[position] for position in self.sources]
+        if not any(output.size for output in self.outputs):
+            raise Unsupported("the operator has no floating output with elements")
+        conditions, invoker = subject.standard.conditions, subject.invoker
+        dtypes = [conditions.dtype, *(array.dtype for array in (*inputs, *self.outputs))]
+        self.precision = precision_of(dtypes, conditions.reduced)
+        self._function = invoker.bound(own) if own or invoker.kernel.function else None
+        self._in_place = subject.in_place(arguments)
 
-    def __call__(self, incoming: Sequence[Array], layout: str = "") -> list[Array | None]:
-        """Complex gradients go both ways as in torch. Raises `Unsupported` for a layout too."""
+    def each(self, every: Sequence[Incoming]) -> Iterator[tuple[Incoming, dict[int, Array | None]]]:
+        """The gradients by array, for each incoming one that this backend can make."""
+        for incoming in every:
+            try:
+                gradients = self._run(incoming.arrays, incoming.layout)
+            except Unsupported:
+                if incoming.layout:  # Where there is no such view, no kernel ever meets one.
+                    continue
+                raise
+            yield incoming, dict(zip(self.wanted, gradients, strict=True))
+
+    def _run(self, incoming: Sequence[Array], layout: str) -> list[Array | None]:
+        """Complex gradients go both ways as in torch."""
         invoker, count = self.subject.invoker, len(self.arguments.arrays)
         conjugates = self.own is None and invoker.place._backend._conjugates_gradients
         incoming = [_conjugated(array, conjugates) for array in incoming]
@@ -144,6 +172,11 @@ def by_input(what: str, given: Any, arguments: Arguments, wanted: Sequence[int])
         f"{what} {len(items)} gradients for {len(wanted)} inputs. Give one for each of these, in "
         f"order or as a dict: {', '.join(map(arguments.name, wanted))}."
     )
+
+
+def _own_array(leaf: Any) -> Any:
+    """An object for each output, by which it can be found again."""
+    return np.asarray(leaf).view() if isinstance(leaf, (np.ndarray, np.generic)) else leaf
 
 
 def _conjugated(array: Array, wanted: bool) -> Array:

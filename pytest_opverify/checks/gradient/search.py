@@ -16,7 +16,7 @@ from pytest_opverify.checks.conditioning import random_signs, scaled
 from pytest_opverify.checks.gradient.bounds import element_bounds
 from pytest_opverify.checks.gradient.differences import Differences, Slopes, inner
 from pytest_opverify.checks.gradient.groups import Groups, find_groups
-from pytest_opverify.checks.precision import typical
+from pytest_opverify.checks.precision import limits_of, typical
 from pytest_opverify.checks.tolerance import Tolerance
 from pytest_opverify.core.dtypes import Array, widened
 
@@ -27,6 +27,10 @@ _IN_A_CROWD = 0.5
 # Pairs of changes to the inputs, for a screen and for one element.
 _SCREEN_SHAKES, _ELEMENT_SHAKES = 3, 12
 _MOST_SEARCHES = 8
+# No real kernel sums so many terms one by one that they drift further.
+_MOST_DRIFT = 2.0**-11
+# Where tanh, erf and their like reach their limits. Far beyond, slopes shrink with the scale.
+_SATURATES = 8
 # A suspicion this many times its limit, with no element to blame, is no pass.
 _UNEXPLAINED = 4
 
@@ -65,12 +69,15 @@ class Screen:
         self.undefined = np.any([slopes.undefined for slopes in self.slopes], axis=0)
         terms = max(self.size, differences.center.size) / self.groups.count
         self.sum_error = differences.precision.sum_error(terms)
+        self.drift = min(terms * differences.precision.accumulator / 4, _MOST_DRIFT)
+        """Gradients often sum equal terms, whose roundings all go one way."""
         self.usual_size = 0.0
         """The largest typical size of a gradient so far. That of a sum's may be all rounding."""
 
 
 class Search:
-    def __init__(self, screen: Screen, incoming: Array, gradient: Array) -> None:
+    def __init__(self, screen: Screen, incoming: Array, gradient: Array, smooth_only: bool) -> None:
+        self._smooth_only = smooth_only
         self._screen, self._differences, self._incoming = screen, screen.differences, incoming
         self._dtype = gradient.dtype
         self._gradient = gradient.astype(widened(gradient.dtype)).reshape(-1)
@@ -85,7 +92,7 @@ class Search:
         """A backward that starts from the output, as `1 - y * y` does, inherits its rounding."""
         groups, weights = self._screen.groups, np.abs(self._incoming)
         outputs = np.nan_to_num(np.abs(self._differences.center), posinf=0)
-        inputs = np.fmax(np.abs(self._differences.probe.inputs[self._screen.index]), 1)
+        inputs = np.fmax(np.abs(self._differences.probe.inputs[self._screen.index]) / _SATURATES, 1)
         squares = groups.sum_outputs((weights * np.minimum(outputs, 1)) ** 2)
         return np.asarray((np.sqrt(squares) / groups.sum_inputs(inputs))[groups.of_input])
 
@@ -96,7 +103,7 @@ class Search:
     def run(self) -> Outcome:
         screen, groups = self._screen, self._screen.groups
         tight = self._bounds(self._finite, self._floor, 0)
-        full = self._bounds(self._finite, self._floor, screen.sum_error)
+        full = self._bounds(self._finite, self._floor, screen.sum_error + screen.drift)
         if screen.tolerance is not None:
             full = screen.tolerance.atol + screen.tolerance.rtol * np.abs(self._finite)
             tight = np.minimum(tight, full)
@@ -107,6 +114,11 @@ class Search:
         judged = ~(at_edge & (has_nan | (groups.sum_outputs(~screen.undefined) == 0)))
 
         errors, sizes, doubts = np.swapaxes([self._measure(s, groups) for s in screen.slopes], 0, 1)
+        # So may one that overflows, or whose output does.
+        largest = float(limits_of(self._dtype).max) / 4
+        is_huge = sizes[0] > largest * _noise(np.ones(1), screen.slopes[0], groups)
+        is_huge |= groups.sum_outputs(np.abs(self._differences.center) > largest) > 0
+        judged &= ~(has_nan & is_huge)
         crowd = 1 if screen.is_elementwise else _IN_A_CROWD
         limits = doubts + [crowd * _noise(tight, s, groups) for s in screen.slopes]
         if screen.tolerance is None and (errors > limits)[:, judged & ~has_nan].any():
@@ -213,6 +225,8 @@ class Search:
             slopes = self._differences.along(screen.index, direction)
             if not length or (slopes.undefined & ~screen.undefined).any():
                 return None
+            if self._smooth_only and slopes.kinked.any():
+                return None
             parts.append((unit, slopes))
         expected = sum(u * inner(self._incoming, s.value).sum() for u, s in parts) / length
         bound = sum(float(self._measure(slopes, whole)[2][0]) for _, slopes in parts) / length
@@ -221,7 +235,9 @@ class Search:
             bound += screen.tolerance.atol + screen.tolerance.rtol * abs(expected)
         else:
             bound += float(
-                self._bounds(np.array(expected), self._floor[position], screen.sum_error)
+                self._bounds(
+                    np.array(expected), self._floor[position], screen.sum_error + screen.drift
+                )
             )
             if error > bound:
                 bound += (

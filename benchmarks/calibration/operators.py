@@ -1,35 +1,12 @@
-"""The operators of the benchmark: a reference and two example calls each."""
+"""A reference and two example calls for each operator."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from kernels import Operator, by_row, elementwise
 from scipy import special
-
-Shape = tuple[int, ...]
-
-
-@dataclass(frozen=True)
-class Operator:
-    ref: Callable[..., Any]
-    large: tuple[Shape, ...]
-    """The inputs for `op.check`."""
-    small: tuple[Shape, ...]
-    """The example for `op.explore` and `op.check_grad`."""
-    span: tuple[float, float] = (-1, 1)
-    options: dict[str, Any] = field(default_factory=dict)
-    """For `op_case`."""
-
-
-def elementwise(ref: Callable[..., Any], count: int = 1, **more: Any) -> Operator:
-    return Operator(ref, ((4096,),) * count, ((4, 64),) * count, **{"span": (-4, 4), **more})
-
-
-def by_row(ref: Callable[..., Any], shape: Shape, **more: Any) -> Operator:
-    return Operator(ref, (shape,), ((4, 64),), **more)
 
 
 def softmax(x: Any) -> Any:
@@ -59,8 +36,7 @@ def conv1d(x: Any, w: Any) -> Any:
     return np.einsum("ctk,ock->ot", windows, w)
 
 
-# The constants in `checks/precision.py` were chosen on these, and on no others.
-CALIBRATION = {
+OPERATORS = {
     "sum": by_row(lambda x: x.sum(-1), (4, 20_000)),
     "positive_sum": by_row(lambda x: x.sum(-1), (4, 20_000), span=(0, 1)),
     "matmul": Operator(np.matmul, ((8, 4096), (4096, 8)), ((4, 32), (32, 6))),
@@ -70,9 +46,6 @@ CALIBRATION = {
     "relu": elementwise(lambda x: np.maximum(x, 0)),
     "exp": elementwise(np.exp),
     "floor_product": elementwise(lambda x, y: np.floor(x * y), 2),
-}
-
-SCORING = {
     "mean": by_row(lambda x: x.mean(-1), (8, 8192), span=(0, 1)),
     "cumsum": by_row(lambda x: x.cumsum(-1), (2, 4096)),
     "dot": Operator(lambda x, y: (x * y).sum(-1), ((4, 8192),) * 2, ((4, 64),) * 2),
@@ -100,5 +73,3 @@ SCORING = {
     "squared_error": elementwise(lambda x, y: ((x - y) / 1024) ** 2, 2),
     "axpy": elementwise(lambda x, y: y + 0.5 * x, 2, options={"inplace": 1}),
 }
-
-OPERATORS = CALIBRATION | SCORING

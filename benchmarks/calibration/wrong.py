@@ -2,45 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import operators as ref
-from kernels import DTYPES, HALVES, SINGLE, Kernel, as_stored, in_float32, one_by_one, with_digits
+from kernels import (
+    HALVES,
+    SINGLE,
+    WrongKernels,
+    as_stored,
+    body,
+    f32,
+    in_body,
+    one_by_one,
+    padded,
+    rows,
+    with_digits,
+)
 from scipy import special
 
-WRONG: list[Kernel] = []
+from calibration import operators as ref
 
-
-def add(operator: str, name: str, function: Callable[..., Any], dtypes: Any = DTYPES) -> None:
-    WRONG.append(Kernel(operator, name, in_float32(function), dtypes=dtypes))
-
-
-def add_raw(operator: str, name: str, function: Callable[..., Any], dtypes: Any = DTYPES) -> None:
-    """For one that gets the arrays in the case's dtype and layout."""
-    WRONG.append(Kernel(operator, name, function, dtypes=dtypes))
-
-
-def body(x: Any, width: int) -> Any:
-    return x[..., : x.shape[-1] // width * width]
-
-
-def padded(x: Any, width: int) -> Any:
-    return np.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % width)])
-
-
-def in_body(x: Any, vector: Callable[..., Any], scalar: Callable[..., Any]) -> Any:
-    flat, end = x.reshape(-1), x.size // 8 * 8
-    return np.concatenate([vector(flat[:end]), scalar(flat[end:])]).reshape(x.shape)
-
-
-def rows(x: Any) -> Any:
-    return x[..., None]
-
-
-def f32(x: Any) -> Any:
-    return x.astype("float32")
+WRONG = WrongKernels()
+add, add_raw = WRONG.add, WRONG.add_raw
 
 
 def narrow_softmax(x: Any) -> Any:
@@ -152,7 +135,7 @@ add("tanh", "clamps at 3", lambda x: np.tanh(np.clip(x, -3, 3)), ("float32", "fl
 add("softplus", "overflows", lambda x: np.log1p(np.exp(x)))
 add("softplus", "threshold of 2", lambda x: np.where(x > 2, x, np.logaddexp(x, 0)))
 add("expm1", "exp(x) - 1", lambda x: np.exp(x) - 1)
-add("log1p", "log(1 + x)", lambda x: np.log(1 + x))
+add("log1p", "log(1 + x)", lambda x: np.log(1 + x), ("float32", "bfloat16"))
 add("rsqrt", "12-bit estimate", lambda x: with_digits(1 / np.sqrt(x), 12), SINGLE)
 add(
     "rsqrt",

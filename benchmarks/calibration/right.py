@@ -5,10 +5,11 @@ from __future__ import annotations
 import jax
 import jax.numpy as jnp
 import numpy as np
-import operators
 import paddle
 import torch
-from kernels import SINGLE, Kernel, in_float32, in_lanes, one_by_one
+from kernels import SINGLE, Kernel, in_float32, in_lanes, one_by_one, real_kernels
+
+from calibration import operators
 
 F, P = torch.nn.functional, paddle.nn.functional
 
@@ -62,7 +63,6 @@ JAX = {
     "exp": jnp.exp,
     "floor_product": lambda x, y: jnp.floor(x * y),
     "mean": lambda x: x.mean(-1),
-    "cumsum": lambda x: jnp.cumsum(x, -1),
     "dot": jnp.vecdot,
     "variance": lambda x: x.var(-1),
     "norm": lambda x: jnp.linalg.norm(x, axis=-1),
@@ -83,7 +83,6 @@ JAX = {
     "hypot": jnp.hypot,
     "atan2": jnp.arctan2,
 }
-# Paddle has few half-precision kernels for the CPU.
 PADDLE = {
     "sum": lambda x: x.sum(-1),
     "positive_sum": lambda x: x.sum(-1),
@@ -172,9 +171,11 @@ ORDERS = [
 ]
 
 RIGHT = [
-    *(Kernel(name, "torch", function, "torch") for name, function in TORCH.items()),
-    *(Kernel(name, "jax", function, "jax") for name, function in JAX.items()),
-    *(Kernel(name, "paddle", function, "paddle", SINGLE) for name, function in PADDLE.items()),
+    *real_kernels("torch", TORCH),
+    *real_kernels("jax", JAX),
+    # In the half types it keeps its sums in that type.
+    Kernel("cumsum", "jax", lambda x: jnp.cumsum(x, -1), "jax", SINGLE),
+    *real_kernels("paddle", PADDLE),
     *(Kernel(operator, name, in_float32(function)) for operator, name, function in ORDERS),
     Kernel("attention", "flash", flash_attention),
 ]

@@ -1,0 +1,1 @@
+"""The part of the set on which constants and rules are chosen."""

@@ -1,0 +1,51 @@
+"""Checks the gradient on a sample, for an operator whose gradient is right on the example."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from pytest_opverify.checks.explore.samples import Verdict
+from pytest_opverify.checks.forward import Subject
+from pytest_opverify.checks.gradient.backward import Backward
+from pytest_opverify.checks.gradient.check import against_differences
+from pytest_opverify.checks.reference import quietly
+from pytest_opverify.checks.verdict import explain
+from pytest_opverify.core.arguments import Arguments
+
+__tracebackhide__ = True
+
+NO_GRADIENT = "dropped, as the gradient cannot be checked there"
+
+# Right backwards cancel badly at ties and large values, and the faults there are gross.
+_LENIENCE = 8
+
+
+@dataclass(frozen=True)
+class GradientTrial:
+    subject: Subject
+    own: Callable[..., Any] | None
+
+    def __call__(self, arguments: Arguments) -> Verdict:
+        fallbacks = self.subject.invoker.place._evidence.fallbacks
+        before = list(fallbacks)
+        try:
+            with quietly():
+                backward = Backward(self.subject, arguments, (), self.own)
+                if explain(self.subject.against_reference(backward.result, arguments)[0]):
+                    return Verdict(NO_GRADIENT)
+                noise = _LENIENCE * backward.precision.gradient_noise
+                backward.precision = dataclasses.replace(backward.precision, gradient_noise=noise)
+                matches = against_differences(backward, smooth_only=True)
+            verdict = Verdict(matches=tuple(matches))
+        except AssertionError as error:
+            verdict = Verdict(problem=str(error).removeprefix(f"{self.subject.title}: "))
+        except Exception:  # The other families report what goes wrong in the forward.
+            verdict = Verdict(NO_GRADIENT)
+        if fallbacks != before:
+            # Nobody asked for this backward, so where it runs is not held against the case.
+            fallbacks[:] = before
+            return Verdict(NO_GRADIENT)
+        return verdict
