@@ -100,9 +100,7 @@ def speed() -> None:
 
     [run] = run_each([Kernel("softmax", "torch", TORCH["softmax"], "torch", SINGLE)], work)
     ours, theirs = run.result
-    print(
-        f"64x64 softmax: {ours * 1e3:.1f} ms, torch's gradcheck {theirs:.2f} s: {theirs / ours:.0f}x"
-    )
+    print(f"64x64 softmax: {ours * 1e3:.1f} ms, gradcheck {theirs:.2f} s: {theirs / ours:.0f}x")
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""What the benchmark's operators and kernels are, and the tools from which the NumPy ones are made."""
+"""The benchmark's operators and kernels, and the tools from which the NumPy ones are made."""
 
 from __future__ import annotations
 

@@ -134,7 +134,7 @@ add("tanh", "overflows", lambda x: np.expm1(2 * x) / (np.expm1(2 * x) + 2))
 add("tanh", "clamps at 3", lambda x: np.tanh(np.clip(x, -3, 3)), ("float32", "float16"))
 add("softplus", "overflows", lambda x: np.log1p(np.exp(x)))
 add("softplus", "threshold of 2", lambda x: np.where(x > 2, x, np.logaddexp(x, 0)))
-add("expm1", "exp(x) - 1", lambda x: np.exp(x) - 1)
+add("expm1", "exp(x) - 1", lambda x: np.exp(x) - 1, ("float32", "bfloat16"))
 add("log1p", "log(1 + x)", lambda x: np.log(1 + x), ("float32", "bfloat16"))
 add("rsqrt", "12-bit estimate", lambda x: with_digits(1 / np.sqrt(x), 12), SINGLE)
 add(

@@ -171,13 +171,14 @@ class Judgement:
     def _looks_moved(self, output: _Output) -> bool:
         """Whether an inexact element should have been an input or a whole number. Costs no call."""
         inputs = [self._probe.arguments.arrays[i] for i in self._probe.arguments.floating]
-        values = magnitudes(output.truth[:: output.truth.size // 8 + 1])
+        values = np.unique(magnitudes(output.truth[:: output.truth.size // 1024 | 1]))
         if not inputs or not values.size:
             return False
         if (values == np.rint(values)).any():
             return True
         for array in inputs:
             fitting = values[rounded(values, array.real.dtype) == values]
+            fitting = fitting[:: fitting.size // 16 + 1]
             if fitting.size and np.isin(magnitudes(array), fitting).any():
                 return True
         return False
@@ -240,7 +241,7 @@ class Judgement:
 
     def _trace(self, seed: int) -> bool:
         """Returns whether anything may have been rounded on the way to a jump."""
-        trace = Trace(self._precision, seed)
+        trace = Trace(self._precision, seed, flushes=self._conditions.flushes and seed % 4 == 1)
         results, followed = self._probe.traced(self._probe.inputs, trace)
         for index, output in self._outputs.items() if results else ():
             assert results is not None

@@ -48,7 +48,7 @@ class Precision:
 
 # A composite rounds after each step, and may take three where the reference takes one.
 HALF = Precision(
-    11, 2.0**-23, result_steps=2, inner_steps=0.75, input_noise=3, floor=1, gradient_noise=8
+    11, 2.0**-23, result_steps=1.5, inner_steps=0.75, input_noise=2, floor=1, gradient_noise=8
 )
 # OpenCL, the loosest of the standards, allows 16 steps for pow and erf, and 4 for exp and sin.
 SINGLE = Precision(

@@ -30,6 +30,8 @@ _NEVER_ROUND = frozenset(
 class Trace:
     precision: Precision
     seed: int
+    flushes: bool = False
+    """Subnormal results become zero."""
     operations: set[str] = field(default_factory=set)
     """The names of the ufuncs that ran."""
     computed: bool = False
@@ -53,6 +55,8 @@ class Trace:
         # Even a sum that is exact may be reached two ways in a kernel, as in `x * r - mean * r`.
         error = np.where(inexact, error, is_sum * 2 * self.precision.accumulator * np.abs(values))
         moved = values + np.where(upward, error, -error)
+        if self.flushes:
+            moved = np.where(np.abs(values) < 2.0**self._least_exponent, values * 0, moved)
         return np.where((error > 0) & np.isfinite(values), moved, values)
 
     @property

@@ -72,7 +72,9 @@ def sizes(example: Example, compiles: bool) -> Iterator[Sample]:
     groups = sorted(range(len(axes.groups)), key=lambda group: group != example.main_group)
     for group in groups:
         is_main = group == example.main_group
-        lengths = (0, 1, *(_MAIN_LENGTHS if is_main else _OTHER_LENGTHS))
+        # The first array's last axis too, which in a product is the one that is summed over.
+        is_inner = (0, example.arguments.arrays[0].ndim - 1) in axes.groups[group]
+        lengths = (0, 1, *(_MAIN_LENGTHS if is_main or is_inner else _OTHER_LENGTHS))
         for length in ((0, *_FEW_LENGTHS) if is_main else ()) if compiles else lengths:
             if length >= axes.least[group] and (arguments := example.sized(group, length)):
                 family = {0: "empty", 1: "one"}.get(length, "blocks")

@@ -13,6 +13,7 @@ from pytest_opverify.checks.compare import Finding, Match
 from pytest_opverify.checks.explore import excuses
 from pytest_opverify.checks.explore.example import MOST_ELEMENTS, Example, arrays_of
 from pytest_opverify.checks.explore.gradients import GradientTrial
+from pytest_opverify.checks.explore.options import GROUPS
 from pytest_opverify.checks.explore.samples import (
     BEYOND,
     CHECKED,
@@ -48,10 +49,7 @@ class Trial:
         self._subject, self._example = subject, example
         invoker, standard = subject.invoker, subject.standard
         self._function = invoker.bound() if invoker.kernel.function else None
-        conditions = dataclasses.replace(
-            standard.conditions, scales=example.scales, may_be_exact=is_exact
-        )
-        self._standard = dataclasses.replace(standard, conditions=conditions)
+        self._conditions = dataclasses.replace(standard.conditions, may_be_exact=is_exact)
         self._mirrors: dict[int, int] | None = None
         """The in-place arguments that hold an output afterwards, as the first run showed."""
 
@@ -77,7 +75,7 @@ class Trial:
         return dataclasses.replace(verdict, seconds=seconds)
 
     def _flushes(self) -> bool:
-        conditions = self._standard.conditions
+        conditions = self._conditions
         # It computes float16 in float32, where those values are normal.
         return conditions.flushes and (
             not is_inexact(conditions.dtype) or limits_of(conditions.dtype).minexp < -100
@@ -141,7 +139,7 @@ class Trial:
 
     def _stale(self, expected: Any) -> list[Array]:
         """Arrays of the sizes that the outputs will have."""
-        dtype = self._standard.conditions.dtype
+        dtype = self._conditions.dtype
         return [
             np.broadcast_to(np.zeros((), dtype), output.shape) for output in arrays_of(expected)[:4]
         ]
@@ -160,21 +158,24 @@ class Trial:
         return next(stale, None)
 
     def _judge(self, sample: Sample, result: Any, expected: Any, flags: set[str]) -> Verdict:
+        # Where all results are tiny for their inputs' sake, the example's say what counts as tiny.
+        scales = self._example.scales if sample.family in GROUPS["values"] else ()
+        conditions = dataclasses.replace(self._conditions, scales=scales)
+        standard = dataclasses.replace(self._subject.standard, conditions=conditions)
         probe = Probe(self._example.reference, sample.arguments, result)
-        findings = self._standard.judge(result, expected, probe)
+        findings = standard.judge(result, expected, probe)
         if not explain(findings) or probe.flatten(expected) is None:
             return _verdict(findings)
         # Copies, in which the excused elements get their expected values.
         result = map_leaves(
             result, lambda x: np.array(x) if isinstance(x, (np.ndarray, np.generic)) else x
         )
-        pairs = self._standard.pairs(result, expected)
+        pairs = standard.pairs(result, expected)
         whole = [pair for pair in pairs if isinstance(pair, Pair)]
         if len(whole) < len(pairs):
             return _verdict(findings)
-        conditions = self._standard.conditions
         masks = excuses.Excuses(
-            probe, self._standard, precision_of([conditions.dtype], conditions.reduced), whole,
+            probe, standard, precision_of([conditions.dtype], conditions.reduced), whole,
             expected, flags, self._example.is_elementwise, sample.family == "ties",
         ).masks()  # fmt: skip
         if all(mask.all() for mask in masks):
@@ -183,7 +184,7 @@ class Trial:
             return _verdict(findings)
         for pair, mask in zip(whole, masks, strict=True):
             pair.actual[mask] = pair.expected[mask]
-        return _verdict(self._standard.judge(result, expected, probe))
+        return _verdict(standard.judge(result, expected, probe))
 
 
 def _verdict(findings: list[Finding]) -> Verdict:
