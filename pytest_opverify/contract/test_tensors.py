@@ -11,6 +11,7 @@ import pytest
 
 from pytest_opverify import Gen, Op, Place, assert_close, op_case
 from pytest_opverify.core.dtypes import Array, DType, kind_of, real_part
+from pytest_opverify.core.views import LAYOUTS, STRIDE_0, lay_out, repeated
 
 pytestmark = op_case(backends="all", dtypes="all")
 
@@ -58,6 +59,16 @@ def test_round_trip(place: Place, gen: Gen, shape: tuple[int, ...]) -> None:
 def test_strided_view(place: Place, gen: Gen, view: str) -> None:
     sent = VIEWS[view](gen((6, 8)))
     assert_close(place.numpy(place.tensor(sent)), sent, atol=0)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_view_on_the_device(place: Place, gen: Gen, layout: str) -> None:
+    sent = repeated(gen((3, 4)), (0,) if layout == STRIDE_0 else ())
+    view = lay_out(sent, layout)
+    made = place._backend.view(place.tensor(view.buffer), view.shape, view.strides, view.offset)
+    if made is None:
+        pytest.skip(f"{place.backend} has no strided views")
+    assert_close(place.numpy(made), sent, atol=0)
 
 
 def test_both_ways_are_copies(place: Place, gen: Gen) -> None:

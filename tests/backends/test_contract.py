@@ -17,8 +17,10 @@ def test_built_in_backend(real_project, request, backend):
 
 def test_a_conftests_backend_is_tested_with_one_command(project):
     run = project.conftest(acme=True).run(*CONTRACT, "--op-backend=acme", "--op-place=npu")
-    assert set(run.rows.values()) == {"verified float32 float64"}
-    assert len(run.rows) == 13
+    rows = run.rows
+    assert rows.pop("view_on_the_device acme npu") == "skipped float32 float64"
+    assert set(rows.values()) == {"verified float32 float64"}
+    assert len(rows) == 13
 
 
 def sending(expression):
@@ -29,6 +31,8 @@ FLAWS = {
     "round_trip": sending("np.ascontiguousarray(x).copy()"),  # makes 0-d into 1-d
     "extreme_values": sending("x + 0"),  # loses the sign of zero
     "strided_view": sending("x.ravel('K').reshape(x.shape).copy()"),
+    "view_on_the_device": "Acme.view = lambda self, t, shape, *_: "
+    "Box(t.data[:12].reshape(shape), t.kind)",
     "both_ways_are_copies": sending("x"),
     "cpu_tensor_is_refused": "Acme.to_numpy = lambda self, tensor, place: tensor.data.copy()",
     "index_out_of_range": "Acme.device = lambda self, kind, index: kind",

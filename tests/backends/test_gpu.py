@@ -56,6 +56,18 @@ def test_tf32_is_off_unless_the_case_asks(real_project, backend, card, monkeypat
     assert run.header == run.devices and run.header[0].startswith(f"gpu is {card[0]}")
 
 
+def test_no_tolerance_is_needed_with_tf32_or_without(real_project, backend):
+    source = """
+        @op_case("matmul", ref=np.matmul, dtypes="float32, float16")
+        @op_case(allow_tf32=True)
+        def test_long(op, gen): op.check(gen((64, 4096)), gen((4096, 64)))
+
+        @op_case("tanh", ref=np.tanh)
+        def test_edges(op, gen): op.explore(gen((4, 64)), skip="subnormals")
+        """
+    run_on_gpu(real_project, backend, source).assert_green(4)
+
+
 def test_torch_convolves_in_float32(real_project, torch):
     source = """
         @op_case("conv2d", atol=2e-4)

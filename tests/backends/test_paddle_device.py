@@ -1,5 +1,6 @@
 """Paddle on a real device plugin, built from `tests/devices/paddle_toy.cc`."""
 
+import re
 import sysconfig
 from pathlib import Path
 
@@ -201,3 +202,21 @@ def test_a(op, gen): op.check(gen(5))
     run = toy.write(ON_TOY + source).spawn("--op-mode=eager", "--op-dtype=float32")
     assert sorted(run.rows.values()) == ["FAILED float32", "verified float32"], run.text
     assert "fell back: tanh ran on the CPU" in run.text and "kernel_key:" not in run.text
+
+
+def test_exploring_on_the_device_and_a_missing_gradient_kernel(toy):
+    toy.write(
+        ON_TOY
+        + """
+@op_case("abs", ref=np.abs, dtypes="float32")
+def test_explore(op, gen): op.explore(gen((2, 3)), skip="layouts, empty", budget=20)
+
+@op_case("abs", ref=np.abs, dtypes="float32")
+@op_case("registry.abs", ref=np.abs, dtypes="float32")
+def test_gradient(op, gen): op.check_grad(gen(5))
+"""
+    )
+    run = toy.spawn()
+    assert all("explore" in name for name in run.having("passed")), run.text
+    assert (len(run.having("passed")), len(run.having("failed"))) == (2, 4), run.text
+    assert len(re.findall(r"^E .*fell back: .*abs_grad", run.text, re.M)) == 4

@@ -146,7 +146,7 @@ def test_a_gradient_at_zero(op, gen):
 
 @op_case(np.add, ref=np.add)
 def test_a_broadcast_gradient(op, gen):
-    with pytest.raises(AssertionError, match="the gradient of argument 0.* is wrong"):
+    with pytest.raises(AssertionError, match=r"the gradient of argument 0.* is wrong"):
         op.check_grad(gen((3, 1, 2)), gen((3, 4, 2)), backward=lambda g, x, y: (g[:, :1], g))
 
 

@@ -205,6 +205,21 @@ def test_the_edge_of_a_domain_is_left_out(op):
         op.check_grad(x, backward=lambda grad, x: grad / np.sqrt(x))
 
 
+@op_case(np.reciprocal, ref=np.reciprocal, dtypes="float16")
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_gradient_may_overflow_where_the_true_one_does(op):
+    x = np.array([1e-5, 1e-4, 1e-3, 0.5, 1])
+    op.check_grad(x, backward=lambda grad, x: -grad * np.square(1 / x))
+    with fails("wrong in 2 of 5"):
+        op.check_grad(x, backward=lambda grad, x: grad * np.inf)
+
+
+@op_case(np.remainder, ref=np.remainder, dtypes="float64")
+def test_many_jumps_within_one_step_convict_nobody(op, gen):
+    x, y = gen(300, 1, 4), np.append(gen(100, 0.001, 0.01), gen(200, 2, 3))
+    op.check_grad(x, y, backward=lambda grad, x, y: (grad, -grad * np.floor(x / y)))
+
+
 def holomorphic_and_not(z):
     return z * z + np.abs(z)
 

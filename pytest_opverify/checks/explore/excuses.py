@@ -65,22 +65,29 @@ class Excuses:
 
     def _out_of_range(self) -> list[Array]:
         """Float64 itself overflowed inside the reference, as `exp(1000)` in a plain softmax."""
+        if not self.is_elementwise and (OVERFLOW in self.flags or self._overflows_unseen()):
+            return [np.ones(truth.shape, bool) for truth in self._truth]
         if not self.flags & {OVERFLOW, UNDERFLOW}:
             return []
         masks = []
         for pair, truth in zip(self.pairs, self._truth, strict=True):
-            if OVERFLOW in self.flags and not self.is_elementwise:
-                masks.append(np.ones(truth.shape, bool))
-                continue
-            # A true infinity or zero looks the same, but no right kernel has NaN for one.
+            # A true infinity or zero looks the same, but NaN is never right for a real one.
             is_lost = ~np.isfinite(truth) | ((truth == 0) & (pair.actual != 0))
-            masks.append(is_lost & (np.isnan(truth) | ~np.isnan(pair.actual)))
+            may_be_nan = np.isnan(truth) | np.iscomplexobj(truth)
+            masks.append(is_lost & (may_be_nan | ~np.isnan(pair.actual)))
         return masks if self.is_elementwise or not self._is_stable_underflow() else []
+
+    def _overflows_unseen(self) -> bool:
+        """LAPACK and other compiled code raise no flag."""
+        sizes = [np.abs(self.probe.inputs[index]) for index in self.probe.arguments.floating]
+        is_extreme = any((((s > 0) & (s < 1e-150)) | (s > 1e150)).any() for s in sizes)
+        is_finite = all(np.isfinite(size).all() for size in sizes)
+        return is_extreme and is_finite and not all(np.isfinite(t).all() for t in self._truth)
 
     def _is_stable_underflow(self) -> bool:
         """Some results vanish and others do not, as in a good softmax."""
         is_sound = all(np.isfinite(truth).all() for truth in self._truth)
-        return OVERFLOW not in self.flags and is_sound and all(t.any() for t in self._truth)
+        return is_sound and all(t.any() for t in self._truth)
 
     def _integer_overflow(self) -> list[Array]:
         """An integer result that wrapped around, which C leaves undefined."""

@@ -13,7 +13,8 @@ from pytest_opverify.checks.gradient.backward import Backward
 from pytest_opverify.checks.gradient.differences import Differences, flat
 from pytest_opverify.checks.gradient.expected import against_expected
 from pytest_opverify.checks.gradient.incoming import Incoming, random_incoming, stated_incoming
-from pytest_opverify.checks.gradient.search import Outcome, Screen, Search
+from pytest_opverify.checks.gradient.screen import Screen
+from pytest_opverify.checks.gradient.search import Outcome, Search
 from pytest_opverify.checks.pairing import Pair, pair_up
 from pytest_opverify.checks.reference import Probe, quietly
 from pytest_opverify.checks.verdict import require_agreement, tabulate, take_note

@@ -7,28 +7,24 @@ wrong only once a difference along that element alone has said so.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
 from pytest_opverify.checks.compare import WORST_KEPT
 from pytest_opverify.checks.conditioning import random_signs, scaled
 from pytest_opverify.checks.gradient.bounds import element_bounds
-from pytest_opverify.checks.gradient.differences import Differences, Slopes, inner
-from pytest_opverify.checks.gradient.groups import Groups, find_groups
-from pytest_opverify.checks.precision import limits_of, typical
-from pytest_opverify.checks.tolerance import Tolerance
+from pytest_opverify.checks.gradient.differences import Slopes, inner
+from pytest_opverify.checks.gradient.groups import Groups
+from pytest_opverify.checks.gradient.screen import Screen
+from pytest_opverify.checks.precision import typical
 from pytest_opverify.core.dtypes import Array, widened
 
-# Two wrong elements can cancel along one direction, but hardly along three.
-_DIRECTIONS = 3
 # A bound is several times the usual error, so a sum of many errors stays far below that of bounds.
 _IN_A_CROWD = 0.5
 # Pairs of changes to the inputs, for a screen and for one element.
 _SCREEN_SHAKES, _ELEMENT_SHAKES = 3, 12
 _MOST_SEARCHES = 8
-# No real kernel sums so many terms one by one that they drift further.
-_MOST_DRIFT = 2.0**-11
 # Where tanh, erf and their like reach their limits. Far beyond, slopes shrink with the scale.
 _SATURATES = 8
 # A suspicion this many times its limit, with no element to blame, is no pass.
@@ -42,37 +38,16 @@ class WrongElement:
     bound: float
 
 
-@dataclass
+@dataclass(frozen=True)
 class Outcome:
-    wrong: list[WrongElement] = field(default_factory=list)
-    count: int | None = None
+    wrong: list[WrongElement]
+    count: int | None
     """How many elements are wrong, where the screen could judge each on its own."""
-    share: float = 0
-    zeros_pass: bool = True
-    covered: bool = False
+    share: float
+    zeros_pass: bool
+    covered: bool
     """The reference has a slope for some element."""
-    unexplained: bool = False
-
-
-class Screen:
-    """What is known of the reference around one input. It holds for any incoming gradient."""
-
-    def __init__(self, differences: Differences, index: int, tolerance: Tolerance | None) -> None:
-        self.differences, self.index, self.tolerance = differences, index, tolerance
-        self.groups = find_groups(differences, index)
-        self.size = self.groups.of_input.size
-        self.is_elementwise = self.groups.count == self.size
-        self.slopes = [
-            differences.along(index, differences.direction(index)) for _ in range(_DIRECTIONS)
-        ]
-        self.kinked = np.any([slopes.kinked for slopes in self.slopes], axis=0)
-        self.undefined = np.any([slopes.undefined for slopes in self.slopes], axis=0)
-        terms = max(self.size, differences.center.size) / self.groups.count
-        self.sum_error = differences.precision.sum_error(terms)
-        self.drift = min(terms * differences.precision.accumulator / 4, _MOST_DRIFT)
-        """Gradients often sum equal terms, whose roundings all go one way."""
-        self.usual_size = 0.0
-        """The largest typical size of a gradient so far. That of a sum's may be all rounding."""
+    unexplained: bool
 
 
 class Search:
@@ -85,6 +60,12 @@ class Search:
         self._finite = np.where(self._is_finite, self._gradient, 0)
         screen.usual_size = max(screen.usual_size, typical(self._finite))
         self._floor = np.maximum(screen.usual_size, self._saturation())
+        self._full = self._allowed(self._finite, self._floor)
+        # A suspicion costs only calls, so the screen allows nothing for long sums.
+        tight = element_bounds(
+            self._finite, self._floor, self._dtype, screen.differences.precision, 0
+        )
+        self._tight = np.minimum(tight, self._full)
         self._open = np.ones(screen.size, bool)
         """The elements that have not been judged singly."""
 
@@ -96,46 +77,42 @@ class Search:
         squares = groups.sum_outputs((weights * np.minimum(outputs, 1)) ** 2)
         return np.asarray((np.sqrt(squares) / groups.sum_inputs(inputs))[groups.of_input])
 
-    def _bounds(self, values: Array, floor: Array, sum_error: float) -> Array:
-        precision = self._differences.precision
-        return element_bounds(values, floor, self._dtype, precision, sum_error)
+    def _allowed(self, values: Array, floor: Array) -> Array:
+        screen, precision = self._screen, self._differences.precision
+        if screen.tolerance is not None:
+            return np.asarray(screen.tolerance.atol + screen.tolerance.rtol * np.abs(values))
+        return element_bounds(
+            values, floor, self._dtype, precision, screen.sum_error + screen.drift
+        )
 
     def run(self) -> Outcome:
         screen, groups = self._screen, self._screen.groups
-        tight = self._bounds(self._finite, self._floor, 0)
-        full = self._bounds(self._finite, self._floor, screen.sum_error + screen.drift)
-        if screen.tolerance is not None:
-            full = screen.tolerance.atol + screen.tolerance.rtol * np.abs(self._finite)
-            tight = np.minimum(tight, full)
-        self._tight = tight
-        # At the edge of a domain the true gradient is infinite, and may spoil its neighbours'.
         has_nan = groups.sum_inputs(~self._is_finite) > 0
-        at_edge = groups.sum_outputs(screen.undefined) > 0
-        judged = ~(at_edge & (has_nan | (groups.sum_outputs(~screen.undefined) == 0)))
-
+        judged = screen.has_slope & ~(has_nan & screen.may_be_infinite(self._dtype))
         errors, sizes, doubts = np.swapaxes([self._measure(s, groups) for s in screen.slopes], 0, 1)
-        # So may one that overflows, or whose output does.
-        largest = float(limits_of(self._dtype).max) / 4
-        is_huge = sizes[0] > largest * _noise(np.ones(1), screen.slopes[0], groups)
-        is_huge |= groups.sum_outputs(np.abs(self._differences.center) > largest) > 0
-        judged &= ~(has_nan & is_huge)
-        crowd = 1 if screen.is_elementwise else _IN_A_CROWD
-        limits = doubts + [crowd * _noise(tight, s, groups) for s in screen.slopes]
-        if screen.tolerance is None and (errors > limits)[:, judged & ~has_nan].any():
-            doubts = doubts + [self._spread(s, groups, _SCREEN_SHAKES) for s in screen.slopes]
-            limits = doubts + [crowd * _noise(tight, s, groups) for s in screen.slopes]
-        suspicion = np.where(judged, np.where(has_nan, np.inf, _shares(errors, limits)), 0)
-        limits = doubts + [_noise(full, s, groups) for s in screen.slopes]
-        shares = np.where(judged, np.where(has_nan, np.inf, _shares(errors, limits)), 0)
 
-        outcome = Outcome(covered=bool(judged.any()), zeros_pass=bool((sizes <= limits).all()))
+        def shares_of(limits: Array) -> Array:
+            return np.where(judged, np.where(has_nan, np.inf, _shares(errors, limits)), 0)
+
+        crowd = 1 if screen.is_elementwise else _IN_A_CROWD
+        tight = np.array([crowd * _noise(self._tight, s, groups) for s in screen.slopes])
+        if screen.tolerance is None and (shares_of(doubts + tight)[~has_nan] > 1).any():
+            doubts = doubts + [self._spread(s, groups, _SCREEN_SHAKES) for s in screen.slopes]
+        suspicion = shares_of(doubts + tight)
+        limits = doubts + [_noise(self._full, s, groups) for s in screen.slopes]
+        shares = shares_of(limits)
+
         suspects = [int(g) for g in np.argsort(-suspicion)[:_MOST_SEARCHES] if suspicion[g] > 1]
-        cleared = self._search(suspects, outcome.wrong)
+        wrong, cleared = self._search(suspects)
         shares[cleared] = 0
-        outcome.count = int(np.count_nonzero(shares > 1)) if screen.is_elementwise else None
-        outcome.unexplained = bool((shares > _UNEXPLAINED).any())
-        outcome.share = float(shares[shares <= 1].max(initial=0))
-        return outcome
+        return Outcome(
+            wrong,
+            count=int(np.count_nonzero(shares > 1)) if screen.is_elementwise else None,
+            share=float(shares[shares <= 1].max(initial=0)),
+            zeros_pass=bool((sizes <= limits).all()),
+            covered=bool(judged.any()),
+            unexplained=bool((shares > _UNEXPLAINED).any()),
+        )
 
     def _measure(self, slopes: Slopes, groups: Groups) -> tuple[Array, Array, Array]:
         """By group: the gradient's error along the direction, the true slope's size, its doubt."""
@@ -167,8 +144,9 @@ class Search:
                 spread = np.maximum(spread, np.abs(change))
         return 2 * spread
 
-    def _search(self, suspects: Sequence[int], wrong: list[WrongElement]) -> list[int]:
-        """Adds to `wrong`. Returns the groups that proved innocent."""
+    def _search(self, suspects: Sequence[int]) -> tuple[list[WrongElement], list[int]]:
+        """The wrong elements, and the groups that proved innocent."""
+        wrong: list[WrongElement] = []
         waiting, cleared, guilty = list(suspects), [], set()
         for _ in range(_MOST_SEARCHES):
             if not waiting or len(wrong) >= WORST_KEPT:
@@ -188,7 +166,7 @@ class Search:
                 waiting.append(group)
             elif not found:
                 cleared.append(group)
-        return cleared
+        return wrong, cleared
 
     def _narrow(self, positions: Array) -> int | None:
         """The most suspect of `positions`, by halving. None if together they seem right."""
@@ -216,35 +194,33 @@ class Search:
         return float(_shares(error[None], (doubt + _noise(self._tight, slopes, whole))[None])[0])
 
     def _judge(self, position: int) -> WrongElement | None:
+        """Twice, since a reference that swings within one step can look smooth by chance."""
+        index = self._screen.index
+        length = float(self._differences.scale(index).flat[position])
+        own = abs(self._differences.probe.inputs[index].flat[position])
+        found = self._judge_at(position, length) if length else None
+        return found if found and self._judge_at(position, 0.77 * max(own, length / 256)) else None
+
+    def _judge_at(self, position: int, length: float) -> WrongElement | None:
         screen, whole = self._screen, self._screen.groups.as_one()
-        scale = self._differences.scale(screen.index)
-        length, parts = float(scale.flat[position]), []
+        shape = self._differences.probe.inputs[screen.index].shape
+        parts: dict[complex, Slopes] = {}
         for unit in (1, 1j) if np.iscomplexobj(self._gradient) else (1,):
-            direction = np.zeros(scale.shape, self._gradient.dtype)
+            direction = np.zeros(shape, self._gradient.dtype)
             direction.flat[position] = unit * length
-            slopes = self._differences.along(screen.index, direction)
-            if not length or (slopes.undefined & ~screen.undefined).any():
+            slopes = parts[unit] = self._differences.along(screen.index, direction)
+            is_undefined = (slopes.undefined & ~screen.undefined).any()
+            if is_undefined or (self._smooth_only and slopes.kinked.any()):
                 return None
-            if self._smooth_only and slopes.kinked.any():
-                return None
-            parts.append((unit, slopes))
-        expected = sum(u * inner(self._incoming, s.value).sum() for u, s in parts) / length
-        bound = sum(float(self._measure(slopes, whole)[2][0]) for _, slopes in parts) / length
+        expected = sum(u * inner(self._incoming, s.value).sum() for u, s in parts.items()) / length
         error = abs(self._gradient[position] - expected)
-        if screen.tolerance is not None:
-            bound += screen.tolerance.atol + screen.tolerance.rtol * abs(expected)
-        else:
-            bound += float(
-                self._bounds(
-                    np.array(expected), self._floor[position], screen.sum_error + screen.drift
-                )
+        bound = sum(self._measure(slopes, whole)[2][0] for slopes in parts.values()) / length
+        bound += self._allowed(np.array(expected), self._floor[position])
+        if error > bound and screen.tolerance is None:
+            bound += (
+                sum(self._spread(s, whole, _ELEMENT_SHAKES)[0] for s in parts.values()) / length
             )
-            if error > bound:
-                bound += (
-                    sum(float(self._spread(s, whole, _ELEMENT_SHAKES)[0]) for _, s in parts)
-                    / length
-                )
-        return None if error <= bound else WrongElement(position, expected, bound)
+        return None if error <= bound else WrongElement(position, expected, float(bound))
 
 
 def _noise(bounds: Array, slopes: Slopes, groups: Groups) -> Array:

@@ -1,0 +1,51 @@
+"""The reference's slopes around one input, along a few random directions."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from pytest_opverify.checks.gradient.differences import Differences
+from pytest_opverify.checks.gradient.groups import find_groups
+from pytest_opverify.checks.precision import limits_of
+from pytest_opverify.checks.tolerance import Tolerance
+from pytest_opverify.core.dtypes import Array, DType
+
+# Two wrong elements can cancel along one direction, but hardly along three.
+_DIRECTIONS = 3
+# No real kernel sums so many terms one by one that they drift further.
+_MOST_DRIFT = 2.0**-11
+
+
+class Screen:
+    """It holds for any incoming gradient."""
+
+    def __init__(self, differences: Differences, index: int, tolerance: Tolerance | None) -> None:
+        self.differences, self.index, self.tolerance = differences, index, tolerance
+        self.groups = find_groups(differences, index)
+        self.size = self.groups.of_input.size
+        self.is_elementwise = self.groups.count == self.size
+        self.slopes = [
+            differences.along(index, differences.direction(index)) for _ in range(_DIRECTIONS)
+        ]
+        self.kinked = np.any([slopes.kinked for slopes in self.slopes], axis=0)
+        self.undefined = np.any([slopes.undefined for slopes in self.slopes], axis=0)
+        self.has_slope = self.groups.sum_outputs(~self.undefined) > 0
+        """For each group. One that no output depends on has the slope zero."""
+        self.has_slope |= self.groups.sum_outputs(self.undefined) == 0
+        terms = max(self.size, differences.center.size) / self.groups.count
+        self.sum_error = differences.precision.sum_error(terms)
+        self.drift = min(terms * differences.precision.accumulator / 4, _MOST_DRIFT)
+        """Gradients often sum equal terms, whose roundings all go one way."""
+        self.usual_size = 0.0
+        """The largest typical size of a gradient so far. That of a sum's may be all rounding."""
+
+    def may_be_infinite(self, dtype: DType) -> Array:
+        """The groups at the edge of the domain, or so large that a right backward overflows.
+
+        One infinite element there spoils the others, even where its incoming gradient is zero.
+        """
+        groups, slopes, largest = self.groups, self.slopes[0], float(limits_of(dtype).max) / 4
+        steps = groups.sum_inputs(np.abs(slopes.direction)) / groups.sum_inputs(np.ones(self.size))
+        is_steep = np.abs(slopes.value) > largest * steps[groups.of_output]
+        is_huge = np.abs(self.differences.center) > largest
+        return groups.sum_outputs(self.undefined | is_steep | is_huge) > 0
