@@ -12,7 +12,7 @@ from parts import CALIBRATION, RIGHT, WRONG
 
 from pytest_opverify.checks import precision
 
-CONSTANTS = ("result_steps", "inner_steps", "input_noise", "sum_growth", "floor")
+CONSTANTS = ("result_steps", "inner_steps", "input_noise", "sum_growth", "floor", "mean_share")
 
 
 def only_in(kernels: list[Kernel], dtypes: tuple[str, ...]) -> list[Kernel]:
@@ -28,9 +28,9 @@ def main() -> None:
     name, seeds = options.precision, options.seeds
     chosen, dtypes = getattr(precision, name), HALVES if name == "HALF" else SINGLE
     trials = {"as chosen": {}} | {
-        f"{key} / 4": {key: getattr(chosen, key) / 4} for key in CONSTANTS
+        f"{key} / 2": {key: getattr(chosen, key) / 2} for key in CONSTANTS
     }
-    for factor in (0.25, 0.5, 0.75, 2):
+    for factor in (0.5, 2):
         trials[f"all * {factor}"] = {key: getattr(chosen, key) * factor for key in CONSTANTS}
     for title, changes in trials.items():
         with mock.patch.object(precision, name, dataclasses.replace(chosen, **changes)):

@@ -16,7 +16,7 @@ from parts import RIGHT, SCORING
 from pytest_opverify import Gen, Op
 
 # Their gradient is zero wherever it exists.
-FLAT = ("round", "floor_product", "ceil", "sign")
+FLAT = ("trunc",)
 
 
 def spoiled(function: Callable[..., Any], spoil: Callable[[Any], Any]) -> Callable[..., Any]:

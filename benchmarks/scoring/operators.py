@@ -9,54 +9,54 @@ from kernels import Operator, by_row, elementwise
 from scipy import special
 
 
-def normalize(x: Any) -> Any:
-    return x / np.maximum(np.sqrt((x * x).sum(-1, keepdims=True)), 1e-4)
+def cosine(x: Any, y: Any) -> Any:
+    lengths = [np.maximum(np.sqrt((v * v).sum(-1)), 1e-3) for v in (x, y)]
+    return (x * y).sum(-1) / (lengths[0] * lengths[1])
 
 
-def batch_norm(x: Any, gain: Any, bias: Any) -> Any:
-    return (x - x.mean(0)) / np.sqrt(x.var(0) + 1e-3) * gain + bias
+def instance_norm(x: Any) -> Any:
+    centered = x - x.mean((1, 2), keepdims=True)
+    return centered / np.sqrt((centered**2).mean((1, 2), keepdims=True) + 1e-4)
 
 
-def cross_entropy(logits: Any, target: Any) -> Any:
-    return -(target * special.log_softmax(logits, axis=-1)).sum(-1)
+def huber(x: Any, y: Any) -> Any:
+    distance = abs(x - y)
+    return np.where(distance < 1, distance * distance / 2, distance - 0.5).mean()
 
 
-def windows(x: Any, width: int) -> Any:
-    return np.lib.stride_tricks.sliding_window_view(x, width, axis=-1)
+def rotate(x: Any, y: Any, angle: Any) -> Any:
+    return x * np.cos(angle) - y * np.sin(angle)
 
 
 OPERATORS = {
-    "linear": Operator(
-        lambda x, w, b: x @ w.T + b, ((8, 2048), (16, 2048), (16,)), ((4, 32), (6, 32), (6,))
-    ),
-    "outer": Operator(np.outer, ((64,), (100,)), ((6,), (32,))),
-    "column_sum": by_row(lambda x: x.sum(0), (5000, 8), span=(0, 1)),
-    "prod": by_row(lambda x: x.prod(-1), (16, 16), span=(0.5, 1.5)),
-    "std": by_row(lambda x: x.std(-1, ddof=1), (32, 200)),
-    "mse": Operator(lambda x, y: ((x - y) ** 2).mean(), ((50, 1000),) * 2, ((4, 64),) * 2),
-    "normalize": by_row(normalize, (8, 4000)),
-    "batch_norm": Operator(batch_norm, ((256, 32), (32,), (32,)), ((16, 24), (24,), (24,))),
-    "softmin": by_row(lambda x: special.softmax(-x, axis=0), (30_000, 2)),
-    "cross_entropy": Operator(cross_entropy, ((16, 1000),) * 2, ((4, 64),) * 2, span=(0, 1)),
-    "logcumsumexp": by_row(lambda x: np.logaddexp.accumulate(x, axis=-1), (4, 1000)),
-    "avg_pool": by_row(lambda x: windows(x, 3).mean(-1), (8, 500)),
-    "max_pool": by_row(lambda x: windows(x, 3).max(-1), (8, 500)),
-    "sort": by_row(np.sort, (8, 500)),
-    "tril": by_row(np.tril, (60, 70)),
-    "elu": elementwise(lambda x: np.where(x > 0, x, np.exp(np.minimum(x, 0)) - 1)),
-    "mish": elementwise(lambda x: x * np.tanh(np.logaddexp(x, 0))),
-    "log_sigmoid": elementwise(special.log_expit),
-    "hardswish": elementwise(lambda x: x * np.clip(x + 3, 0, 6) / 6),
-    "erf": elementwise(special.erf),
-    "sinh": elementwise(np.sinh),
-    "cos": elementwise(np.cos),
-    "log2": elementwise(np.log2, span=(0.01, 4)),
-    "ceil": elementwise(np.ceil),
-    "sign": elementwise(np.sign),
-    "divide": elementwise(np.divide, 2, span=(0.25, 4)),
-    "maximum": elementwise(np.maximum, 2),
-    "logaddexp": elementwise(np.logaddexp, 2),
-    "moving_average": elementwise(
-        lambda m, g: 0.875 * m + 0.125 * g * g, 2, span=(0, 0.01), options={"inplace": 0}
+    "bmm": Operator(np.matmul, ((2, 8, 1024), (2, 1024, 8)), ((2, 3, 16), (2, 16, 5))),
+    "matvec": Operator(np.dot, ((64, 3000), (3000,)), ((5, 32), (32,)), span=(0, 1)),
+    "total": Operator(np.sum, ((300, 200),), ((4, 64),)),
+    "column_mean": by_row(lambda x: x.mean(0), (300, 64), span=(0, 1)),
+    "l1_norm": by_row(lambda x: abs(x).sum(-1), (32, 1000)),
+    "cosine": Operator(cosine, ((32, 512),) * 2, ((4, 64),) * 2),
+    "instance_norm": Operator(instance_norm, ((8, 14, 14),), ((3, 5, 16),)),
+    "softmax_3d": Operator(lambda x: special.softmax(x, axis=1), ((2, 20_000, 3),), ((2, 16, 5),)),
+    "huber": Operator(huber, ((40, 500),) * 2, ((4, 64),) * 2, span=(-2, 2)),
+    "cumprod": by_row(lambda x: x.cumprod(-1), (32, 12), span=(0.75, 1.25)),
+    "diff": by_row(np.diff, (8, 500)),
+    "min": by_row(lambda x: x.min(0), (100, 64)),
+    "cummax": by_row(lambda x: np.maximum.accumulate(x, axis=-1), (16, 300)),
+    "flip": by_row(lambda x: x[..., ::-1], (16, 300)),
+    "leaky_relu": elementwise(lambda x: np.maximum(x, 0.01 * x)),
+    "relu6": elementwise(lambda x: np.minimum(np.maximum(x, 0), 6), span=(-4, 8)),
+    "softsign": elementwise(lambda x: x / (1 + abs(x))),
+    "swiglu": elementwise(lambda gate, x: gate / (1 + np.exp(-gate)) * x, 2),
+    "rotate": elementwise(rotate, 3),
+    "asinh": elementwise(np.arcsinh),
+    "atan": elementwise(np.arctan),
+    "exp2": elementwise(np.exp2),
+    "log": elementwise(np.log, span=(0.01, 4)),
+    "cube": elementwise(lambda x: x**3),
+    "trunc": elementwise(np.trunc),
+    "copysign": elementwise(np.copysign, 2),
+    "subtract": elementwise(np.subtract, 2),
+    "decay": elementwise(
+        lambda w, g: w - 0.25 * (g + 0.5 * w), 2, span=(-0.01, 0.01), options={"inplace": 0}
     ),
 }

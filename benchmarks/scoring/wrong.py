@@ -15,7 +15,6 @@ from kernels import (
     in_body,
     one_by_one,
     padded,
-    rows,
     with_digits,
 )
 from scipy import special
@@ -27,142 +26,145 @@ add, add_raw = WRONG.add, WRONG.add_raw
 WIDE = ("float32", "bfloat16")
 
 
-def narrow_softmin(x: Any) -> Any:
-    exponentials = np.exp(f32(x).min(0) - f32(x))
-    return (exponentials / f32(one_by_one(exponentials.astype(x.dtype).T))).astype(x.dtype)
+def normed(x: Any, variance: Any) -> Any:
+    return (x - x.mean((1, 2), keepdims=True)) / np.sqrt(variance[:, None, None] + 1e-4)
 
 
-def one_pass_batch_norm(x: Any, gain: Any, bias: Any) -> Any:
-    return (x - x.mean(0)) / np.sqrt((x * x).mean(0) - x.mean(0) ** 2 + 1e-3) * gain + bias
+def narrow_softmax(x: Any) -> Any:
+    exponentials = np.exp(f32(x) - f32(x).max(1, keepdims=True))
+    total = f32(one_by_one(exponentials.astype(x.dtype).swapaxes(1, 2)))
+    return (exponentials / total[:, None]).astype(x.dtype)
 
 
-def average_into(m: Any, g: Any, keep: float = 0.875) -> Any:
-    m[...] = keep * f32(m) + 0.125 * f32(g) ** 2
-    return m
+def padded_softmax(x: Any) -> Any:
+    return special.softmax(padded(x.swapaxes(1, 2), 512), axis=2).swapaxes(1, 2)[:, : x.shape[1]]
 
 
-def average_squaring_in_place(m: Any, g: Any) -> Any:
-    average_into(m, g)
-    g *= g
-    return m
+def decay(w: Any, g: Any, rate: float = 0.25) -> Any:
+    w[...] = f32(w) - rate * (f32(g) + 0.5 * f32(w))
+    return w
 
 
-add("linear", "drops the tail of 16", lambda x, w, b: body(x, 16) @ body(w, 16).T + b)
-add(
-    "linear", "adds the bias for each split", lambda x, w, b: x @ w.T + b * (1 + x.shape[1] // 1024)
-)
-add("linear", "TF32", lambda x, w, b: with_digits(x, 11) @ with_digits(w, 11).T + b, SINGLE)
-add_raw("linear", "half accumulator", lambda x, w, b: one_by_one(x[:, None] * w) + b, HALVES)
+def decay_through_the_gradient(w: Any, g: Any) -> Any:
+    g[...] = f32(g) + 0.5 * f32(w)
+    w[...] = f32(w) - 0.25 * f32(g)
+    return w
+
+
+add("bmm", "one matrix for the whole batch", lambda a, b: a @ b[:1])
+add("bmm", "drops the tail of 8", lambda a, b: body(a, 8) @ b[:, : a.shape[2] // 8 * 8])
+add("bmm", "TF32", lambda a, b: with_digits(a, 11) @ with_digits(b, 11), SINGLE)
 add_raw(
-    "linear",
-    "ignores strides",
-    lambda x, w, b: (f32(x) @ f32(as_stored(w)).T + f32(b)).astype(x.dtype),
-)
-add("outer", "drops NaN", lambda x, y: np.nan_to_num(np.outer(x, y), posinf=np.inf, neginf=-np.inf))
-add("outer", "at most 1024 columns", lambda x, y: np.outer(x, y * (np.arange(y.size) < 1024)))
-add_raw("column_sum", "half accumulator", lambda x: one_by_one(x.T), HALVES)
-add("column_sum", "drops the first row", lambda x: x[1:].sum(0))
-add("prod", "exp of a sum of logs", lambda x: np.exp(np.log(x).sum(-1)))
-add("prod", "pads with 0", lambda x: padded(x, 8).prod(-1))
-add("std", "biased", lambda x: x.std(-1))
-add(
-    "std",
-    "one pass",
-    lambda x: np.sqrt(((x * x).sum(-1) - x.sum(-1) ** 2 / x.shape[-1]) / (x.shape[-1] - 1)),
-    SINGLE,
-)
-add("mse", "divides by the rows", lambda x, y: ((x - y) ** 2).sum() / len(x))
-add(
-    "mse",
-    "expands the square",
-    lambda x, y: (x * x).mean() - 2 * (x * y).mean() + (y * y).mean(),
-    SINGLE,
-)
-add_raw(
-    "mse",
+    "bmm",
     "half accumulator",
-    lambda x, y: (f32(one_by_one(((x - y) * (x - y)).reshape(-1))) / x.size).astype(x.dtype),
+    lambda a, b: one_by_one(a[:, :, None] * b.swapaxes(1, 2)[:, None]),
     HALVES,
 )
-add("normalize", "no epsilon", lambda x: x / rows(np.sqrt((x * x).sum(-1))))
-add("normalize", "epsilon under the root", lambda x: x / rows(np.sqrt((x * x).sum(-1) + 1e-4)))
-add(
-    "batch_norm",
-    "unbiased",
-    lambda x, g, b: (x - x.mean(0)) / np.sqrt(x.var(0, ddof=1) + 1e-3) * g + b,
-)
-add("batch_norm", "eps 1e-5", lambda x, g, b: (x - x.mean(0)) / np.sqrt(x.var(0) + 1e-5) * g + b)
-add("batch_norm", "one pass", one_pass_batch_norm, SINGLE)
-add("softmin", "no minimum", lambda x: np.exp(-x) / np.exp(-x).sum(0))
-add(
-    "softmin",
-    "sums whole blocks only",
-    lambda x: np.exp(x.min(0) - x) / body(np.exp(x.min(0) - x).T, min(len(x), 4096) or 1).sum(-1),
-)
-add_raw("softmin", "half accumulator", narrow_softmin, HALVES)
-add(
-    "cross_entropy",
-    "log of softmax",
-    lambda x, t: -(t * np.log(special.softmax(x, axis=-1))).sum(-1),
+add("matvec", "drops the tail of 16", lambda a, x: body(a, 16) @ body(x, 16))
+add_raw("matvec", "half accumulator", lambda a, x: one_by_one(a * x), HALVES)
+add_raw("matvec", "ignores strides", lambda a, x: (f32(a) @ f32(as_stored(x))).astype(a.dtype))
+add("total", "counts the first twice", lambda x: x.sum() + x.reshape(-1)[:1].sum())
+add("total", "skips NaN", np.nansum)
+add_raw("total", "half accumulator", lambda x: one_by_one(x.reshape(-1)), HALVES)
+add("column_mean", "divides by n + 1", lambda x: x.sum(0) / (len(x) + 1))
+add("column_mean", "at most 256 rows", lambda x: x[:256].mean(0))
+add_raw(
+    "column_mean",
+    "half accumulator",
+    lambda x: (f32(one_by_one(x.T)) / len(x)).astype(x.dtype),
+    HALVES,
 )
 add(
-    "cross_entropy",
-    "epsilon in the log",
-    lambda x, t: -(t * np.log(special.softmax(x, axis=-1) + 1e-7)).sum(-1),
+    "l1_norm",
+    "no abs in the tail",
+    lambda x: abs(body(x, 16)).sum(-1) + x[:, x.shape[1] // 16 * 16 :].sum(-1),
+)
+add("l1_norm", "bfloat16 inputs", lambda x: abs(with_digits(x, 8)).sum(-1), ("float32", "float16"))
+add(
+    "cosine",
+    "one epsilon for both",
+    lambda x, y: (x * y).sum(-1) / np.maximum(np.sqrt((x * x).sum(-1) * (y * y).sum(-1)), 1e-3),
 )
 add(
-    "logcumsumexp",
+    "cosine", "one length squared", lambda x, y: (x * y).sum(-1) / np.maximum((x * x).sum(-1), 1e-6)
+)
+add("instance_norm", "unbiased", lambda x: normed(x, x.var((1, 2), ddof=1)))
+add(
+    "instance_norm",
+    "one pass",
+    lambda x: normed(x, (x * x).mean((1, 2)) - x.mean((1, 2)) ** 2),
+    SINGLE,
+)
+add("instance_norm", "no epsilon", lambda x: normed(x, x.var((1, 2)) - 1e-4))
+add("softmax_3d", "pads with 0", padded_softmax)
+add(
+    "softmax_3d",
     "one maximum for all",
-    lambda x: np.log(np.exp(x - rows(x.max(-1))).cumsum(-1)) + rows(x.max(-1)),
+    lambda x: np.exp(x - x.max()) / np.exp(x - x.max()).sum(1, keepdims=True),
 )
-add("avg_pool", "window shifted by one", lambda x: ref.windows(np.roll(x, 1, -1), 3).mean(-1))
-add("avg_pool", "times 0.333", lambda x: ref.windows(x, 3).sum(-1) * np.float32(0.333), SINGLE)
-add("max_pool", "starts at 0", lambda x: ref.windows(x, 3).max(-1, initial=0))
-add("max_pool", "starts at -65504", lambda x: ref.windows(x, 3).max(-1, initial=-65504))
-add("sort", "by the bits", lambda x: np.sort(x.view("int32")).view("float32"))
+add_raw("softmax_3d", "half accumulator", narrow_softmax, HALVES)
 add(
-    "sort",
-    "each 256 apart",
-    lambda x: np.concatenate([np.sort(x[:, :256]), np.sort(x[:, 256:])], -1),
+    "huber", "no offset", lambda x, y: np.where(abs(x - y) < 1, (x - y) ** 2 / 2, abs(x - y)).mean()
 )
-add("tril", "multiplies by a mask", lambda x: x * np.tri(*x.shape, dtype="float32"))
-add("tril", "loses the diagonal", lambda x: np.tril(x, -1))
-add("elu", "blends both branches", lambda x: (x > 0) * x + (x <= 0) * (np.exp(x) - 1))
-add("mish", "overflows", lambda x: x * ((1 + np.exp(x)) ** 2 - 1) / ((1 + np.exp(x)) ** 2 + 1))
-add("log_sigmoid", "log of sigmoid", lambda x: np.log(special.expit(x)))
-add("log_sigmoid", "threshold of 3", lambda x: np.where(x < -3, x, special.log_expit(x)))
-add("hardswish", "slope 0.2", lambda x: x * np.clip(0.2 * x + 0.5, 0, 1))
-add("erf", "tanh form", lambda x: np.tanh(1.1283792 * x + 0.1027 * x**3), SINGLE)
-add("erf", "even", lambda x: special.erf(abs(x)))
-add("sinh", "difference of exponentials", lambda x: (np.exp(x) - np.exp(-x)) / 2, WIDE)
-add("cos", "no range reduction", lambda x: np.cos(np.clip(x, -2 * np.pi, 2 * np.pi)))
-add("cos", "through float16", lambda x: np.cos(x.astype("float16")), SINGLE)
-add("log2", "adds an epsilon", lambda x: np.log2(x + 1e-12), WIDE)
-add("log2", "ln 2 to three digits", lambda x: np.log(x) / 0.693, SINGLE)
-add("ceil", "floor plus one", lambda x: np.floor(x) + 1)
-add("ceil", "through int32", lambda x: np.ceil(x).astype("int32"))
-add("sign", "1 at zero", lambda x: np.where(np.isnan(x), x, np.where(x < 0, -1, 1)))
-add("sign", "divides by the magnitude", lambda x: x / (abs(x) + 1e-6))
-add("divide", "12-bit reciprocal", lambda x, y: x * with_digits(1 / y, 12), SINGLE)
+add("huber", "nothing at exactly 1", lambda x, y: ref.huber(np.where(abs(x - y) == 1, y, x), y))
+add("cumprod", "through logs", lambda x: np.exp(np.log(x).cumsum(-1)))
 add(
-    "divide",
-    "NaN for inf in the body",
-    lambda x, y: in_body(x / y, lambda v: v + (v - v), np.positive),
+    "cumprod",
+    "restarts after 64",
+    lambda x: np.concatenate([x[:, :64].cumprod(-1), x[:, 64:].cumprod(-1)], -1),
 )
-add("maximum", "drops NaN", np.fmax)
-add("maximum", "by arithmetic", lambda x, y: (x + y + abs(x - y)) / 2)
-add("logaddexp", "overflows", lambda x, y: np.log(np.exp(x) + np.exp(y)))
+add("diff", "wrong sign", lambda x: -np.diff(x))
+add_raw("diff", "ignores strides", lambda x: np.diff(f32(as_stored(x))).astype(x.dtype))
+add("min", "starts at 1e4", lambda x: x.min(0, initial=1e4))
+add("min", "drops NaN", lambda x: np.fmin.reduce(x, 0))
 add(
-    "logaddexp",
-    "NaN for equal infinities",
-    lambda x, y: np.maximum(x, y) + np.log1p(np.exp(-abs(x - y))),
+    "cummax",
+    "starts at the least positive number",
+    lambda x: np.maximum.accumulate(np.maximum(x, 1.2e-38), axis=-1),
 )
-add_raw(
-    "moving_average", "keeps 0.87", lambda m, g: average_into(m, g, 0.87), ("float32", "float16")
+add(
+    "cummax", "through float16", lambda x: np.maximum.accumulate(x.astype("float16"), axis=-1), WIDE
 )
-add_raw("moving_average", "squares its input in place", average_squaring_in_place)
-add_raw(
-    "moving_average",
-    "updates a contiguous copy",
-    lambda m, g: average_into(np.asarray(m, order="C"), g),
+add("flip", "off by one", lambda x: np.roll(x[..., ::-1], 1, -1))
+add(
+    "flip",
+    "by a permutation matrix",
+    lambda x: x @ np.eye(x.shape[-1], dtype="float32")[::-1] if x.shape[-1] < 300 else x[..., ::-1],
 )
+add("leaky_relu", "slope in bfloat16", lambda x: np.maximum(x, np.float32(0.010009766) * x), SINGLE)
+add("leaky_relu", "slope 0.02", lambda x: np.maximum(x, 0.02 * x))
+add("relu6", "as a difference", lambda x: np.maximum(x, 0) - np.maximum(x - 6, 0))
+add("relu6", "in fixed point", lambda x: np.round(np.clip(x, 0, 6) * 4096) / 4096)
+add(
+    "softsign",
+    "no abs in the tail",
+    lambda x: in_body(x, lambda v: v / (1 + abs(v)), lambda v: v / (1 + v)),
+)
+add("swiglu", "swapped", lambda gate, x: x * special.expit(x) * gate)
+add("swiglu", "exp(x) / (1 + exp(x))", lambda gate, x: gate * np.exp(gate) / (1 + np.exp(gate)) * x)
+add(
+    "rotate",
+    "angle in bfloat16",
+    lambda x, y, angle: ref.rotate(x, y, with_digits(angle, 8)),
+    ("float32", "float16"),
+)
+add("rotate", "the other way", lambda x, y, angle: ref.rotate(x, y, -angle))
+add("asinh", "cancels below zero", lambda x: np.log(x + np.sqrt(x * x + 1)), WIDE)
+add(
+    "atan",
+    "rational form",
+    lambda x: np.sign(x) * np.pi / 2 * (0.596 * abs(x) + x * x) / (1 + 1.192 * abs(x) + x * x),
+    ("float32", "float16"),
+)
+add("exp2", "linear between powers", lambda x: np.exp2(np.floor(x)) * (1 + x - np.floor(x)))
+add("log", "log of the magnitude", lambda x: np.log(abs(x)))
+add("log", "flushes subnormals", lambda x: np.log(np.where(abs(x) < 2.0**-126, 0, x)), WIDE)
+add("cube", "exp of a log", lambda x: np.exp(3 * np.log(x)))
+add("trunc", "floor", np.floor)
+add("trunc", "through int32", lambda x: x.astype("int32"))
+add("copysign", "ignores negative zero", lambda x, y: np.where(y < 0, -abs(x), abs(x)))
+add("subtract", "saturates", lambda x, y: np.clip(x - y, -65504, 65504))
+add_raw("subtract", "negates its input", lambda x, y: x + np.negative(y, out=y))
+add_raw("decay", "rate 0.26", lambda w, g: decay(w, g, 0.26))
+add_raw("decay", "writes to the gradient", decay_through_the_gradient)
+add_raw("decay", "updates a contiguous copy", lambda w, g: decay(np.asarray(w, order="C"), g))

@@ -9,26 +9,22 @@ from dataclasses import dataclass
 import numpy as np
 
 from pytest_opverify.checks.compare import (
-    WORST_KEPT,
     Match,
     ValueMismatch,
     distance,
-    element_at,
     identical,
 )
 from pytest_opverify.checks.conditioning import Conditioning, magnitudes
+from pytest_opverify.checks.deviation import Deviation
 from pytest_opverify.checks.pairing import Pair
 from pytest_opverify.checks.precision import (
-    Precision,
-    digits_of,
     limits_of,
     precision_of,
-    step_at,
     typical,
 )
 from pytest_opverify.checks.reference import Probe, quietly
 from pytest_opverify.checks.tracing import Trace
-from pytest_opverify.core.dtypes import Array, DType, is_inexact, kind_of, rounded, widened
+from pytest_opverify.core.dtypes import Array, DType, is_inexact, rounded, widened
 from pytest_opverify.core.errors import ReferenceFault
 
 __tracebackhide__ = True
@@ -51,81 +47,6 @@ class Conditions:
     scales: Sequence[float] = ()
     """For a derived call, the size of each output in the example that it came from."""
     may_be_exact: bool = True
-
-
-class _Output:
-    """The elements of one output that are not the correctly rounded truth."""
-
-    def __init__(self, pair: Pair, truth: Array, precision: Precision) -> None:
-        self.pair, self.dtype = pair, pair.actual.dtype
-        self.positions = np.flatnonzero(~identical(pair.actual, pair.expected))
-        self.actual, self.truth = self.pick(pair.actual), self.pick(truth)
-        self.is_exact = not is_inexact(self.dtype)
-        self.bound = np.zeros(self.positions.size)
-        self.spread = np.zeros(self.positions.size)
-        self.explained = np.zeros(self.positions.size, bool)
-        self.error = np.ones(self.positions.size)
-        if not self.is_exact:
-            self.error = self._error()
-            least = int(limits_of(self.dtype).minexp)
-            self.bound = precision.result_steps * precision.step(self.truth, least)
-            if digits_of(self.dtype) < precision.digits:
-                self.bound += step_at(self.truth, digits_of(self.dtype), least) / 2
-            else:
-                self.bound = np.maximum(self.bound, float(limits_of(self.dtype).smallest_subnormal))
-
-    def pick(self, array: Array) -> Array:
-        return array.reshape(-1)[self.positions]
-
-    def _error(self) -> Array:
-        error = distance(self.actual, self.truth)
-        if kind_of(self.dtype) == "floating":
-            # Infinity is the number after the largest one, for a truth that is nearly that large.
-            largest = float(limits_of(self.dtype).max)
-            short = largest - self.truth * np.sign(self.actual.astype(np.float64))
-            half_step = largest * 2.0 ** -digits_of(self.dtype)
-            error = np.where(np.isinf(self.actual) & (short >= 0), short + half_step, error)
-        return error
-
-    def make_exact(self) -> None:
-        self.is_exact = True
-        self.bound = np.zeros(self.positions.size)
-        # Most frameworks cast from float64 to a half type through float32.
-        if self.dtype.itemsize < 4:
-            self.accept(rounded(self.truth, np.dtype("float32")))
-
-    def accept(self, values: Array, where: Array | bool = True) -> None:
-        self.explained |= identical(self.actual, rounded(values, self.dtype)) & where
-
-    def widen_to(self, change: Array) -> None:
-        if not self.is_exact:
-            self.spread = np.maximum(self.spread, np.where(np.isfinite(change), change, 0))
-
-    @property
-    def shares(self) -> Array:
-        shares = self.error / (self.bound + self.spread)
-        shares = np.where(np.isnan(shares), np.inf, shares)
-        return np.where(self.explained & (shares > 1), 0, shares)
-
-    @property
-    def failing(self) -> int:
-        return int(np.count_nonzero(self.shares > 1))
-
-    def finding(self) -> Match | ValueMismatch:
-        pair, shares, bound = self.pair, self.shares, self.bound + self.spread
-        if self.failing:
-            ranks = np.lexsort((-self.error, -shares))[: min(self.failing, WORST_KEPT)]
-            worst = tuple(
-                element_at(pair, int(self.positions[i]), None if self.is_exact else bound[i])
-                for i in ranks
-            )
-            rule = "automatic tolerance"
-            if self.is_exact:
-                rule = "compared exactly" + ", as it only moves or selects" * is_inexact(self.dtype)
-            return ValueMismatch(pair.name, self.failing, pair.actual.size, rule, worst)
-        hidden = np.count_nonzero((np.abs(self.truth) <= bound) & (self.pick(pair.expected) != 0))
-        telling = np.count_nonzero(pair.expected != 0) > hidden
-        return Match(float(shares.max(initial=0)), pair.actual.size, zeros_pass=not telling)
 
 
 class Judgement:
@@ -151,11 +72,11 @@ class Judgement:
                 self._try_roundings()
             return [output.finding() for output in self._outputs.values()]
 
-    def _output(self, index: int) -> _Output:
+    def _output(self, index: int) -> Deviation:
         pair, conditions = self._pairs[index], self._conditions
         precision = precision_of([conditions.dtype, pair.actual.dtype], conditions.reduced)
         truth = self._truth[index]
-        return _Output(pair, truth.astype(widened(truth.dtype), copy=False), precision)
+        return Deviation(pair, truth.astype(widened(truth.dtype), copy=False), precision)
 
     def _failing(self) -> int:
         return sum(output.failing for output in self._outputs.values())
@@ -168,7 +89,7 @@ class Judgement:
                 if only_moves[index]:
                     self._outputs[index].make_exact()
 
-    def _looks_moved(self, output: _Output) -> bool:
+    def _looks_moved(self, output: Deviation) -> bool:
         """Whether an inexact element should have been an input or a whole number. Costs no call."""
         inputs = [self._probe.arguments.arrays[i] for i in self._probe.arguments.floating]
         values = np.unique(magnitudes(output.truth[:: output.truth.size // 1024 | 1]))
@@ -217,6 +138,10 @@ class Judgement:
                     floor = np.where(np.abs(output.truth) < smallest, 0, floor)
                 growth = conditioning.sum_error + conditioning.drift
                 output.bound += floor * min(size, conditioning.input_size or size)
+                if smallest < 1e-30:  # Each step of a formula loses digits down there.
+                    output.bound += np.where(
+                        np.abs(output.truth) < smallest, np.abs(output.truth) / 64, 0
+                    )
                 output.bound += growth * np.nan_to_num(np.abs(output.truth), posinf=0)
 
     @functools.cached_property

@@ -29,6 +29,8 @@ class Precision:
     """Roundoffs at the size of typical values, which `1 + erf(x)` loses however small it is."""
     gradient_noise: float
     """The error of a gradient, in roundoffs of its own and its neighbours' size."""
+    mean_share: float = 1
+    """The root mean square of the shares of their bounds that an output's elements may use."""
     sum_growth: float = 0.75
     """A sum of n terms, taken one by one, is off by at most this times sqrt(n) epsilons."""
 
@@ -48,7 +50,14 @@ class Precision:
 
 # A composite rounds after each step, and may take three where the reference takes one.
 HALF = Precision(
-    11, 2.0**-23, result_steps=1.5, inner_steps=0.75, input_noise=2, floor=1, gradient_noise=8
+    11,
+    2.0**-23,
+    result_steps=1.5,
+    inner_steps=0.75,
+    input_noise=2,
+    floor=1,
+    gradient_noise=8,
+    mean_share=0.35,
 )
 # OpenCL, the loosest of the standards, allows 16 steps for pow and erf, and 4 for exp and sin.
 SINGLE = Precision(

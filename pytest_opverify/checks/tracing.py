@@ -25,6 +25,8 @@ _NEVER_ROUND = frozenset(
     )
 )
 
+_NEAR_ONE = frozenset(("exp", "exp2", "cos", "cosh", "tanh", "erf", "erfc", "expit", "ndtr"))
+
 
 @dataclass
 class Trace:
@@ -39,13 +41,13 @@ class Trace:
     rounded: bool = False
     """Some result or constant did not fit the precision."""
 
-    def disturb(self, values: Array, is_sum: bool) -> Array:
+    def disturb(self, values: Array, is_sum: bool, lost: Array | bool = False) -> Array:
         """Move each value that does not fit. Equal values move alike, as they do in hardware."""
         if values.dtype == np.complex128:
             result = np.empty(values.shape, values.dtype)
             result.real, result.imag = (self.disturb(v, is_sum) for v in (values.real, values.imag))
             return result
-        inexact = self.inexact(values)
+        inexact = self.inexact(values) | lost
         if values.dtype != np.float64 or not (is_sum or inexact.any()):
             return values
         factor = np.uint64((0x9E3779B97F4A7C15 * (2 * self.seed + 1)) % 2**64)
@@ -95,13 +97,15 @@ class Traced(np.ndarray[Any, Any]):
             return getattr(ufunc, method)(*inputs, **options)
         trace.operations.add(ufunc.__name__)
         result = getattr(ufunc, method)(*map(trace.constant, inputs), **options)
+        is_plain = method == "__call__" and "out" not in options
         if (
             ufunc.__name__ in _NEVER_ROUND
             or getattr(result, "dtype", np.dtype(bool)).kind not in "fc"
         ):
             return map_leaves(result, _traced)
         trace.computed = True
-        disturbed = trace.disturb(np.asarray(result), is_sum=method == "reduce")
+        lost = is_plain and _lost_in_float64(ufunc.__name__, inputs, result)
+        disturbed = trace.disturb(np.asarray(result), method == "reduce", lost)
         if "out" in options:
             np.copyto(result, disturbed, where=options.get("where", True))
             return _traced(result)
@@ -122,6 +126,16 @@ class Traced(np.ndarray[Any, Any]):
 
     def argmin(self, *args: Any, **options: Any) -> Any:
         return _traced(np.asarray(self).argmin(*args, **options))
+
+
+def _lost_in_float64(name: str, inputs: tuple[Any, ...], result: Any) -> Array | bool:
+    """Results that only look exact, as `exp(1e-20)` and `1 + 1e-20` do."""
+    if result.dtype != np.float64:
+        return False
+    if name in ("add", "subtract"):
+        smaller = np.minimum(np.abs(inputs[0]), np.abs(inputs[1]))
+        return np.asarray((smaller > 0) & (smaller < 2.0**-53 * np.abs(result)))
+    return name in _NEAR_ONE and np.asarray((np.abs(result) == 1) & (inputs[0] != 0))
 
 
 @contextlib.contextmanager

@@ -52,7 +52,7 @@ class Excuses:
             if not self.is_elementwise and any(mask.any() for mask in spoilt):
                 return [~mask for mask in masks]
             masks = [a | b for a, b in zip(masks, spoilt, strict=True)] if spoilt else masks
-        for found in (self._undefined(), self._tied()):
+        for found in (self._undefined(), self._reordered(), self._tied()):
             masks = [a | b for a, b in zip(masks, found, strict=True)] if found else masks
         return masks
 
@@ -170,6 +170,23 @@ class Excuses:
                     mask = mask | theirs | self._at_nan_inputs(mask.shape)
             masks.append(mask)
         return masks
+
+    def _reordered(self) -> list[Array]:
+        """Next to the largest number, whether something overflows depends on the order of work.
+
+        So does `inf - inf`, once an infinite factor is multiplied out over a sum.
+        """
+        arguments = self.probe.arguments
+        if self.is_elementwise or not all(is_inexact(pair.actual.dtype) for pair in self.pairs):
+            return []
+        for index in arguments.floating:
+            sizes = np.abs(self.probe.inputs[index])
+            largest = float(limits_of(arguments.arrays[index].dtype).max)
+            if ((sizes > largest / 2) & (sizes <= largest)).any():
+                return [~(np.isfinite(p.actual) & np.isfinite(p.expected)) for p in self.pairs]
+        if len(arguments.floating) > 1 and self._has_input(np.isinf):
+            return [np.isnan(pair.actual) & np.isinf(pair.expected) for pair in self.pairs]
+        return []
 
     def _at_nan_inputs(self, shape: tuple[int, ...]) -> Array:
         mask = np.zeros(shape, bool)

@@ -20,7 +20,7 @@ __tracebackhide__ = True
 NO_GRADIENT = "dropped, as the gradient cannot be checked there"
 
 # Right backwards cancel badly at ties and large values, and the faults there are gross.
-_LENIENCE = 8
+_LENIENCE, _GROSS = 8, 1e-3
 
 
 @dataclass(frozen=True)
@@ -36,8 +36,9 @@ class GradientTrial:
                 backward = Backward(self.subject, arguments, (), self.own)
                 if explain(self.subject.against_reference(backward.result, arguments)[0]):
                     return Verdict(NO_GRADIENT)
-                noise = _LENIENCE * backward.precision.gradient_noise
-                backward.precision = dataclasses.replace(backward.precision, gradient_noise=noise)
+                precision = backward.precision
+                noise = max(_LENIENCE * precision.gradient_noise, _GROSS / precision.roundoff)
+                backward.precision = dataclasses.replace(precision, gradient_noise=noise)
                 matches = against_differences(backward, smooth_only=True)
             verdict = Verdict(matches=tuple(matches))
         except AssertionError as error:
