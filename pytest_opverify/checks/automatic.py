@@ -18,6 +18,7 @@ from pytest_opverify.checks.conditioning import Conditioning, magnitudes
 from pytest_opverify.checks.deviation import Deviation
 from pytest_opverify.checks.pairing import Pair
 from pytest_opverify.checks.precision import (
+    has_wide_range,
     limits_of,
     precision_of,
     typical,
@@ -126,23 +127,18 @@ class Judgement:
             if not is_inexact(output.dtype):
                 continue
             # Libraries flush results below float32's normal range. float16's lies far above.
-            smallest = float(limits_of(output.dtype).smallest_normal)
+            limits, sizes = limits_of(output.dtype), np.nan_to_num(np.abs(output.truth), posinf=0)
+            smallest = float(limits.smallest_normal) if has_wide_range(output.dtype) else 0
             may_flush = self._conditions.flushes or not (output.is_exact or self._has_subnormals)
-            if smallest < 1e-30 and may_flush:
-                output.bound += smallest
-            if not output.is_exact:
-                size = max([typical(self._truth[index]), *scales[index : index + 1]])
-                floor: Array | float = self._precision.floor * self._precision.roundoff
-                # Where subnormal inputs are the point, it must not cover their being flushed.
-                if smallest < 1e-30 and not may_flush:
-                    floor = np.where(np.abs(output.truth) < smallest, 0, floor)
-                growth = conditioning.sum_error + conditioning.drift
-                output.bound += floor * min(size, conditioning.input_size or size)
-                if smallest < 1e-30:  # Each step of a formula loses digits down there.
-                    output.bound += np.where(
-                        np.abs(output.truth) < smallest, np.abs(output.truth) / 64, 0
-                    )
-                output.bound += growth * np.nan_to_num(np.abs(output.truth), posinf=0)
+            output.bound += smallest * may_flush
+            if output.is_exact:
+                continue
+            usual = max([typical(self._truth[index]), *scales[index : index + 1]])
+            floor = self._precision.floor * self._precision.roundoff
+            floor *= min(usual, conditioning.input_size or usual)
+            # Subnormals lose digits at each step, but the floor must not cover their being flushed.
+            output.bound += np.where(sizes < smallest, sizes / 64 + floor * may_flush, floor)
+            output.bound += (conditioning.sum_error + conditioning.drift) * sizes
 
     @functools.cached_property
     def _has_subnormals(self) -> bool:

@@ -90,6 +90,11 @@ def limits_of(dtype: DType) -> ml_dtypes.finfo:
     return ml_dtypes.finfo(real_part(dtype))
 
 
+def has_wide_range(dtype: DType) -> bool:
+    """That of float32 or more, in which subnormal numbers are too small to matter to most."""
+    return bool(limits_of(dtype).maxexp >= 128)
+
+
 def step_at(values: Array, digits: int, least_exponent: int) -> Array:
     sizes = np.abs(values).astype(np.float64, copy=False)
     exponents = np.where(sizes > 0, np.frexp(sizes)[1] - 1, least_exponent)

@@ -38,11 +38,13 @@ class Summary:
         key = (report.nodeid, id(getattr(report, "node", None)))
         before = None if report.when == "setup" else self._results.get(key)
         fields = getattr(report, REPORT_ATTRIBUTE, None)
+        has_failed = before is not None and before.outcome in ("failed", "bad reference")
         is_whole = report.when == "call" and fields is not None
-        if before is not None and (before.outcome == "failed" or (report.failed and not is_whole)):
+        if before is not None and (has_failed or (report.failed and not is_whole)):
             # A crashed worker's report carries no result, and a failed subtest is not the last.
             ran = before.ran or report.when != "teardown"
-            self._results[key] = dataclasses.replace(before, outcome="failed", reason="", ran=ran)
+            outcome = before.outcome if has_failed else "failed"
+            self._results[key] = dataclasses.replace(before, outcome=outcome, reason="", ran=ran)
         elif fields is not None:
             self._results[key] = Result(**fields)
 

@@ -85,6 +85,14 @@ def test_a_composite_may_round_after_each_step(op, gen):
     op.check(gen((50, 200), -8, 8), narrow=True)
 
 
+@case(lambda x: x.var(-1), dtypes="float16")
+def test_small_errors_in_all_elements_are_no_rounding(op, gen):
+    x = gen((64, 700))
+    op.check(x)
+    with fails("too many errors are this large to be rounding"):
+        op.check(x, by=lambda x: x.var(-1, ddof=1))
+
+
 def tanh_gelu(x):
     return x / 2 * (1 + np.tanh(0.8 * x))
 

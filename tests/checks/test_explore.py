@@ -255,6 +255,23 @@ def test_integer_overflow_and_division_by_zero_have_no_right_answer(op, gen):
     op.explore(gen(9, 1, 9), gen(9, 1, 9))
 
 
+@op_case(wide(lambda x: softmax(x) * (x.shape[-1] < 2000)), ref=softmax, dtypes="float16")
+def test_a_reference_that_is_slightly_off_excuses_no_gross_error(op):
+    assert families(failure(op, np.linspace(-4, 4, 8).reshape(2, 4), only="blocks")) == ["blocks"]
+
+
+@op_case(lambda x: x * 0, ref=naive_softmax)
+def test_the_example_itself_gets_no_excuse(op):
+    assert "output differs" in failure(op, np.array([100.0, 101.0]))
+
+
+@op_case(lambda x: np.expm1(x), ref=lambda x: np.exp(x) - 1, dtypes="float32, float64")
+@op_case(lambda x: np.log1p(x), ref=lambda x: np.log(1 + x), dtypes="float32, float64")
+@op_case(lambda x: x[..., ::-1].prod(-1), ref=lambda x: x.prod(-1))
+def test_a_kernel_may_be_better_than_its_reference_or_take_another_order(op, gen):
+    op.explore(gen((3, 9), 0.5, 1.5))
+
+
 @spying(np.power)
 def test_a_domain_for_each_argument(op, gen, spy):
     exponents = np.array([2.0, 3.0, 0.5])

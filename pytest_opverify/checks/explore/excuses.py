@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from pytest_opverify.checks.compare import Match, distance, identical
+from pytest_opverify.checks.compare import Match, distance
 from pytest_opverify.checks.conditioning import random_signs, scaled
 from pytest_opverify.checks.outputs import Standard
 from pytest_opverify.checks.pairing import Pair
-from pytest_opverify.checks.precision import SINGLE, Precision, digits_of, limits_of
+from pytest_opverify.checks.precision import SINGLE, Precision, digits_of, has_wide_range, limits_of
 from pytest_opverify.checks.reference import Probe
 from pytest_opverify.checks.tracing import Trace
 from pytest_opverify.core.dtypes import Array, is_inexact, kind_of, rounded, widened
@@ -46,15 +46,21 @@ class Excuses:
     ties_matter: bool
 
     def masks(self) -> list[Array]:
-        """For each output. Unless the operator is elementwise, a spoilt element spoils all."""
+        """One for each output."""
         masks = [np.zeros(pair.actual.shape, bool) for pair in self.pairs]
-        for spoilt in (self._out_of_range(), self._integer_overflow(), *self._in_narrow_types()):
-            if not self.is_elementwise and any(mask.any() for mask in spoilt):
-                return [~mask for mask in masks]
-            masks = [a | b for a, b in zip(masks, spoilt, strict=True)] if spoilt else masks
-        for found in (self._undefined(), self._reordered(), self._tied()):
+        for found in (
+            *map(self._spreading, (self._out_of_range(), self._integer_overflow())),
+            *map(self._no_worse_than, self._wrong_in_narrow_types()),
+            *(self._undefined(), self._reordered(), self._tied()),
+        ):
             masks = [a | b for a, b in zip(masks, found, strict=True)] if found else masks
         return masks
+
+    def _spreading(self, masks: list[Array]) -> list[Array]:
+        """Unless the operator is elementwise, what spoils one element may spoil any."""
+        if self.is_elementwise or not any(mask.any() for mask in masks):
+            return masks
+        return [np.ones(mask.shape, bool) for mask in masks]
 
     @functools.cached_property
     def _truth(self) -> list[Array]:
@@ -106,28 +112,39 @@ class Excuses:
         limits = np.iinfo(truth.dtype)
         return not ((limits.min <= wide) & (wide < limits.max + 1.0)).all()
 
-    def _in_narrow_types(self) -> Iterator[list[Array]]:
-        """Where the reference itself goes wrong on the kernel's dtype.
+    def _wrong_in_narrow_types(self) -> Iterator[list[Array]]:
+        """The reference's results on the kernel's dtype, where those go wrong.
 
-        NumPy sums float16 in float16, so that type is asked only about its range.
+        NumPy sums float16 in float16, so that type is asked only if it runs out of range.
         """
         case = self.standard.conditions.dtype
         if not is_inexact(case) or digits_of(case) > SINGLE.digits:
             return
-        narrow = self._evaluate("float32", "complex64")[0]
+        narrow = self._evaluate("float32")[0]
         if narrow and not self._passes(narrow):
-            yield [
-                self._differs(n, t, 64 * SINGLE.roundoff)
-                for n, t in zip(narrow, self._truth, strict=True)
-            ]
-        if limits_of(case).maxexp < limits_of(np.dtype("float32")).maxexp:
-            narrow, flags = self._evaluate("float16", "complex64")
+            yield narrow
+        if not has_wide_range(case):
+            narrow, flags = self._evaluate("float16")
             if narrow and (flags - self.flags) & {OVERFLOW, UNDERFLOW}:
-                due = [pair.expected.astype(widened(pair.expected.dtype)) for pair in self.pairs]
-                yield [self._lost_range(n, e) for n, e in zip(narrow, due, strict=True)]
+                yield narrow
 
-    def _evaluate(self, real: str, complex_: str) -> tuple[list[Array] | None, set[str]]:
-        types = {"f": np.dtype(real), "c": np.dtype(complex_)}
+    def _no_worse_than(self, narrow: list[Array]) -> list[Array]:
+        lost, mild = [], []
+        for values, pair in zip(narrow, self.pairs, strict=True):
+            due, is_float = pair.expected, is_inexact(pair.expected.dtype)
+            errors = distance(rounded(values, due.dtype), due)
+            sizes = np.nan_to_num(np.abs(due.astype(widened(due.dtype))), posinf=0)
+            if self.is_elementwise or not is_float:
+                lost.append(errors > is_float * 3 * self.precision.roundoff * sizes)
+                mild.append(np.zeros(due.shape, bool))
+            else:
+                lost.append(errors > sizes.max(initial=0) / 4)
+                # A kernel with the same formula errs about as much, but in other elements.
+                mild.append(distance(pair.actual, due) <= 8 * errors.max(initial=0))
+        return [a | b for a, b in zip(self._spreading(lost), mild, strict=True)]
+
+    def _evaluate(self, real: str) -> tuple[list[Array] | None, set[str]]:
+        types = {"f": np.dtype(real), "c": np.dtype("complex64")}
         arrays = [rounded(a, types.get(a.dtype.kind, a.dtype)) for a in self.probe.inputs]
         with floating_point_flags() as flags:
             return self.probe(arrays), flags
@@ -139,16 +156,6 @@ class Excuses:
         )
         findings = self.standard.judge(result, self.expected, self.probe.like(result))
         return all(isinstance(found, Match) for found in findings)
-
-    def _differs(self, values: Array, truth: Array, share: float) -> Array:
-        if not is_inexact(truth.dtype):
-            return ~identical(values, truth)
-        return np.asarray(distance(values, truth) > share * np.nan_to_num(np.abs(truth), posinf=0))
-
-    def _lost_range(self, values: Array, due: Array) -> Array:
-        differs = self._differs(values, due, 3 * self.precision.roundoff)
-        # The last step of a result that is itself subnormal is no loss.
-        return differs & (distance(values, due) > 2.0**-23) if is_inexact(due.dtype) else differs
 
     def _undefined(self) -> list[Array]:
         """NaN that depends on how a formula is written, and not on what it means."""

@@ -8,6 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from pytest_opverify.checks.compare import Finding
 from pytest_opverify.checks.conditioning import Conditioning
 from pytest_opverify.checks.explore import samples as derive
 from pytest_opverify.checks.explore.code import as_code
@@ -21,7 +22,7 @@ from pytest_opverify.checks.explore.values import Values
 from pytest_opverify.checks.forward import Subject
 from pytest_opverify.checks.precision import precision_of
 from pytest_opverify.checks.reference import Probe, quietly
-from pytest_opverify.checks.verdict import take_note
+from pytest_opverify.checks.verdict import require_agreement, take_note
 from pytest_opverify.core.arguments import Arguments
 from pytest_opverify.core.errors import UsageError
 from pytest_opverify.core.names import COMPILED
@@ -51,13 +52,12 @@ def explore(
             "nothing to compare with: on the CPU, op.explore needs op_case(ref=...)"
         )
         return
-    # The example is the user's own call, so whatever is wrong with it is raised as it is.
-    _, probe = subject.against_reference(subject.outputs(arguments, arguments), arguments)
+    findings, probe = subject.against_reference(subject.outputs(arguments, arguments), arguments)
     with place._unwatched(), quietly():
         example = Example(arguments, probe.reference, subject.standard.conditions.dtype, options)
         is_exact = _only_moves(probe)
     gradients = GradientTrial(subject, backward)
-    _Exploration(gradients, example, Trial(subject, example, is_exact, gradients)).run()
+    _Exploration(gradients, example, Trial(subject, example, is_exact, gradients)).run(findings)
 
 
 def _only_moves(probe: Probe) -> bool:
@@ -77,13 +77,14 @@ class _Exploration:
         self._checked: Counter[str] = Counter()
         self._failures: dict[str, list[Failure]] = defaultdict(list)
 
-    def run(self) -> None:
+    def run(self, findings: list[Finding]) -> None:
+        """`findings` are those of `op.check` on the example, which gets no excuses."""
         first = Sample("example", self._example.arguments)
         verdict = self._trial(first)
         if verdict.problem:
             lines = self._shrunk((first, verdict))
             raise AssertionError("\n".join([f"{self._subject.title}: the example fails", *lines]))
-        take_note(self._evidence, verdict.matches)
+        take_note(self._evidence, require_agreement(findings, self._subject.title))
 
         budget, slow = self._example.options.budget, set()
         for sample in self._samples():
@@ -113,7 +114,7 @@ class _Exploration:
         compiles = is_costly and example.options.is_hasty
         given = example.arguments
         call = self._plain_call(_BODY_AND_TAIL) or given
-        long_call = self._plain_call(_LONG) or call
+        long_call = (None if call is given else self._plain_call(_LONG)) or call
         is_small = max(array.size for array in given.arrays) <= MOST_ELEMENTS
         own = [given] if is_small or call is given else []
         by_family: dict[str, list[Sample]] = {family: [] for family in FAMILIES}
@@ -164,7 +165,7 @@ class _Exploration:
         failed = sum(map(len, self._failures.values()))
         families = [family for family in FAMILIES if family in self._failures]
         samples = counted(self._checked.total(), "sample")
-        yield (f"{self._subject.title}: {failed} of {samples} failed: {', '.join(families)}")
+        yield f"{self._subject.title}: {failed} of {samples} failed: {', '.join(families)}"
         shown: dict[str, str] = {}
         for rank, family in enumerate(families):
             failures = self._failures[family]

@@ -26,7 +26,7 @@ from pytest_opverify.checks.forward import Subject
 from pytest_opverify.checks.inputs import changed_input
 from pytest_opverify.checks.outputs import OutOfRange
 from pytest_opverify.checks.pairing import Pair
-from pytest_opverify.checks.precision import limits_of, precision_of
+from pytest_opverify.checks.precision import has_wide_range, precision_of
 from pytest_opverify.checks.reference import Probe, quietly, widen, written
 from pytest_opverify.checks.verdict import explain
 from pytest_opverify.core.dtypes import Array, is_inexact, poison, same_bits
@@ -75,11 +75,9 @@ class Trial:
         return dataclasses.replace(verdict, seconds=seconds)
 
     def _flushes(self) -> bool:
-        conditions = self._conditions
+        dtype = self._conditions.dtype
         # It computes float16 in float32, where those values are normal.
-        return conditions.flushes and (
-            not is_inexact(conditions.dtype) or limits_of(conditions.dtype).minexp < -100
-        )
+        return self._conditions.flushes and (not is_inexact(dtype) or has_wide_range(dtype))
 
     def _expect(self, sample: Sample) -> tuple[Any, set[str]]:
         with (

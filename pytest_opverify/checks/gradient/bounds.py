@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from pytest_opverify.checks.precision import Precision, limits_of
+from pytest_opverify.checks.precision import Precision, has_wide_range, limits_of
 from pytest_opverify.core.dtypes import Array, DType
 
 # Differences in float64 are good to about this.
@@ -21,6 +21,6 @@ def element_bounds(
     # A type of eight bits adds its own rounding to that of the computation.
     stored = sizes * float(limits.eps) / 2 if dtype.itemsize == 1 else 0
     underflow = float(
-        limits.smallest_normal if limits.minexp < -100 else 4 * limits.smallest_subnormal
+        limits.smallest_normal if has_wide_range(dtype) else 4 * limits.smallest_subnormal
     )
     return np.asarray(relative * np.maximum(sizes, floor) + stored + underflow)
