@@ -5,7 +5,9 @@ from __future__ import annotations
 import argparse
 import statistics
 import time
+from typing import NamedTuple
 
+from defects import DEFECTS
 from harness import failure_of, inputs, run_each
 from kernels import Kernel
 from parts import CALIBRATION, RIGHT, SCORING, WRONG
@@ -13,31 +15,49 @@ from parts import CALIBRATION, RIGHT, SCORING, WRONG
 from pytest_opverify import Gen, Op
 
 
-def explore(kernel: Kernel, op: Op, gen: Gen) -> tuple[str, float]:
+class Exploration(NamedTuple):
+    failure: str
+    seconds: float
+    is_defect: bool
+    """It fails only in the families of a defect that a direct call confirms."""
+
+
+def explore(kernel: Kernel, op: Op, gen: Gen) -> Exploration:
     example = inputs(kernel, gen, "small")
     start = time.perf_counter()
-    return failure_of(op.explore, *example), time.perf_counter() - start
+    failure = failure_of(op.explore, *example)
+    seconds = time.perf_counter() - start
+    defect = DEFECTS.get((kernel.operator, kernel.backend))
+    if failure and defect and defect.is_present():
+        return Exploration(
+            failure, seconds, not failure_of(op.explore, *example, skip=defect.families)
+        )
+    return Exploration(failure, seconds, False)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--calibration", action="store_true", help="use the other operators")
-    operators = CALIBRATION if parser.parse_args().calibration else SCORING
+    parser.add_argument("--operators", nargs="+", help="use only these")
+    options = parser.parse_args()
+    operators = options.operators or (CALIBRATION if options.calibration else SCORING)
     right, wrong = (
         run_each([kernel for kernel in kernels if kernel.operator in operators], explore)
         for kernels in (RIGHT, WRONG)
     )
+    alarms = [run for run in right if run.result.failure and not run.result.is_defect]
+    missed = [run for run in wrong if not run.result.failure]
+    for run in alarms:
+        print(f"false alarm: {run.kernel}\n{run.result.failure}\n")
+    for run in missed:
+        print(f"missed: {run.kernel}, {run.dtype}")
+    for run in (run for run in right if run.result.is_defect):
+        print(f"real defect: {run.kernel}, {run.dtype}")
+    print(f"wrong cases caught: {len(wrong) - len(missed)} of {len(wrong)}")
+    print(f"right cases failed: {len(alarms)} of {len(right)}")
+    times = {"wrong": [run.result.seconds for run in wrong]}
     for run in right:
-        if run.result[0]:
-            print(f"false alarm: {run.kernel}\n{run.result[0]}\n")
-    for run in wrong:
-        if not run.result[0]:
-            print(f"missed: {run.kernel}, {run.dtype}")
-    print(f"wrong cases caught: {sum(bool(run.result[0]) for run in wrong)} of {len(wrong)}")
-    print(f"right cases failed: {sum(bool(run.result[0]) for run in right)} of {len(right)}")
-    times = {"wrong": [run.result[1] for run in wrong]}
-    for run in right:
-        times.setdefault(run.kernel.backend, []).append(run.result[1])
+        times.setdefault(run.kernel.backend, []).append(run.result.seconds)
     for name, own in times.items():
         print(f"{name}: median {statistics.median(own):.2f} s, at most {max(own):.2f} s")
 

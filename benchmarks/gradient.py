@@ -15,7 +15,7 @@ from parts import RIGHT, SCORING
 
 from pytest_opverify import Gen, Op
 
-# Their gradient is zero wherever it exists.
+# Its gradient is zero wherever it exists.
 FLAT = ("trunc",)
 
 
@@ -37,16 +37,14 @@ def one_wrong_element(gradient: Any, position: int) -> Any:
     return gradient * factors.view_as(gradient)
 
 
-def false_alarms(seeds: int) -> None:
+def false_alarms(seeds: int, operators: list[str]) -> None:
     def work(kernel: Kernel, op: Op, gen: Gen) -> list[str]:
         sizes = ["small"] * seeds + ["large"] * (seeds // 10)
         failures = [failure_of(op.check_grad, *inputs(kernel, gen, size)) for size in sizes]
         gap, op.place._evidence.gap = op.place._evidence.gap, ""
         return [gap or failure for failure in failures]
 
-    runs = run_each(
-        [k for k in RIGHT if k.backend != "numpy" and k.operator in set(SCORING) - set(FLAT)], work
-    )
+    runs = run_each([k for k in RIGHT if k.backend != "numpy" and k.operator in operators], work)
     for run in runs:
         if failures := list(filter(None, run.result)):
             print(f"{run.kernel}, {run.dtype}, {len(failures)} times: {failures[0]}")
@@ -106,10 +104,11 @@ def speed() -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=100)
-    seeds = parser.parse_args().seeds
+    parser.add_argument("--operators", nargs="+", default=[o for o in SCORING if o not in FLAT])
+    options = parser.parse_args()
     speed()
-    catches(seeds)
-    false_alarms(seeds)
+    catches(options.seeds)
+    false_alarms(options.seeds, options.operators)
 
 
 if __name__ == "__main__":

@@ -95,6 +95,8 @@ class Deviation:
             )
         if self._mean_share < 1 and self.error.size >= _CROWD and (self._shares(limits) <= 1).all():
             local = self.bound + np.minimum(self.spread, _WELL_CONDITIONED * self.bound)
+            # Among subnormal numbers, every rounding is a whole step of the result's.
+            local[np.abs(self.truth) < float(limits_of(self.dtype).smallest_normal)] = 0
             usual = limits - (1 - self._mean_share) * local
             if (self._shares(usual) ** 2).sum() > self.pair.actual.size and self._is_varied:
                 return usual, "automatic tolerance: too many errors are this large to be rounding"

@@ -60,7 +60,8 @@ def tabulate(elements: Sequence[Element]) -> list[str]:
         for item in elements
     ]
     if all(item.bound is not None for item in elements):
-        cells = ["allowed error", *(f"{item.bound:.2g}" for item in elements)]
+        # NaN and infinity have no distance, and must match.
+        cells = ["allowed error", *("-" if e.ulps is None else f"{e.bound:.2g}" for e in elements)]
         rows = [[*row, cell] for row, cell in zip(rows, cells, strict=True)]
     return [f"  {line}" for line in table(rows)]
 
