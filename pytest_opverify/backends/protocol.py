@@ -111,7 +111,12 @@ class Backend(abc.ABC):
         )
 
     def view(
-        self, tensor: Any, shape: tuple[int, ...], strides: tuple[int, ...], offset: int
+        self,
+        tensor: Any,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...],
+        offset: int,
+        place: Place,
     ) -> Any:
         """A view into the flat `tensor` that shares its memory, or None if there is no such thing.
 

@@ -65,7 +65,9 @@ def test_strided_view(place: Place, gen: Gen, view: str) -> None:
 def test_view_on_the_device(place: Place, gen: Gen, layout: str) -> None:
     sent = repeated(gen((3, 4)), (0,) if layout == STRIDE_0 else ())
     view = lay_out(sent, layout)
-    made = place._backend.view(place.tensor(view.buffer), view.shape, view.strides, view.offset)
+    made = place._backend.view(
+        place.tensor(view.buffer), view.shape, view.strides, view.offset, place
+    )
     if made is None:
         pytest.skip(f"{place.backend} has no strided views")
     assert_close(place.numpy(made), sent, atol=0)

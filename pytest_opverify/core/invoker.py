@@ -108,7 +108,9 @@ class Invoker:
             values = list(leaves((args, attrs)))
             tensors = [values[position] for position in arguments.positions]
             for index, view in views.items():
-                made = backend.view(tensors[index], view.shape, view.strides, view.offset)
+                made = backend.view(
+                    tensors[index], view.shape, view.strides, view.offset, self.place
+                )
                 if made is None:
                     raise Unsupported(f"{self._where} has no strided views")
                 values[arguments.positions[index]] = made
@@ -126,8 +128,9 @@ class Invoker:
 
     @property
     def _where(self) -> str:
-        backend = self.place._backend
-        return backend.name + ("" if self.mode == backend.modes[0] else f" in {self.mode} mode")
+        place = self.place
+        mode = "" if self.mode == place._backend.modes[0] else f" in {self.mode} mode"
+        return place.backend + ("" if place.kind == "cpu" else f" on {place.kind}") + mode
 
     def _observe_slots(self, arguments: Arguments) -> Observation:
         assert self.kernel.slots is not None

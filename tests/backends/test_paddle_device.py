@@ -186,7 +186,8 @@ def test_it_keeps_the_contract(toy):
     run = toy.spawn(
         "--pyargs", "pytest_opverify.contract", "--op-backend=paddle", "--op-place=toy:1"
     )
-    assert set(run.outcomes.values()) == {"passed"}, run.text
+    assert run.code == 0, run.text
+    assert all("view_on_the_device" in name for name in run.having("skipped"))
     assert run.rows["round_trip paddle toy:1"] == "verified int64 float32"
 
 
@@ -209,7 +210,7 @@ def test_exploring_on_the_device_and_a_missing_gradient_kernel(toy):
         ON_TOY
         + """
 @op_case("abs", ref=np.abs, dtypes="float32")
-def test_explore(op, gen): op.explore(gen((2, 3)), skip="layouts, empty", budget=20)
+def test_explore(op, gen): op.explore(gen((2, 3)), skip="empty", budget=20)
 
 @op_case("abs", ref=np.abs, dtypes="float32")
 @op_case("registry.abs", ref=np.abs, dtypes="float32")
@@ -217,6 +218,7 @@ def test_gradient(op, gen): op.check_grad(gen(5))
 """
     )
     run = toy.spawn()
+    assert "dropped, as paddle on toy has no strided views" in run.text
     assert all("explore" in name for name in run.having("passed")), run.text
     assert (len(run.having("passed")), len(run.having("failed"))) == (2, 4), run.text
     assert len(re.findall(r"^E .*fell back: .*abs_grad", run.text, re.M)) == 4

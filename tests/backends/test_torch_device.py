@@ -1,5 +1,6 @@
 """torch on a real out-of-tree device, from `tests/devices/torch_toy.cc` and `.py`."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -173,3 +174,20 @@ def test_it_keeps_the_contract(toy):
     run = toy.spawn("--pyargs", "pytest_opverify.contract", "--op-backend=torch", "--op-place=toy")
     assert set(run.outcomes.values()) == {"passed"}, run.text
     assert run.summary[-1] == f"cases: {len(run.ids)} verified"
+
+
+@pytest.mark.parametrize("has_views", [True, False])
+def test_exploring_on_the_device(toy, monkeypatch, has_views):
+    if not has_views:
+        monkeypatch.setenv("TOY_WITHOUT_VIEWS", "1")
+    toy.write(
+        """
+        @op_case("abs", ref=np.abs, backends="torch", places="toy", dtypes="float32")
+        @op_case("relu", backends="torch", places="toy", dtypes="float32")
+        def test_it(op, gen): op.explore(gen((2, 3), low=0), budget=30)
+        """
+    )
+    run = toy.spawn()
+    assert run.rows == {"abs torch toy": "verified float32", "relu torch toy": "FAILED float32"}
+    assert re.search("samples failed: .*negative", run.text)
+    assert ("torch on toy has no strided views" in run.text) != has_views

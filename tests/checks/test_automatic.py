@@ -230,6 +230,7 @@ def test_complex(op, gen):
 @op_case(lambda x: x.sum(), ref=lambda x: sum(float(value) for value in x), dtypes="float32")
 def test_a_reference_in_plain_python(op, gen):
     x = gen(999)
+    op.check(x)
     op.check(np.append(x, -x.sum()))
 
 

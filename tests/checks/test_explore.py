@@ -357,7 +357,7 @@ def test_a_device_without_views_or_a_reference_is_compared_with_its_cpu(project)
     )
     run = project.run()
     assert run.rows == {"twice acme npu": "verified float32", "skewed acme npu": "FAILED float32"}
-    assert "dropped, as acme has no strided views" in run.text
+    assert "dropped, as acme on npu has no strided views" in run.text
 
 
 @op_case("tanh", ref=np.tanh, backends="paddle, torch, jax", modes="all")

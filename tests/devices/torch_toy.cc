@@ -2,6 +2,7 @@
 // CPU fallback as vendors register it. torch_toy.py has the rest.
 #include <ATen/EmptyTensor.h>
 #include <ATen/native/CPUFallback.h>
+#include <ATen/ops/as_strided_native.h>
 #include <c10/core/impl/alloc_cpu.h>
 #include <torch/library.h>
 
@@ -33,6 +34,12 @@ void Fallback(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 }  // namespace
 
 TORCH_LIBRARY(toy_memory, m) { m.def("empty", &Empty); }
+
+TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
+  if (!getenv("TOY_WITHOUT_VIEWS")) {
+    m.impl("as_strided", at::native::as_strided_tensorimpl);
+  }
+}
 
 TORCH_LIBRARY_IMPL(_, PrivateUse1, m) {
   if (!getenv("TOY_PYTHON_FALLBACK")) {

@@ -65,10 +65,14 @@ class NumpyBackend(Backend):
         return library.to_numpy(tensor)
 
     def view(
-        self, tensor: Any, shape: tuple[int, ...], strides: tuple[int, ...], offset: int
+        self,
+        tensor: Any,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...],
+        offset: int,
+        place: Place,
     ) -> Any:
-        library = self._holder(tensor)
-        assert library is not None
+        library = self._libraries[place.kind]
         return library.view(tensor, shape, tuple(s * tensor.itemsize for s in strides), offset)
 
     def _holder(self, value: object) -> Library | None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from pytest_opverify.backends.protocol import Backend
-from pytest_opverify.core.dtypes import Array
+from pytest_opverify.core.dtypes import Array, parse_dtype
 from pytest_opverify.core.names import EAGER
 from pytest_opverify.core.place import Place
 from pytest_opverify.core.slots import SlotOperator
@@ -69,8 +69,16 @@ class PaddleBackend(Backend):
         return self._runtime.to_numpy(tensor, place)
 
     def view(
-        self, tensor: Any, shape: tuple[int, ...], strides: tuple[int, ...], offset: int
+        self,
+        tensor: Any,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...],
+        offset: int,
+        place: Place,
     ) -> Any:
+        # Paddle packs a view for each kernel that takes none, so a place must be able to.
+        if parse_dtype(tensor.dtype).name not in (self._registry.dtypes("contiguous", place) or ()):
+            return None
         return self._runtime.view(tensor, shape, strides, offset)
 
     def operator(self, name: str) -> Callable[..., Any] | None:

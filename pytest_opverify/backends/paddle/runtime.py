@@ -29,6 +29,8 @@ from pytest_opverify.core.watch import Watch
 
 __tracebackhide__ = True
 
+_STRIDES = "FLAGS_use_stride_kernel"
+
 
 class Runtime:
     def __init__(self) -> None:
@@ -82,7 +84,7 @@ class Runtime:
     def view(
         self, tensor: Any, shape: tuple[int, ...], strides: tuple[int, ...], offset: int
     ) -> Any:
-        if is_symbol(tensor):
+        if is_symbol(tensor) or not paddle.get_flags(_STRIDES)[_STRIDES]:
             return None
         return paddle.as_strided(tensor, list(shape), list(strides), offset * tensor.element_size())
 

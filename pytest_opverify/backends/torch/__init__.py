@@ -62,9 +62,15 @@ class TorchBackend(Backend):
         return self._tensors.to_array(tensor)
 
     def view(
-        self, tensor: Any, shape: tuple[int, ...], strides: tuple[int, ...], offset: int
+        self,
+        tensor: Any,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...],
+        offset: int,
+        place: Place,
     ) -> Any:
-        return tensor.as_strided(shape, strides, offset)
+        has_views = self._devices.has_views(place.native)
+        return tensor.as_strided(shape, strides, offset) if has_views else None
 
     def operator(self, name: str) -> Callable[..., Any] | None:
         return self._calls.find_operator(name)

@@ -86,6 +86,11 @@ def dtypes(device: Any) -> list[str]:
     return [name for name in _DTYPES if not (lacks_double and name in ("float64", "complex128"))]
 
 
+def has_views(device: Any) -> bool:
+    key = torch._C._dispatch_key_for_device(device.type)
+    return bool(torch._C._dispatch_has_kernel_for_dispatch_key("aten::as_strided", key))
+
+
 @contextlib.contextmanager
 def selected(device: Any) -> Iterator[None]:
     """Make `device` the current one of its type."""
