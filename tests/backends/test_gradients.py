@@ -63,14 +63,21 @@ def test_an_operator_that_works_in_place(op, gen):
 
 
 def half_detached(x):
-    if hasattr(x, "detach"):
-        return x * x.detach()
+    return x * x.detach()
+
+
+def half_stopped(x):
     import jax
 
     return x * jax.lax.stop_gradient(x)
 
 
-@op_case(half_detached, ref=np.square, backends=FRAMEWORKS, modes="all", dtypes="float32")
+@op_case(
+    {"paddle": half_detached, "torch": half_detached, "jax": half_stopped},
+    ref=np.square,
+    modes="all",
+    dtypes="float32",
+)
 def test_a_wrong_gradient_in_every_mode(op, gen):
     with fails(r"the gradient of argument 0 \(x\) is wrong in 9 of 9 elements"):
         op.check_grad(gen(9, low=0.1))

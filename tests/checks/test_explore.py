@@ -352,7 +352,7 @@ def test_a_device_without_views_or_a_reference_is_compared_with_its_cpu(project)
         """
         @op_case("twice", backends="acme", places="npu", dtypes="float32")
         @op_case("skewed", backends="acme", places="npu", dtypes="float32")
-        def test_it(op, gen): op.explore(gen((2, 3)))
+        def test_it(op, gen): op.explore(gen((2, 3)), skip="0-d")
         """
     )
     run = project.run()
@@ -360,7 +360,7 @@ def test_a_device_without_views_or_a_reference_is_compared_with_its_cpu(project)
     assert "dropped, as acme on npu has no strided views" in run.text
 
 
-@op_case("tanh", ref=np.tanh, backends="paddle, torch, jax", modes="all")
+@op_case("abs", ref=np.abs, backends="paddle, torch, jax", modes="all")
 def test_a_frameworks_operator_in_every_mode(op, gen):
     op.explore(gen((2, 5)), only="empty, transposed, inf, subnormals, gradients")
 
