@@ -75,6 +75,7 @@ def test_an_elementwise_gradient_is_judged_in_every_element(op, gen):
         return (grad * (1 - np.tanh(x) * np.tanh(x))).astype(x.dtype)
 
     op.check_grad(gen(10_000, -6, 6), backward=backward)
+    op.check_grad(gen(1000, 1.5, 6), backward=backward)
     with fails("wrong in 2 of 10000 elements"):
         op.check_grad(gen(10_000), backward=off_at(backward, [5, 77], 1.25))
 
@@ -100,6 +101,14 @@ def test_a_pass_costs_the_same_calls_at_any_size(project):
         """
     )
     project.run("--op-place=cpu").assert_green(1)
+
+
+@op_case(rounded_once(lambda x, y: x + y / 1024), ref=lambda x, y: x + y / 1024, dtypes=FLOATS)
+def test_a_small_gradient_beside_a_large_output(op, gen):
+    x, y = gen(50, low=1), gen(50)
+    op.check_grad(x, y, backward=rounded_once(lambda g, x, y: (g, g / 1024)))
+    with fails("gradient of argument 1.* is wrong in 50 of 50"):
+        op.check_grad(x, y, backward=rounded_once(lambda g, x, y: (g, g / 512)))
 
 
 def unbroadcast(grad, x):

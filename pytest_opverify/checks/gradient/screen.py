@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from pytest_opverify.checks.gradient.differences import Differences
 from pytest_opverify.checks.gradient.groups import find_groups
-from pytest_opverify.checks.precision import limits_of
+from pytest_opverify.checks.precision import limits_of, typical
 from pytest_opverify.checks.tolerance import Tolerance
 from pytest_opverify.core.dtypes import Array, DType
 
@@ -36,8 +38,21 @@ class Screen:
         self.sum_error = differences.precision.sum_error(terms)
         self.drift = min(terms * differences.precision.accumulator / 4, _MOST_DRIFT)
         """Gradients often sum equal terms, whose roundings all go one way."""
+        self.unsaturated = self._slope_near_zero()
         self.usual_size = 0.0
         """The largest typical size of a gradient so far. That of a sum's may be all rounding."""
+
+    def _slope_near_zero(self) -> float:
+        """The typical size of the gradient with the input scaled down, for an incoming one of 1."""
+        differences, inputs = self.differences, list(self.differences.probe.inputs)
+        shrink = max(2 * typical(inputs[self.index]), 1)
+        inputs[self.index] = np.asarray(inputs[self.index] / shrink)
+        direction = self.slopes[0].direction / shrink
+        slopes = np.abs(differences.roughly(inputs, self.index, direction))
+        if not np.isfinite(slopes).any():
+            return math.inf
+        lengths = self.groups.sum_inputs(np.abs(direction) ** 2)
+        return typical(np.sqrt(self.groups.sum_outputs(slopes**2) / lengths))
 
     def may_be_infinite(self, dtype: DType) -> Array:
         """The groups at the edge of the domain, or so large that a right backward overflows.

@@ -75,7 +75,11 @@ class Search:
         outputs = np.nan_to_num(np.abs(self._differences.center), posinf=0)
         inputs = np.fmax(np.abs(self._differences.probe.inputs[self._screen.index]) / _SATURATES, 1)
         squares = groups.sum_outputs((weights * np.minimum(outputs, 1)) ** 2)
-        return np.asarray((np.sqrt(squares) / groups.sum_inputs(inputs))[groups.of_input])
+        # But an operator that is nowhere steep, such as `1 + x / 1000`, has not saturated.
+        most = 2 * self._screen.unsaturated * (typical(weights) or 1)
+        return np.asarray(
+            np.minimum(np.sqrt(squares) / groups.sum_inputs(inputs), most)[groups.of_input]
+        )
 
     def _allowed(self, values: Array, floor: Array) -> Array:
         screen, precision = self._screen, self._differences.precision
