@@ -272,6 +272,15 @@ def test_a_kernel_may_be_better_than_its_reference_or_take_another_order(op, gen
     op.explore(gen((3, 9), 0.5, 1.5))
 
 
+def by_parts(x, y):
+    return (x.real * y.real - x.imag * y.imag) + 1j * (x.real * y.imag + x.imag * y.real)
+
+
+@op_case(by_parts, ref=np.multiply, dtypes="complex")
+def test_complex_overflow_may_show_in_either_part(op, gen):
+    op.explore(gen(9), gen(9), skip="0-d")
+
+
 @spying(np.power)
 def test_a_domain_for_each_argument(op, gen, spy):
     exponents = np.array([2.0, 3.0, 0.5])

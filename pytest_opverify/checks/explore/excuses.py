@@ -170,7 +170,8 @@ class Excuses:
             mask = np.zeros(pair.actual.shape, bool)
             if is_inexact(pair.actual.dtype):
                 ours, theirs = np.isnan(pair.expected), np.isnan(pair.actual)
-                mask = ours & theirs  # In whichever part of a complex number.
+                if kind_of(pair.actual.dtype) == "complex":  # In either part, and for overflow too.
+                    mask = ~np.isfinite(pair.expected) & ~np.isfinite(pair.actual)
                 if made_from_infinity:
                     mask = mask | ours | (theirs & (not self.is_elementwise))
                 if dropped_nan:

@@ -112,7 +112,7 @@ def _incoming(
     if undefined.all():
         raise Unsupported(f"{name} is not finite on both sides of these inputs")
     if kinked.mean() > _ROUGH and _is_rough(differences, [screen.index for screen in screens]):
-        raise Unsupported(f"{name} is not smooth. Does it compute in a type narrower than float64?")
+        raise Unsupported(f"{name} is not smooth. Is it random, or narrower than float64 inside?")
     if stated is not None:
         return dataclasses.replace(stated, meets_kinks=bool(kinked.any())).in_layouts()
     return random_incoming(backward.outputs, kinked, undefined, differences.rng)
