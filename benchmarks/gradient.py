@@ -39,7 +39,7 @@ def one_wrong_element(gradient: Any, position: int) -> Any:
 
 def false_alarms(seeds: int, operators: list[str]) -> None:
     def work(kernel: Kernel, op: Op, gen: Gen) -> list[str]:
-        sizes = ["small"] * seeds + ["large"] * (seeds // 10)
+        sizes = ["small"] * (seeds // 5) + ["large"] * (1 + seeds // 100)
         failures = [failure_of(op.check_grad, *inputs(kernel, gen, size)) for size in sizes]
         gap, op.place._evidence.gap = op.place._evidence.gap, ""
         return [gap or failure for failure in failures]

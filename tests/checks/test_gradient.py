@@ -111,6 +111,11 @@ def test_a_small_gradient_beside_a_large_output(op, gen):
         op.check_grad(x, y, backward=rounded_once(lambda g, x, y: (g, g / 512)))
 
 
+@op_case(lambda x: 1 + x * np.float32(1e-14), ref=lambda x: 1 + x * 1e-14)
+def test_a_slope_too_small_for_differences_convicts_nobody(op):
+    op.check_grad(np.linspace(1, 2, 30), backward=lambda grad, x: grad * np.float32(1e-14))
+
+
 def unbroadcast(grad, x):
     axes = tuple(i for i, size in enumerate(x.shape) if size == 1)
     return grad.sum(axes, keepdims=True)

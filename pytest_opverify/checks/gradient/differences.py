@@ -40,6 +40,8 @@ class Differences:
         assert center is not None
         self.center = flat(center)
         self._rounding = 2.0**-51 * (np.abs(self.center) + typical(self.center)) / self._step
+        self.resolution = typical(self._rounding)
+        """A slope below this may not move the reference at all."""
 
     def outputs_at(self, inputs: Sequence[Array]) -> list[Array] | None:
         outputs = self.probe(inputs)

@@ -56,6 +56,8 @@ class Search:
         self._screen, self._differences, self._incoming = screen, screen.differences, incoming
         self._dtype = gradient.dtype
         self._gradient = gradient.astype(widened(gradient.dtype)).reshape(-1)
+        self._weight = typical(incoming) or 1
+        self._resolution = self._weight * screen.differences.resolution
         self._is_finite = np.isfinite(self._gradient)
         self._finite = np.where(self._is_finite, self._gradient, 0)
         screen.usual_size = max(screen.usual_size, typical(self._finite))
@@ -76,7 +78,7 @@ class Search:
         inputs = np.fmax(np.abs(self._differences.probe.inputs[self._screen.index]) / _SATURATES, 1)
         squares = groups.sum_outputs((weights * np.minimum(outputs, 1)) ** 2)
         # But an operator that is nowhere steep, such as `1 + x / 1000`, has not saturated.
-        most = 2 * self._screen.unsaturated * (typical(weights) or 1)
+        most = 2 * self._screen.unsaturated * self._weight
         return np.asarray(
             np.minimum(np.sqrt(squares) / groups.sum_inputs(inputs), most)[groups.of_input]
         )
@@ -127,7 +129,7 @@ class Search:
         return (
             np.abs(claimed - true),
             np.abs(true),
-            2 * smooth + groups.sum_outputs(doubts * slopes.kinked),
+            2 * smooth + groups.sum_outputs(doubts * slopes.kinked) + self._resolution,
         )
 
     def _spread(self, slopes: Slopes, groups: Groups, pairs: int) -> Array:
