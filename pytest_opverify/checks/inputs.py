@@ -8,7 +8,7 @@ import numpy as np
 
 from pytest_opverify.checks.compare import identical
 from pytest_opverify.core.arguments import Arguments, Key
-from pytest_opverify.core.dtypes import Array, same_bits
+from pytest_opverify.core.dtypes import Array, same_bits, same_dtype
 
 __tracebackhide__ = True
 
@@ -37,7 +37,7 @@ def changed_input(given: Arguments, after: Sequence[Array], in_place: Collection
 
 
 def describe_change(old: Array, new: Array) -> str:
-    if (old.shape, old.dtype.name) != (new.shape, new.dtype.name):
+    if old.shape != new.shape or not same_dtype(old, new):
         return f"it was {old.dtype} of shape {old.shape}, and is {new.dtype} of shape {new.shape}"
     changed = np.argwhere(~identical(old, new))
     if not len(changed):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -86,6 +87,7 @@ def digits_of(dtype: DType) -> int:
     return int(limits_of(dtype).nmant) + 1
 
 
+@functools.cache
 def limits_of(dtype: DType) -> ml_dtypes.finfo:
     return ml_dtypes.finfo(real_part(dtype))
 
@@ -104,6 +106,7 @@ def step_at(values: Array, digits: int, least_exponent: int) -> Array:
 def typical(array: Array) -> float:
     """The upper quartile of the finite magnitudes that are not zero; zero if there are none."""
     # An odd stride keeps clear of the powers of two that shapes are made of.
-    sizes = np.abs(array.reshape(-1)[:: array.size // 8192 | 1]).astype(np.float64)
-    sizes = np.sort(sizes[np.isfinite(sizes) & (sizes > 0)])
-    return float(sizes[3 * sizes.size // 4]) if sizes.size else 0.0
+    sizes = np.abs(array.reshape(-1)[:: array.size // 8192 | 1]).astype(np.float64, copy=False)
+    sizes = sizes[(sizes > 0) & (sizes < np.inf)]
+    rank = 3 * sizes.size // 4
+    return float(np.partition(sizes, rank)[rank]) if sizes.size else 0.0

@@ -161,9 +161,14 @@ def plain_copy(array: Array) -> Array:
     return np.array(array, dtype=array.dtype.newbyteorder("="), order="C")
 
 
+def same_dtype(left: Array, right: Array) -> bool:
+    """But for the byte order."""
+    return bool(left.dtype == right.dtype or left.dtype.name == right.dtype.name)
+
+
 def same_bits(left: Array, right: Array) -> bool:
     """Whether two arrays hold the very same values. Any NaN stands for any other."""
-    if left.shape != right.shape or left.dtype.name != right.dtype.name:
+    if left.shape != right.shape or not same_dtype(left, right):
         return False
     if left.dtype == right.dtype and left.itemsize in (1, 2, 4, 8) and not left.dtype.hasobject:
         bits = f"u{left.itemsize}"

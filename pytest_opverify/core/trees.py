@@ -14,6 +14,8 @@ __tracebackhide__ = True
 
 def map_leaves(tree: Any, convert: Callable[[Any], Any]) -> Any:
     """A tree of the same form, with each leaf converted."""
+    if type(tree) is np.ndarray:  # By far the most usual, and the test for a Mapping is slow.
+        return convert(tree)
     if isinstance(tree, Mapping):
         return {key: map_leaves(value, convert) for key, value in tree.items()}
     if isinstance(tree, (list, tuple)):
@@ -29,7 +31,7 @@ def map_arrays(tree: Any, convert: Callable[[Array], Any]) -> Any:
 
 
 def leaves(tree: Any) -> Iterator[Any]:
-    if isinstance(tree, (Mapping, list, tuple)):
+    if type(tree) is not np.ndarray and isinstance(tree, (list, tuple, Mapping)):
         for item in tree.values() if isinstance(tree, Mapping) else tree:
             yield from leaves(item)
     else:

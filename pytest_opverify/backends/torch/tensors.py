@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
 import torch
 
 from pytest_opverify.backends.torch.devices import synchronize
-from pytest_opverify.core.dtypes import NUMPY_NAMES, Array, parse_dtype, plain_copy
+from pytest_opverify.core.dtypes import NUMPY_NAMES, Array, DType, parse_dtype, plain_copy
 from pytest_opverify.core.errors import UsageError
 
 __tracebackhide__ = True
@@ -18,19 +19,27 @@ def is_tensor(value: object) -> bool:
     return isinstance(value, torch.Tensor)
 
 
+# Cached, since NumPy works out a dtype's name anew each time.
+@functools.cache
+def _known_dtype(dtype: object) -> tuple[DType, Any, bool]:
+    """NumPy's and torch's, and whether torch's NumPy bridge knows it."""
+    ours = parse_dtype(dtype)
+    theirs = getattr(torch, ours.name, None)
+    if not isinstance(theirs, torch.dtype):
+        raise UsageError(f"torch has no dtype {ours.name}. Leave it out of the case's dtypes.")
+    return ours, theirs, ours.name in NUMPY_NAMES
+
+
 def torch_dtype(dtype: object) -> Any:
-    name = parse_dtype(dtype).name
-    if not isinstance(getattr(torch, name, None), torch.dtype):
-        raise UsageError(f"torch has no dtype {name}. Leave it out of the case's dtypes.")
-    return getattr(torch, name)
+    return _known_dtype(dtype)[1]
 
 
 def from_array(array: Array) -> Any:
     """A copy on the CPU."""
-    dtype = torch_dtype(array.dtype)
+    _, dtype, is_bridged = _known_dtype(array.dtype)
     array = plain_copy(array)
     # torch's NumPy bridge knows no ml_dtypes type, so those cross it as integers.
-    bits = array if array.dtype.name in NUMPY_NAMES else array.view(f"int{8 * array.itemsize}")
+    bits = array if is_bridged else array.view(f"int{8 * array.itemsize}")
     # Cloned into torch's own memory, which an `out=` argument may resize.
     return torch.from_numpy(bits).view(dtype).clone()
 
@@ -42,8 +51,8 @@ def to_array(tensor: Any) -> Array:
     if tensor.layout != torch.strided:
         tensor = tensor.to_dense()
     tensor = tensor.resolve_conj().resolve_neg()
-    dtype = parse_dtype(tensor.dtype)
-    if dtype.name in NUMPY_NAMES:
+    dtype, _, is_bridged = _known_dtype(tensor.dtype)
+    if is_bridged:
         return np.array(tensor.numpy())
     bits = getattr(torch, f"int{8 * dtype.itemsize}")
     return np.array(tensor.view(bits).numpy()).view(dtype)

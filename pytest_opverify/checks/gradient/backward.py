@@ -13,7 +13,7 @@ from pytest_opverify.checks.inputs import changed_input, describe_change
 from pytest_opverify.checks.precision import precision_of
 from pytest_opverify.checks.reference import written
 from pytest_opverify.core.arguments import Arguments, Key
-from pytest_opverify.core.dtypes import Array, is_inexact, kind_of, same_bits
+from pytest_opverify.core.dtypes import Array, is_inexact, kind_of, same_bits, same_dtype
 from pytest_opverify.core.errors import Unsupported, UsageError
 from pytest_opverify.core.invoker import Observation
 from pytest_opverify.core.slot_calls import slot_call
@@ -140,7 +140,7 @@ class Backward:
 
     def _checked(self, index: int, gradient: Any) -> Array:
         array, source = np.asarray(gradient), self.arguments.arrays[index]
-        if (array.shape, array.dtype.name) != (source.shape, source.dtype.name):
+        if array.shape != source.shape or not same_dtype(array, source):
             hint = " A broadcast input's gradient is summed." * (array.size > source.size)
             raise AssertionError(
                 f"{self.subject.title}: the gradient of {self.arguments.name(index)} is "

@@ -18,7 +18,7 @@ from pytest_opverify.checks.gradient.search import Outcome, Search
 from pytest_opverify.checks.pairing import Pair, pair_up
 from pytest_opverify.checks.reference import Probe, quietly
 from pytest_opverify.checks.verdict import require_agreement, tabulate, take_note
-from pytest_opverify.core.dtypes import Array, rounded, widened
+from pytest_opverify.core.dtypes import Array, rounded, same_bits, widened
 from pytest_opverify.core.errors import Unsupported
 from pytest_opverify.core.text import counted
 
@@ -55,12 +55,17 @@ def against_differences(
             screens = {index: Screen(differences, index, tolerance) for index in filled}
             every = _incoming(backward, differences, screens.values(), stated)
     outcomes: dict[int, list[Outcome]] = {index: [] for index in screens}
+    judged: dict[int, tuple[Array, Array]] = {}
     has_gradient = False
     for incoming, gradients in backward.each(every[: 1 if smooth_only else None]):
         weights = flat([array.astype(widened(array.dtype)) for array in incoming.arrays])
         for index, screen in screens.items():
             given = gradients[index]
             gradient = np.zeros_like(arrays[index]) if given is None else given
+            earlier = judged.get(index)
+            if earlier and same_bits(earlier[0], weights) and same_bits(earlier[1], gradient):
+                continue  # Another layout of the same values, with the same result.
+            judged[index] = weights, gradient
             with place._unwatched(), quietly():
                 outcome = Search(screen, weights, gradient, smooth_only).run()
             name = f"the gradient of {backward.arguments.name(index)}"

@@ -33,12 +33,13 @@ class Differences:
     def __init__(self, probe: Probe, outputs: Sequence[int], precision: Precision) -> None:
         """`outputs` are the positions of those of the probe's outputs that have a gradient."""
         self.probe, self.precision, self._outputs = probe, precision, outputs
+        self._scales: dict[int, Array] = {}
         self.rng = np.random.default_rng(0)
         # The longer step loses fewer digits, which float64 needs. The shorter meets fewer kinks.
         self._step = 2.0**-17 if precision.digits > SINGLE.digits else 2.0**-20
         center = self.outputs_at(probe.inputs)
         assert center is not None
-        self.center = flat(center)
+        self.outputs, self.center = center, flat(center)
         self._rounding = 2.0**-51 * (np.abs(self.center) + typical(self.center)) / self._step
         self.resolution = typical(self._rounding)
         """A slope below this may not move the reference at all."""
@@ -54,9 +55,11 @@ class Differences:
 
     def scale(self, index: int) -> Array:
         """A fitting length for each element's step."""
-        array = self.probe.inputs[index]
-        sizes = np.maximum(np.abs(array), typical(array) or 1)
-        return np.where(np.isfinite(sizes), sizes, 0)
+        if index not in self._scales:
+            array = self.probe.inputs[index]
+            sizes = np.maximum(np.abs(array), typical(array) or 1)
+            self._scales[index] = np.where(np.isfinite(sizes), sizes, 0)
+        return self._scales[index]
 
     def direction(self, index: int) -> Array:
         """Random, with no element so small that its error would not show."""
@@ -94,9 +97,9 @@ class Differences:
 
 
 def flat(arrays: Sequence[Array]) -> Array:
-    return np.concatenate([np.zeros(0), *(array.reshape(-1) for array in arrays)])
+    return arrays[0].reshape(-1) if len(arrays) == 1 else np.concatenate(arrays, axis=None)
 
 
 def inner(left: Array, right: Array) -> Array:
     """The terms of an inner product, in which a complex number counts as a pair of real ones."""
-    return np.asarray((np.conj(left) * right).real)
+    return np.asarray((left.conj() * right).real)

@@ -6,8 +6,9 @@ A wrong split can only raise a suspicion, which the search then clears.
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -25,21 +26,30 @@ class Groups:
     of_output: Array
     """The same for all outputs together."""
 
-    def sum_inputs(self, values: Array) -> Array:
-        return np.bincount(self.of_input, values.reshape(-1), self.count)
+    @functools.cached_property
+    def sum_inputs(self) -> Callable[[Array], Array]:
+        return _summing(self.of_input, self.count)
 
-    def sum_outputs(self, values: Array) -> Array:
-        return np.bincount(self.of_output, values, self.count)
+    @functools.cached_property
+    def sum_outputs(self) -> Callable[[Array], Array]:
+        return _summing(self.of_output, self.count)
 
     def as_one(self) -> Groups:
         return Groups(1, np.zeros_like(self.of_input), np.zeros_like(self.of_output))
 
 
+def _summing(labels: Array, count: int) -> Callable[[Array], Array]:
+    """A function from one value for each label to the sum of each group."""
+    length = labels.size // count
+    if labels.size == count * length and (labels.reshape(count, -1).T == np.arange(count)).all():
+        return lambda values: values.reshape(count, length).sum(1, np.float64)  # Much faster.
+    return lambda values: np.bincount(labels, values.reshape(-1), count)
+
+
 def find_groups(differences: Differences, index: int) -> Groups:
     """Two calls for each axis of the input."""
     shape = differences.probe.inputs[index].shape
-    base = differences.outputs_at(differences.probe.inputs)
-    assert base is not None
+    base = differences.outputs
     axes: list[int] = []
     # For each output, which of its axes runs along which of the input's.
     partners: list[dict[int, int]] = [{} for _ in base]

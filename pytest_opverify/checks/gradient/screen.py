@@ -24,6 +24,7 @@ class Screen:
     def __init__(self, differences: Differences, index: int, tolerance: Tolerance | None) -> None:
         self.differences, self.index, self.tolerance = differences, index, tolerance
         self.groups = find_groups(differences, index)
+        self.whole = self.groups.as_one()
         self.size = self.groups.of_input.size
         self.is_elementwise = self.groups.count == self.size
         self.slopes = [

@@ -94,7 +94,9 @@ class Search:
     def run(self) -> Outcome:
         screen, groups = self._screen, self._screen.groups
         has_nan = groups.sum_inputs(~self._is_finite) > 0
-        judged = screen.has_slope & ~(has_nan & screen.may_be_infinite(self._dtype))
+        judged = screen.has_slope
+        if has_nan.any():
+            judged = judged & ~(has_nan & screen.may_be_infinite(self._dtype))
         errors, sizes, doubts = np.swapaxes([self._measure(s, groups) for s in screen.slopes], 0, 1)
 
         def shares_of(limits: Array) -> Array:
@@ -125,11 +127,14 @@ class Search:
         true = groups.sum_outputs(inner(self._incoming, slopes.value))
         claimed = groups.sum_inputs(inner(self._finite, slopes.direction.reshape(-1)))
         doubts = np.abs(self._incoming) * slopes.doubt
-        smooth = np.sqrt(groups.sum_outputs(np.where(slopes.kinked, 0, doubts) ** 2))
+        at_kinks: Array | float = 0
+        if slopes.kinked.any():
+            at_kinks, doubts = groups.sum_outputs(doubts * slopes.kinked), doubts * ~slopes.kinked
+        smooth = np.sqrt(groups.sum_outputs(doubts**2))
         return (
             np.abs(claimed - true),
             np.abs(true),
-            2 * smooth + groups.sum_outputs(doubts * slopes.kinked) + self._resolution,
+            2 * smooth + at_kinks + self._resolution,
         )
 
     def _spread(self, slopes: Slopes, groups: Groups, pairs: int) -> Array:
@@ -194,7 +199,7 @@ class Search:
         only.flat[positions] = direction.flat[positions]
         slopes, whole = (
             self._differences.along(self._screen.index, only),
-            self._screen.groups.as_one(),
+            self._screen.whole,
         )
         error, _, doubt = self._measure(slopes, whole)
         return float(_shares(error[None], (doubt + _noise(self._tight, slopes, whole))[None])[0])
@@ -208,7 +213,7 @@ class Search:
         return found if found and self._judge_at(position, 0.77 * max(own, length / 256)) else None
 
     def _judge_at(self, position: int, length: float) -> WrongElement | None:
-        screen, whole = self._screen, self._screen.groups.as_one()
+        screen, whole = self._screen, self._screen.whole
         shape = self._differences.probe.inputs[screen.index].shape
         parts: dict[complex, Slopes] = {}
         for unit in (1, 1j) if np.iscomplexobj(self._gradient) else (1,):
