@@ -41,7 +41,7 @@ class Groups:
 def _summing(labels: Array, count: int) -> Callable[[Array], Array]:
     """A function from one value for each label to the sum of each group."""
     length = labels.size // count
-    if labels.size == count * length and (labels.reshape(count, -1).T == np.arange(count)).all():
+    if labels.size == count * length and (np.arange(count) == labels.reshape(count, -1).T).all():
         return lambda values: values.reshape(count, length).sum(1, np.float64)  # Much faster.
     return lambda values: np.bincount(labels, values.reshape(-1), count)
 
