@@ -91,6 +91,19 @@ def test_the_users_own_backward_gets_tensors(op, gen):
         op.check_grad(gen((2, 3)), backward=lambda grad, x: grad * x)
 
 
+def softmax_without_the_sums_gradient(x):
+    import jax
+
+    exponentials = jax.numpy.exp(x.astype("float32"))
+    return (exponentials / jax.lax.stop_gradient(exponentials.sum())).astype(x.dtype)
+
+
+@op_case(softmax_without_the_sums_gradient, ref=softmax, backends="jax", dtypes="bfloat16")
+def test_a_backend_without_views_gets_a_uniform_incoming_gradient(op, gen):
+    with fails("for a uniform incoming gradient"):
+        op.check_grad(gen(200_000))
+
+
 def doubling(framework, backward):
     """`2 * x`, with a backward of our own."""
     if framework == "torch":

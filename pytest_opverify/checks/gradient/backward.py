@@ -63,9 +63,11 @@ class Backward:
             try:
                 gradients = self._run(incoming.arrays, incoming.layout)
             except Unsupported:
-                if incoming.layout:  # Where there is no such view, no kernel ever meets one.
-                    continue
-                raise
+                if not incoming.layout:
+                    raise
+                # Where there is no such view, no kernel ever meets one.
+                yield from self.each([incoming.otherwise] if incoming.otherwise else [])
+                continue
             yield incoming, dict(zip(self.wanted, gradients, strict=True))
 
     def _run(self, incoming: Sequence[Array], layout: str) -> list[Array | None]:

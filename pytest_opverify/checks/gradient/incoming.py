@@ -26,6 +26,8 @@ class Incoming:
     description: str
     layout: str = ""
     meets_kinks: bool = False
+    otherwise: Incoming | None = None
+    """What to send where the backend cannot make that layout."""
 
     def in_layouts(self, *layouts: str) -> list[Incoming]:
         """Itself, and the same values as views."""
@@ -70,6 +72,12 @@ def random_incoming(
         arrays = [repeated(array, tuple(range(array.ndim))[:count]) for array in only(~undefined)]
         description = f"an incoming gradient with stride 0 on {what}"
         every.append(Incoming(arrays, description, STRIDE_0, bool(kinked.any())))
+    if not undefined.any():
+        # Under random signs, a term such as softmax's sum over the row nearly vanishes.
+        packed = dataclasses.replace(
+            every[-1], description="a uniform incoming gradient", layout=""
+        )
+        every[-1] = dataclasses.replace(every[-1], otherwise=packed)
     return every
 
 
