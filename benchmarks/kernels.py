@@ -11,6 +11,7 @@ import numpy as np
 
 SINGLE = ("float32",)
 HALVES = ("float16", "bfloat16")
+WIDE = ("float32", "bfloat16")
 DTYPES = (*SINGLE, *HALVES)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from kernels import (
     HALVES,
     SINGLE,
+    WIDE,
     WrongKernels,
     as_stored,
     body,
@@ -37,9 +38,6 @@ def one_pass_variance(x: Any) -> Any:
 
 def tanh_gelu(x: Any) -> Any:
     return 0.5 * x * (1 + np.tanh(0.7978846 * (x + 0.044715 * x**3)))
-
-
-WIDE = ("float32", "bfloat16")
 
 
 def narrow_softmin(x: Any) -> Any:

@@ -8,6 +8,7 @@ import numpy as np
 from kernels import (
     HALVES,
     SINGLE,
+    WIDE,
     WrongKernels,
     as_stored,
     body,
@@ -23,7 +24,6 @@ from scoring import operators as ref
 
 WRONG = WrongKernels()
 add, add_raw = WRONG.add, WRONG.add_raw
-WIDE = ("float32", "bfloat16")
 
 
 def normed(x: Any, variance: Any) -> Any:

@@ -63,7 +63,7 @@ class Conditioning:
         """The relative error of a sum of like terms, whose roundings all go the same way."""
         if self.terms < _SHORT_SUM:
             return 0
-        worst = self.terms * self.precision.accumulator / 4
+        worst = self.precision.drift(self.terms)
         values = max(self.floating, key=np.size).real.reshape(-1)[:4096]
         values = values[np.isfinite(values)]
         if values.size and np.ptp(values) < 16 * worst * max(np.abs(values).max(), 1):

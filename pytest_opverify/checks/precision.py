@@ -39,6 +39,10 @@ class Precision:
         """The relative error of a sum whose roundings go either way."""
         return self.sum_growth * math.sqrt(max(terms - 1, 0)) * self.accumulator
 
+    def drift(self, terms: float) -> float:
+        """The relative error of a sum whose roundings all go the same way."""
+        return terms * self.accumulator / 4
+
     @property
     def roundoff(self) -> float:
         """The largest relative error of one rounding."""

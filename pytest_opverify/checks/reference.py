@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -89,15 +90,14 @@ class Probe:
         self.reference = reference
         self.arguments = arguments
         self._form = map_leaves(form, _placeholder)
-        self._wide: Arguments | None = None
 
     @property
     def inputs(self) -> list[Array]:
-        return self._widened().arrays
+        return self._wide.arrays
 
-    def _widened(self) -> Arguments:
-        self._wide = self._wide or widen(self.arguments)
-        return self._wide
+    @functools.cached_property
+    def _wide(self) -> Arguments:
+        return widen(self.arguments)
 
     def at(self, arrays: Sequence[Array]) -> Probe:
         return Probe(self.reference, self.arguments.with_arrays(arrays), self._form)
@@ -116,7 +116,7 @@ class Probe:
     def __call__(self, arrays: Sequence[Array]) -> list[Array] | None:
         """None if the reference refuses the arrays, or answers in another form."""
         try:
-            copies = self._widened().with_arrays(array.copy() for array in arrays)
+            copies = self._wide.with_arrays(array.copy() for array in arrays)
             return self.flatten(self.reference.run(copies))
         except Exception:
             return None
@@ -126,7 +126,7 @@ class Probe:
         copies = [a.copy().view(Traced) if a.dtype.kind in "fc" else a.copy() for a in arrays]
         try:
             with tracing(trace):
-                result = self.reference.run(self._widened().with_arrays(copies))
+                result = self.reference.run(self._wide.with_arrays(copies))
             followed = all(isinstance(leaf, Traced) for leaf in leaves(result))
             return self.flatten(map_leaves(result, untraced)), followed
         except Exception:

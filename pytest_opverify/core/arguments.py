@@ -31,11 +31,14 @@ class Arguments:
     def arrays(self) -> list[Array]:
         return arrays_in((self.args, self.attrs))
 
+    @property
+    def items(self) -> list[tuple[Key, Any]]:
+        return [*enumerate(self.args), *self.attrs.items()]
+
     @functools.cached_property
     def keys(self) -> list[Key]:
         """For each array, the argument that it is or lies in."""
-        items: list[tuple[Key, Any]] = [*enumerate(self.args), *self.attrs.items()]
-        return [key for key, value in items for _ in arrays_in(value)]
+        return [key for key, value in self.items for _ in arrays_in(value)]
 
     @functools.cached_property
     def positions(self) -> list[int]:

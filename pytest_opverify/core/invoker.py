@@ -64,8 +64,9 @@ class Invoker:
 
     def run(self, arguments: Arguments) -> Any:
         if self.kernel.function is None:
-            return self.observe(arguments).result
-        result = self.counted(self.call, self.bound(), arguments.args, arguments.attrs)
+            result = self.counted(self._run_slots, arguments)
+        else:
+            result = self.counted(self.call, self.bound(), arguments.args, arguments.attrs)
         self.place._evidence.saw((arguments.args, arguments.attrs, result))
         return result
 
@@ -132,6 +133,11 @@ class Invoker:
         mode = "" if self.mode == place._backend.modes[0] else f" in {self.mode} mode"
         return place.backend + ("" if place.kind == "cpu" else f" on {place.kind}") + mode
 
+    def _run_slots(self, arguments: Arguments) -> Any:
+        assert self.kernel.slots is not None
+        with slot_call(self.kernel.slots, self.place, self.mode, arguments) as call:
+            return call.run()
+
     def _observe_slots(self, arguments: Arguments) -> Observation:
         assert self.kernel.slots is not None
         with slot_call(self.kernel.slots, self.place, self.mode, arguments) as call:
@@ -157,10 +163,11 @@ class Invoker:
                 self.place, kind="cpu", index=0, native=backend.device("cpu", 0),
                 allow_tf32=False, _allow_fallback=False, _evidence=Evidence(),
             )  # fmt: skip
+            arguments = Arguments(args, attrs)
             with backend.activate(cpu, mode):
-                seen = Invoker(self.case, cpu, mode).observe(Arguments(args, attrs))
+                seen = Invoker(self.case, cpu, mode).observe(arguments)
             # As a reference would, so that what it writes in place shows.
-            for array, after in zip(Arguments(args, attrs).arrays, seen.after, strict=True):
+            for array, after in zip(arguments.arrays, seen.after, strict=True):
                 if array.shape == after.shape:
                     array[...] = after
             return seen.result

@@ -72,7 +72,7 @@ def find_axes(example: Arguments, accepts: Accepts, ignores: Accepts) -> Axes:
         for axis, length in enumerate(array.shape):
             if length > 1:
                 by_length.setdefault(length, []).append((index, axis))
-    numbers = {key: value for key, value in _items(example) if _may_be_lengths(example, key, value)}
+    numbers = {key: value for key, value in example.items if _may_be_lengths(example, key, value)}
     restating = {
         key: value
         for key, value in numbers.items()
@@ -118,10 +118,6 @@ def _untied(
                 left = rest
                 yield some
     yield tuple(left)
-
-
-def _items(arguments: Arguments) -> list[tuple[Key, Any]]:
-    return [*enumerate(arguments.args), *arguments.attrs.items()]
 
 
 def _name(arguments: Arguments, key: Key) -> str:

@@ -165,9 +165,8 @@ def by_input(what: str, given: Any, arguments: Arguments, wanted: Sequence[int])
             found.update(zip(indices, items, strict=True))
             return [found[index] for index in wanted]
     # As for torch.autograd.Function: one item for each argument, with None for all the others.
-    values = [*arguments.args, *arguments.attrs.values()]
-    if isinstance(given, (list, tuple)) and len(given) in (len(arguments.args), len(values)):
-        keys = [*range(len(arguments.args)), *arguments.attrs]
+    keys = [key for key, _ in arguments.items]
+    if isinstance(given, (list, tuple)) and len(given) in (len(arguments.args), len(keys)):
         by_key = {k: v for k, v in zip(keys, given, strict=False) if k in arguments.keys}
         return by_input(what, by_key, arguments, wanted)
     raise UsageError(

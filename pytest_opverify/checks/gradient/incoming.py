@@ -67,18 +67,21 @@ def random_incoming(
     every = Incoming(only(~kinked), "a random incoming gradient").in_layouts(TRANSPOSED, SLICED)
     if kinked.any():
         every.append(Incoming(only(kinked), "the outputs that lie at a kink", meets_kinks=True))
+    if undefined.any():
+        return every
     # As after a sum over the first axis, and over all.
-    for what, count in (("its first axis", 1), ("every axis", None)) if not undefined.any() else ():
-        arrays = [repeated(array, tuple(range(array.ndim))[:count]) for array in only(~undefined)]
-        description = f"an incoming gradient with stride 0 on {what}"
-        every.append(Incoming(arrays, description, STRIDE_0, bool(kinked.any())))
-    if not undefined.any():
-        # Under random signs, a term such as softmax's sum over the row nearly vanishes.
-        packed = dataclasses.replace(
-            every[-1], description="a uniform incoming gradient", layout=""
+    by_row, uniform = (
+        Incoming(
+            [repeated(array, tuple(range(array.ndim))[:count]) for array in only(~undefined)],
+            f"an incoming gradient with stride 0 on {what}",
+            STRIDE_0,
+            bool(kinked.any()),
         )
-        every[-1] = dataclasses.replace(every[-1], otherwise=packed)
-    return every
+        for what, count in (("its first axis", 1), ("every axis", None))
+    )
+    # Under random signs, a term such as softmax's sum over the row nearly vanishes.
+    packed = dataclasses.replace(uniform, description="a uniform incoming gradient", layout="")
+    return [*every, by_row, dataclasses.replace(uniform, otherwise=packed)]
 
 
 def _like(arrays: Sequence[Array], outputs: Sequence[Array]) -> list[Array]:

@@ -37,7 +37,7 @@ class Screen:
         self.has_slope |= self.groups.sum_outputs(self.undefined) == 0
         terms = max(self.size, differences.center.size) / self.groups.count
         self.sum_error = differences.precision.sum_error(terms)
-        self.drift = min(terms * differences.precision.accumulator / 4, _MOST_DRIFT)
+        self.drift = min(differences.precision.drift(terms), _MOST_DRIFT)
         """Gradients often sum equal terms, whose roundings all go one way."""
         self.unsaturated = self._slope_near_zero()
         self.usual_size = 0.0
