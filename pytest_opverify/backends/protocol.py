@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_opverify.backends.host import cpu_name
-from pytest_opverify.core.dtypes import Array
+from pytest_opverify.core.dtypes import Array, DType
 from pytest_opverify.core.errors import Unsupported
 from pytest_opverify.core.names import EAGER
 from pytest_opverify.core.place import Place
@@ -171,6 +171,14 @@ class Backend(abc.ABC):
     def _watch(self, place: Place) -> contextlib.AbstractContextManager[object]:
         """Reports to a device `place` the fallbacks that happen inside. Watches can nest."""
         return contextlib.nullcontext()
+
+    def _as_both(self, place: Place) -> Any:
+        """For `self.place` in a test class: `place`, which may also pass for its native one."""
+        return place
+
+    def _scalar_type(self, dtype: DType) -> type:
+        """The NumPy type in which the framework's own tests hold `dtype`."""
+        return dtype.type
 
     def _new_store(self, place: Place) -> Store:
         return DictStore(place)

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 _PARAMETER = "_op_case"
 _PACKAGE = Path(__file__).parent.parent
 OPERATOR_NAMES = pytest.StashKey[set[str]]()
+UNITTEST_CASE = pytest.StashKey["Case | None"]()
+"""In place of the parameter, on the test of a `unittest.TestCase`."""
 
 
 def case_of(item: pytest.Item) -> Case | None:
@@ -43,6 +45,8 @@ def hooks_of(test: pytest.Item) -> Any:
 
 
 def _parameters(item: pytest.Item) -> dict[str, Any]:
+    if UNITTEST_CASE in item.stash:
+        return {_PARAMETER: item.stash[UNITTEST_CASE]}
     return item.callspec.params if hasattr(item, "callspec") else {}
 
 
@@ -50,12 +54,23 @@ def _parameters(item: pytest.Item) -> dict[str, Any]:
 @pytest.hookimpl(wrapper=True)
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> Generator[None, None, None]:
     if metafunc.definition.get_closest_marker(MARK) is not None:
-        try:
-            _parametrize(metafunc, _expand(metafunc.definition))
-        except UsageError as error:
-            problem = f"{metafunc.definition.nodeid}: op_case: {error}"
-            raise pytest.Collector.CollectError(problem) from None
+        _parametrize(metafunc, cases_for(metafunc.definition))
     return (yield)
+
+
+def cases_for(test: pytest.Function) -> list[Case]:
+    try:
+        return _expand(test)
+    except UsageError as error:
+        raise pytest.Collector.CollectError(f"{test.nodeid}: op_case: {error}") from None
+
+
+def id_of(case: Case | None) -> str:
+    return "deselected" if case is None else case.id
+
+
+def marks_of(case: Case | None) -> list[pytest.MarkDecorator]:
+    return [pytest.mark.skip(reason=case.skip_reason)] if case and case.obstacle else []
 
 
 def _expand(test: pytest.Function) -> list[Case]:
@@ -80,14 +95,9 @@ def _expand(test: pytest.Function) -> list[Case]:
 
 
 def _parametrize(metafunc: pytest.Metafunc, cases: list[Case]) -> None:
-    params = [
-        pytest.param(
-            case,
-            id=case.id,
-            marks=[pytest.mark.skip(reason=case.skip_reason)] if case.obstacle else [],
-        )
-        for case in cases
-    ]
+    # With no parameter at all pytest would report a skip; a stand-in is deselected instead.
+    chosen: list[Case | None] = [*cases] or [None]
     metafunc.fixturenames.append(_PARAMETER)
-    # With no parameter at all pytest would report a skip; this stand-in is deselected instead.
-    metafunc.parametrize(_PARAMETER, params or [pytest.param(None, id="deselected")])
+    metafunc.parametrize(
+        _PARAMETER, [pytest.param(case, id=id_of(case), marks=marks_of(case)) for case in chosen]
+    )

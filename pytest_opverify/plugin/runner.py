@@ -25,6 +25,11 @@ def running_case(item: Any) -> RunningCase:
     return start_once(item)
 
 
+def has_ended(item: pytest.Item) -> bool:
+    """Whether a unittest test has failed or skipped, which raises nothing through our hooks."""
+    return bool(getattr(item, "_excinfo", None))
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_setup(item: pytest.Item) -> Generator[None, None, None]:
     result = yield
@@ -33,8 +38,8 @@ def pytest_runtest_setup(item: pytest.Item) -> Generator[None, None, None]:
     elif isinstance(item, pytest.Function) and item.get_closest_marker(MARK) is not None:
         pytest.fail(
             "this test has the op_case mark but was not expanded, so it would verify one place "
-            "at most. op_case works on pytest functions, classes and modules; not on a "
-            "unittest.TestCase, in pytest.param(marks=...) or when added after collection.",
+            "at most. op_case works on functions, classes and modules; not in "
+            "pytest.param(marks=...) or when added after collection.",
             pytrace=False,
         )
     return result
@@ -70,7 +75,7 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator[None, object, o
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     result = yield
-    if case_of(item) is None:
+    if case_of(item) is None or has_ended(item):
         return result
     running = running_case(item)
     # Again, since the test may have asked for a fixture while it ran.

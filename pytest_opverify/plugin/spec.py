@@ -6,7 +6,8 @@ import dataclasses
 import itertools
 import os
 import re
-from collections.abc import Callable, Mapping
+import unittest
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -76,16 +77,29 @@ class Spec:
 
 def read_specs(test: pytest.Function) -> list[Spec]:
     """Markers stacked on one test add up; a class's or module's give defaults to those inside."""
-    marks = test.iter_markers_with_node(MARK)
-    levels = [
-        _share_operator([_options(mark) for _, mark in stack])
-        for _, stack in itertools.groupby(marks, key=lambda found: found[0])
-    ]
+    levels = [_share_operator([_options(mark) for mark in stack]) for stack in _stacks(test)]
+    # A base class that knows its framework, as OpTest does, fills in what the markers leave out.
+    complete = getattr(test.cls, "_complete_op_case", dict)
     specs = [
-        _parse({k: v for options in chain for k, v in options.items()}, test)
+        _parse(complete({k: v for options in chain for k, v in options.items()}), test)
         for chain in itertools.product(*reversed(levels))
     ]
     return _with_variants(specs)
+
+
+def _stacks(test: pytest.Function) -> Iterator[list[pytest.Mark]]:
+    """The marks of each level, from the test outwards."""
+    marks = test.iter_markers_with_node(MARK)
+    for node, stack in itertools.groupby(marks, key=lambda found: found[0]):
+        if isinstance(node, pytest.Class) and issubclass(node.obj, unittest.TestCase):
+            # These are built by inheritance, so a base class gives defaults too.
+            for owner in node.obj.__mro__:
+                own = listed(vars(owner).get("pytestmark", ()))
+                found = [getattr(mark, "mark", mark) for mark in own]
+                if ours := [mark for mark in found if mark.name == MARK]:
+                    yield ours
+        else:
+            yield [mark for _, mark in stack]
 
 
 def _with_variants(specs: list[Spec]) -> list[Spec]:

@@ -6,7 +6,16 @@ import pytest
 
 from pytest_opverify import hookspecs
 from pytest_opverify.backends import builtin
-from pytest_opverify.plugin import collection, faults, fixtures, options, results, runner, selection
+from pytest_opverify.plugin import (
+    collection,
+    faults,
+    fixtures,
+    options,
+    results,
+    runner,
+    selection,
+    unittests,
+)
 from pytest_opverify.plugin.header import Header
 from pytest_opverify.plugin.marker import MARK
 from pytest_opverify.plugin.summary import Summary
@@ -40,7 +49,7 @@ def pytest_configure(config: pytest.Config) -> None:
         "Import it from pytest_opverify.",
     )
     chosen = config.stash[options.SELECTION] = options.read_selection(config)
-    for plugin in (collection, selection, runner, results, faults, Header(config)):
+    for plugin in (collection, unittests, selection, runner, results, faults, Header(config)):
         config.pluginmanager.register(plugin)
     if not hasattr(config, "workerinput"):
         config.pluginmanager.register(Summary(chosen), "opverify-summary")

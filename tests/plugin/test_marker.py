@@ -225,15 +225,8 @@ def test_last_failed_reruns_just_the_failed_case(project):
     assert project.run("--lf").outcomes == {"test_a[numpy-cpu-float64]": "failed"}
 
 
-@pytest.mark.parametrize(
-    "source",
-    [
-        "import unittest\n@op_case\nclass Case(unittest.TestCase):\n    def test_a(self): pass",
-        "@pytest.mark.parametrize('x', [pytest.param(1, marks=op_case())])\ndef test_a(x): pass",
-    ],
-    ids=["TestCase", "param"],
-)
-def test_a_mark_that_cannot_expand_does_not_pass(project, source):
+def test_a_mark_that_cannot_expand_does_not_pass(project):
+    source = "@pytest.mark.parametrize('x', [pytest.param(1, marks=op_case())])\ndef test_a(x): ..."
     run = project.write(source).run()
     assert list(run.outcomes.values()) == ["error"]
     assert "was not expanded" in run.text

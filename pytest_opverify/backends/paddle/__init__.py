@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from pytest_opverify.backends.protocol import Backend
-from pytest_opverify.core.dtypes import Array, parse_dtype
+from pytest_opverify.core.dtypes import Array, DType, parse_dtype
 from pytest_opverify.core.names import EAGER
 from pytest_opverify.core.place import Place
 from pytest_opverify.core.slots import SlotOperator
@@ -116,6 +116,14 @@ class PaddleBackend(Backend):
 
     def _watch(self, place: Place) -> contextlib.AbstractContextManager[object]:
         return self._runtime.watcher.watch(place)
+
+    def _as_both(self, place: Place) -> Any:
+        from pytest_opverify.backends.paddle.native_place import native_with
+
+        return native_with(place.native, place)
+
+    def _scalar_type(self, dtype: DType) -> type:
+        return parse_dtype("uint16" if dtype.name == "bfloat16" else dtype).type
 
     def _new_store(self, place: Place) -> Store:
         from pytest_opverify.backends.paddle.store import PaddleStore
