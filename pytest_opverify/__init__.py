@@ -15,6 +15,7 @@ from pytest_opverify.plugin.startup import (  # noqa: F401
     pytest_addoption,
     pytest_cmdline_main,
     pytest_configure,
+    pytest_load_initial_conftests,
 )
 
 __all__ = [

@@ -69,6 +69,12 @@ def parse_word(value: object) -> str:
     return value.strip().lower()
 
 
+def operator_names(labels: Iterable[str]) -> set[str]:
+    """The values of `--op-name` that select operators of these labels."""
+    whole = {label.lower() for label in labels}
+    return whole | {re.split(r"[.:]", label)[-1] for label in whole}
+
+
 def listed(value: object) -> list[Any]:
     """One value, a collection of values or comma-separated text, as a flat list."""
     if isinstance(value, str):

@@ -104,7 +104,7 @@ class BackendCases:
         elif reason := self.installation.backend._lacks(self.op, witness):
             yield empty(base, reason)
             return
-        base = self._placed(redirect or name, base)
+        base = placed(base, redirect or name, self.installation, self.selection.worker)
         declared, dtypes = self._dtypes(witness if isinstance(witness, Place) else None)
         if not dtypes:
             has = ", ".join(map(str, declared or ())) or "none"
@@ -114,21 +114,6 @@ class BackendCases:
             undeclared = declared is not None and dtype not in declared
             for mode in filter(self.selection.allows_mode, self.modes()):
                 yield dataclasses.replace(base, dtype=dtype, mode=mode, undeclared=undeclared)
-
-    def _placed(self, name: PlaceName, case: Case) -> Case:
-        """The case on its device. Where it names none, xdist workers take one each in turn."""
-        installation, worker = self.installation, self.selection.worker
-        place = installation.place(name)
-        if isinstance(place, Place) and name.index is None and worker:
-            index = worker % installation.device_count(name.kind)
-            place = installation.place(PlaceName(name.kind, index))
-        found = installation.device(place) if isinstance(place, Place) else place
-        if not isinstance(found, Obstacle):
-            assert isinstance(place, Place)
-            return dataclasses.replace(case, place=place, device=found)
-        if found.kind == "absent" and case.redirect:
-            found = Obstacle("absent", f"it is redirected to {name}, but {found.reason}")
-        return dataclasses.replace(case, obstacle=found)
 
     def _dtypes(self, place: Place | None) -> tuple[tuple[DType, ...] | None, list[DType]]:
         """What the backend declares for the operator, if anything, and what the case runs in."""
@@ -154,6 +139,21 @@ class BackendCases:
             if matches(dtype, wanted)
         ]
         return declared, list(dict.fromkeys(chosen))
+
+
+def placed(case: Case, name: PlaceName, installation: Installation, worker: int | None) -> Case:
+    """The case on its device. Where it names none, xdist workers take one each in turn."""
+    place = installation.place(name)
+    if isinstance(place, Place) and name.index is None and worker:
+        index = worker % installation.device_count(name.kind)
+        place = installation.place(PlaceName(name.kind, index))
+    found = installation.device(place) if isinstance(place, Place) else place
+    if not isinstance(found, Obstacle):
+        assert isinstance(place, Place)
+        return dataclasses.replace(case, place=place, device=found)
+    if found.kind == "absent" and case.redirect:
+        found = Obstacle("absent", f"it is redirected to {name}, but {found.reason}")
+    return dataclasses.replace(case, obstacle=found)
 
 
 def _parsed(dtypes: Iterable[object]) -> tuple[DType, ...]:

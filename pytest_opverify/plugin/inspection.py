@@ -23,7 +23,7 @@ def may_assert(item: Any) -> bool:
     for name in inspect.signature(function).parameters:
         if name not in _OUR_FIXTURES and not _is_inert(item.funcargs.get(name, callable)):
             return True
-    for step in _instructions(function.__code__):
+    for step in instructions(function.__code__):
         name = str(step.argval)
         if step.opname in ("RAISE_VARARGS", "IMPORT_NAME") or _ASSERTING_NAME.search(name):
             return True
@@ -36,11 +36,11 @@ def may_assert(item: Any) -> bool:
     return False
 
 
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+def instructions(code: CodeType) -> Iterator[dis.Instruction]:
     yield from dis.get_instructions(code)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _instructions(constant)
+            yield from instructions(constant)
 
 
 def _is_inert(value: Any) -> bool:

@@ -67,6 +67,7 @@ class Selection:
     allow_missing: bool
     allow_fallback: bool
     strict: bool
+    legacy: bool
     worker: int | None
     """The number of this xdist worker."""
 
@@ -131,6 +132,13 @@ def add_options(parser: pytest.Parser) -> None:
     )
     parser.addini("op_strict", "The default for --op-strict.", type="bool", default=False)
     group.addoption(
+        "--op-legacy",
+        action="store_true",
+        default=False,
+        help="Supply op_test, op_test_xpu and the other modules that Paddle's OpTest files import.",
+    )
+    parser.addini("op_legacy", "The default for --op-legacy.", type="bool", default=False)
+    group.addoption(
         "--op-sycl-device",
         default=None,
         metavar="FILTER",
@@ -164,8 +172,15 @@ def read_selection(config: pytest.Config) -> Selection:
         allow_missing=config.getoption("op_allow_missing"),
         allow_fallback=_read_switch(config, "op_allow_fallback"),
         strict=config.getoption("op_strict") or _read_switch(config, "op_strict"),
+        legacy=wants_legacy(config),
         worker=_worker_number(config),
     )
+
+
+def wants_legacy(config: pytest.Config) -> bool:
+    """It can be asked before the first conftest is loaded."""
+    given = (getattr(n, "op_legacy", False) for n in (config.option, config.known_args_namespace))
+    return any(given) or _read_switch(config, "op_legacy")
 
 
 def _read_switch(config: pytest.Config, key: str) -> bool:

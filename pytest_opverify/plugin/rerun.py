@@ -64,7 +64,6 @@ def rerun_command(item: pytest.Item, case: Case) -> str:
         words.append(f"--op-name={case.operator}")
     if case.redirect:
         words.append(f"--op-redirect={place}={target}")
-    if config.getoption("op_strict"):
-        words.append("--op-strict")
+    words += [f"--op-{name}" for name in ("strict", "legacy") if config.getoption(f"op_{name}")]
     words.append(f"--op-seed={selection.seed}")
     return shlex.join(words)

@@ -12,7 +12,7 @@ from pytest_opverify.core.errors import ReferenceFault
 from pytest_opverify.plugin.collection import case_of
 from pytest_opverify.plugin.rerun import rerun_command
 from pytest_opverify.plugin.runner import running_case
-from pytest_opverify.report.record import REPORT_ATTRIBUTE, Outcome, Result
+from pytest_opverify.report.record import Outcome, Result, attach
 
 if TYPE_CHECKING:
     from pytest_opverify.core.case import Case
@@ -32,18 +32,8 @@ def pytest_runtest_makereport(
     outcome, reason = _outcome(item, case, report)
     if report.failed and call.excinfo and call.excinfo.errisinstance(ReferenceFault):
         outcome = "bad reference"
-    result = Result(
-        operator=case.operator,
-        backend=case.backend,
-        place=case.place_name,
-        redirect=case.redirect,
-        dtype="" if case.dtype is None else case.dtype.name,
-        mode=case.mode,
-        outcome=outcome,
-        reason=reason,
-        ran=report.when == "call" and outcome not in ("skipped", "uncompared"),
-        device=tuple(case.device or ()),
-    )
+    ran = report.when == "call" and outcome not in ("skipped", "uncompared")
+    result = result_of(case, outcome, reason, ran)
     if report.when == "call":
         running = running_case(item)
         result = dataclasses.replace(
@@ -52,11 +42,30 @@ def pytest_runtest_makereport(
             weaknesses=tuple(running.weaknesses) if report.passed else (),
             samples=tuple(sorted(running.evidence.samples.items())),
         )
-    # Plain values only: anything else aborts an xdist run.
-    setattr(report, REPORT_ATTRIBUTE, dataclasses.asdict(result))
+    attach(report, [result])
     if report.failed:
-        _add_rerun_command(report, f"{case.title}\n{rerun_command(item, case)}")
+        add_rerun_command(report, item, case)
     return report
+
+
+def result_of(case: Case, outcome: Outcome, reason: str = "", ran: bool = False) -> Result:
+    return Result(
+        operator=case.operator,
+        backend=case.backend,
+        place=case.place_name,
+        redirect=case.redirect,
+        dtype="" if case.dtype is None else case.dtype.name,
+        mode=case.mode,
+        outcome=outcome,
+        reason=reason,
+        ran=ran,
+        device=tuple(case.device or ()),
+    )
+
+
+def skip_reason(report: pytest.TestReport | pytest.CollectReport) -> str:
+    reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else ""
+    return reason.removeprefix("Skipped: ")
 
 
 def _outcome(item: pytest.Item, case: Case, report: pytest.TestReport) -> tuple[Outcome, str]:
@@ -67,8 +76,7 @@ def _outcome(item: pytest.Item, case: Case, report: pytest.TestReport) -> tuple[
     if report.skipped and hasattr(report, "wasxfail"):
         return "xfailed", str(report.wasxfail)
     if report.skipped:
-        reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else ""
-        reason = reason.removeprefix("Skipped: ")
+        reason = skip_reason(report)
         is_ours = report.when == "call" and reason and reason == running_case(item).evidence.gap
         return ("uncompared" if is_ours else "skipped"), reason
     if report.when == "setup":
@@ -81,8 +89,8 @@ def _outcome(item: pytest.Item, case: Case, report: pytest.TestReport) -> tuple[
     return ("redirected" if case.redirect else "verified"), ""
 
 
-def _add_rerun_command(report: pytest.TestReport, text: str) -> None:
-    title = "rerun this case"
+def add_rerun_command(report: pytest.TestReport, item: pytest.Item, case: Case) -> None:
+    title, text = "rerun this case", f"{case.title}\n{rerun_command(item, case)}"
     if hasattr(report.longrepr, "addsection"):
         report.longrepr.addsection(title, text)  # type: ignore[union-attr]
     else:

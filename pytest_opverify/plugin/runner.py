@@ -90,7 +90,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
         )
     if evidence.calls and not (evidence.comparisons or evidence.gap or may_assert(item)):
         evidence.gap = "nothing was compared: call op.check, or assert_close on the result"
-    name_weaknesses(item, running)
+    name_weaknesses(item, [f"{running.case.title}: {text}" for text in running.weaknesses])
     if evidence.gap:
         # Only now, so that a later check in the same test still had its chance to fail.
         raise pytest.skip.Exception(evidence.gap, _use_item_location=True)

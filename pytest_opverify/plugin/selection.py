@@ -58,8 +58,10 @@ def _check_selection(session: pytest.Session) -> str | None:
             check(values)
         except UsageError as error:
             return f"{source}: {error}"
-    # An ini key, `--lf` or a collection error can leave a rightly named operator uncollected.
-    if selection.names.from_flag and not (session.testsfailed or config.getoption("lf", False)):
+    # An ini key, `--lf` or a collection error can leave a rightly named operator uncollected,
+    # and an OpTest names its own only as it runs.
+    is_partial = session.testsfailed or config.getoption("lf", False) or selection.legacy
+    if selection.names.from_flag and not is_partial:
         for name in selection.names.values:
             if name not in (names or ()):
                 hint = "Only operators of the collected tests count."

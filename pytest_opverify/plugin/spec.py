@@ -20,7 +20,14 @@ from pytest_opverify.core.arguments import Key, parse_keys
 from pytest_opverify.core.case import Oracle
 from pytest_opverify.core.dtypes import DType, parse_dtype, parse_dtype_or_group
 from pytest_opverify.core.errors import UsageError, unknown
-from pytest_opverify.core.names import PlaceName, listed, parse_mode, parse_place, parse_word
+from pytest_opverify.core.names import (
+    PlaceName,
+    listed,
+    operator_names,
+    parse_mode,
+    parse_place,
+    parse_word,
+)
 from pytest_opverify.plugin.marker import MARK, Operator
 
 T = TypeVar("T")
@@ -70,9 +77,7 @@ class Spec:
 
     @property
     def names(self) -> set[str]:
-        """The values of `--op-name` that select it."""
-        labels = {label.lower() for label in self.labels}
-        return labels | {re.split(r"[.:]", label)[-1] for label in labels}
+        return operator_names(self.labels)
 
 
 def read_specs(test: pytest.Function) -> list[Spec]:

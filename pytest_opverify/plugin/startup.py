@@ -41,6 +41,18 @@ def pytest_cmdline_main(config: pytest.Config) -> int | None:
     return pytest.ExitCode.OK
 
 
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    # Already now, since a conftest may import what the legacy plugin supplies.
+    _start_legacy(early_config)
+
+
+def _start_legacy(config: pytest.Config) -> None:
+    if options.wants_legacy(config) and not config.pluginmanager.has_plugin("opverify-legacy"):
+        from pytest_opverify.legacy.plugin import Legacy
+
+        config.pluginmanager.register(Legacy(config), "opverify-legacy")
+
+
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
@@ -48,6 +60,7 @@ def pytest_configure(config: pytest.Config) -> None:
         "inplace, allow_fallback, allow_tf32): run the test on every place and in every dtype. "
         "Import it from pytest_opverify.",
     )
+    _start_legacy(config)
     chosen = config.stash[options.SELECTION] = options.read_selection(config)
     for plugin in (collection, unittests, selection, runner, results, faults, Header(config)):
         config.pluginmanager.register(plugin)

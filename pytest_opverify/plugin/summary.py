@@ -8,12 +8,13 @@ from typing import Any
 
 import pytest
 
-from pytest_opverify.core.names import parse_place
+from pytest_opverify.core.names import operator_names, parse_place
 from pytest_opverify.plugin.faults import plugin_faults
 from pytest_opverify.plugin.options import Selection
 from pytest_opverify.report import terminal
-from pytest_opverify.report.record import REPORT_ATTRIBUTE, Result
+from pytest_opverify.report.record import Result, results_on
 
+_FAILURES = ("failed", "bad reference")
 _NO_RUN_OPTIONS = (
     "collectonly",
     "setuponly",
@@ -28,25 +29,36 @@ class Summary:
 
     def __init__(self, selection: Selection) -> None:
         self._selection = selection
-        self._results: dict[tuple[str, int], Result] = {}
+        self._by_test: dict[tuple[str, int], list[Result]] = {}
         self._shortfalls: list[str] = []
         self._faults: list[str] = []
         self._reportable = False
 
+    @property
+    def _results(self) -> list[Result]:
+        return [result for results in self._by_test.values() for result in results]
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if results := results_on(report):
+            self._by_test[report.nodeid, 0] = results
+
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         # With `--dist=each` every worker runs every test.
         key = (report.nodeid, id(getattr(report, "node", None)))
-        before = None if report.when == "setup" else self._results.get(key)
-        fields = getattr(report, REPORT_ATTRIBUTE, None)
-        has_failed = before is not None and before.outcome in ("failed", "bad reference")
-        is_whole = report.when == "call" and fields is not None
-        if before is not None and (has_failed or (report.failed and not is_whole)):
-            # A crashed worker's report carries no result, and a failed subtest is not the last.
-            ran = before.ran or report.when != "teardown"
-            outcome = before.outcome if has_failed else "failed"
-            self._results[key] = dataclasses.replace(before, outcome=outcome, reason="", ran=ran)
-        elif fields is not None:
-            self._results[key] = Result(**fields)
+        before = [] if report.when == "setup" else self._by_test.get(key, [])
+        results = results_on(report)
+        has_failed = any(result.outcome in _FAILURES for result in before)
+        is_whole = report.when == "call" and bool(results)
+        if before and report.failed and not (is_whole or has_failed):
+            # A crashed worker's report carries no result.
+            self._by_test[key] = [
+                dataclasses.replace(
+                    r, outcome="failed", reason="", ran=r.ran or report.when != "teardown"
+                )
+                for r in before
+            ]
+        elif results and not has_failed:  # A failed subtest is not the last.
+            self._by_test[key] = results
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         code = pytest.ExitCode
@@ -61,7 +73,7 @@ class Summary:
                 session.exitstatus = code.TESTS_FAILED
 
     def _find_shortfalls(self) -> Iterator[str]:
-        results = list(self._results.values())
+        results = self._results
         places, backends = self._selection.places, self._selection.backends
         asked: list[tuple[Any, object, list[Result]]] = [
             (places, place, [r for r in results if r.place and place.meet(parse_place(r.place))])
@@ -74,6 +86,12 @@ class Summary:
                 continue  # Its reason is already in the summary, and its line follows.
             if not any(result.ran for result in own) and (own or chosen.from_flag):
                 yield f"{chosen.source}={value}: no case ran there ({terminal.why_none_ran(own)})."
+        names = self._selection.names
+        if self._selection.legacy and names.from_flag:
+            # An OpTest tells its operator only as it runs, so a misspelt name shows only now.
+            seen = operator_names(name for r in results for name in (r.operator, *r.aliases))
+            for name in (name for name in names.values if name not in seen):
+                yield f"--op-name={name}: none of the selected tests has a case for it."
         for backend in sorted({r.backend for r in results if r.outcome == "broken"}):
             yield f"{backend} is broken, so cases of it did not run."
         # With a choice of backends, one that the plugin withheld has its own line above.
@@ -81,7 +99,7 @@ class Summary:
             yield "a plugin failed, so the cases of its backends did not run."
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        results = list(self._results.values())
+        results = self._results
         flags = " ".join(str(chosen) for chosen in self._selection.filters if chosen.from_flag)
         if not self._reportable or not (results or self._shortfalls or self._faults or flags):
             return

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 from typing import Literal
 
-REPORT_ATTRIBUTE = "opverify_result"
+_FIRST, _OTHERS = "opverify_result", "opverify_other_results"
 
 Outcome = Literal[
     "failed",
@@ -16,6 +17,7 @@ Outcome = Literal[
     "fell back",  # passed, but some of the work happened on another device
     "unchecked",  # passed, but we saw no comparison of the place's results in the case's dtype
     "uncompared",  # ran, and then skipped since there was nothing to compare with
+    "no kernel",  # skipped, in a test that does not say which kernels exist
     "xfailed",
     "skipped",
     "empty",  # the marker expands to nothing here
@@ -47,3 +49,17 @@ class Result:
     """Why its pass proves nothing."""
     samples: tuple[tuple[str, int], ...] = ()
     """How many of the calls that `op.explore` derived were checked, and why the others were not."""
+    aliases: tuple[str, ...] = ()
+    """The other names by which `--op-name` selects it."""
+
+
+def attach(report: object, results: Sequence[Result]) -> None:
+    """A test has several results where it goes through places or operators by itself."""
+    # Plain values only: anything else aborts an xdist run.
+    setattr(report, _FIRST, asdict(results[0]))
+    setattr(report, _OTHERS, [asdict(result) for result in results[1:]])
+
+
+def results_on(report: object) -> list[Result]:
+    found = [getattr(report, _FIRST, None), *getattr(report, _OTHERS, ())]
+    return [Result(**fields) for fields in found if fields]

@@ -16,6 +16,7 @@ K = TypeVar("K", bound=Hashable)
 
 _OUTCOMES = get_args(Outcome)
 _COULD_NOT_RUN = ("empty", "absent", "not installed", "broken")
+_EXPLAINED = ("fell back", "uncompared", "unchecked", "no kernel")
 _COLOURS = {
     **dict.fromkeys(("failed", "bad reference", "unfinished", "broken"), "red"),
     "verified": "green",
@@ -129,9 +130,7 @@ def _caveats(results: Sequence[Result]) -> Iterator[Line]:
     for (place, target), cases in _grouped(moved, lambda r: (r.place, r.redirect)):
         count = counted(len(cases), "case")
         yield Line(f"{place}: not verified ({count} redirected to {target})", "yellow")
-    explained = [
-        r for r in results if r.outcome in ("fell back", "uncompared", "unchecked") and r.reason
-    ]
+    explained = [r for r in results if r.outcome in _EXPLAINED and r.reason]
     for (outcome, reason), cases in _grouped(explained, lambda r: (r.outcome, r.reason)):
         yield Line(f"{outcome}: {counted(len(cases), 'case')} ({_printable(reason)})", "yellow")
     unchecked = sum(result.outcome == "unchecked" and not result.reason for result in results)

@@ -21,7 +21,7 @@ from pytest_opverify.core.store import Store
 __tracebackhide__ = True
 
 # Every operator has these for Paddle's own book-keeping.
-_INTERNAL_ATTRS = frozenset(
+INTERNAL_ATTRS = frozenset(
     ("op_role", "op_role_var", "op_namescope", "op_callstack", "op_device", "with_quant_attr")
 )
 
@@ -41,13 +41,14 @@ class RegistryOperator:
         # The kernel writes these whether or not the test wants them.
         self._scratch = [s.name for s in proto.outputs if s.intermediate and not s.dispensable]
         # The gradient may read any of these.
-        self._saved = [slot.name for slot in proto.outputs if slot.intermediate]
+        self.intermediates = [slot.name for slot in proto.outputs if slot.intermediate]
         self._attr_kinds: dict[str, str | None] = {
             attr.name: core.AttrType(attr.type).name
             for attr in proto.attrs
-            if attr.name not in _INTERNAL_ATTRS
+            if attr.name not in INTERNAL_ATTRS
         }
-        for name in sorted(core.get_op_extra_attrs(self.name)):
+        self.extra_attrs = sorted(core.get_op_extra_attrs(self.name))
+        for name in self.extra_attrs:
             self._attr_kinds.setdefault(name, None)
         defaults = core.get_op_attrs_default_value(self.name.encode())
         self.attrs = tuple(
@@ -63,6 +64,11 @@ class RegistryOperator:
         scope.native.erase(list(scratch.values()))
         _check_places(self.name, scope, [n for names in outputs.values() for n in names_in(names)])
 
+    def prepared(self, inputs: Binding, outputs: Binding, attrs: Mapping[str, Any]) -> Any:
+        """Paddle's own operator object, which runs again at next to no cost."""
+        desc = self._describe(inputs, outputs, attrs)
+        return core.Operator.create(desc.serialize_to_string())
+
     def run_backward(
         self,
         scope: Scope,
@@ -75,7 +81,9 @@ class RegistryOperator:
     ) -> dict[str, str]:
         if not core.has_non_empty_grad_op_maker(self.name):
             raise Unsupported(f"Paddle's registry has no gradient operator for {self.name}")
-        forward = self._describe(inputs, {**_names_for(self._saved, outputs), **outputs}, attrs)
+        forward = self._describe(
+            inputs, {**_names_for(self.intermediates, outputs), **outputs}, attrs
+        )
         _execute(forward, scope, mode)
         unwanted = {name + _GRAD for name in forward.input_arg_names() if name not in wanted}
         steps = core.get_grad_op_desc(forward, unwanted, [])[0]

@@ -40,6 +40,13 @@ class Registry:
             name = next(iter(self._registry_names(self._kernel_name(name))), "")
         return RegistryOperator(self._protos[name]) if name else None
 
+    def registered(self, name: str) -> RegistryOperator | None:
+        """By its name in the operator registry, and by no other."""
+        return RegistryOperator(self._protos[name]) if name in self._protos else None
+
+    def registered_names(self) -> list[str]:
+        return list(self._protos)
+
     def names(self) -> Iterator[str]:
         yield from function_names(self._api)
         yield from self._protos

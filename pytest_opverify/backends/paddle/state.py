@@ -20,14 +20,14 @@ __tracebackhide__ = True
 def switched_to(place: Place, mode: str) -> Iterator[None]:
     """Make `place` the default device and `mode` the current mode."""
     before = (paddle.in_dynamic_mode(), framework._current_expected_place_())
-    _switch(mode == EAGER, place.native)
+    switch(mode == EAGER, place.native)
     try:
         yield
     finally:
-        _switch(*before)
+        switch(*before)
 
 
-def _switch(eager: bool, native: Any) -> None:
+def switch(eager: bool, native: Any) -> None:
     if eager != paddle.in_dynamic_mode():
         (paddle.disable_static if eager else paddle.enable_static)()
     # After the mode: leaving eager mode resets the device.
@@ -37,12 +37,12 @@ def _switch(eager: bool, native: Any) -> None:
 @contextlib.contextmanager
 def isolated(place: Place) -> Iterator[None]:
     """Set the precision, and undo changes to it, the flags, the default dtype and gradients."""
-    flags, dtype, grad = _flags(), paddle.get_default_dtype(), paddle.is_grad_enabled()
+    flags, dtype, grad = current_flags(), paddle.get_default_dtype(), paddle.is_grad_enabled()
     try:
         with _precision(place):
             yield
     finally:
-        _restore_flags(flags)
+        restore_flags(flags)
         paddle.set_default_dtype(dtype)
         paddle.set_grad_enabled(grad)
 
@@ -79,17 +79,19 @@ def _precision(place: Place) -> Iterator[None]:
         yield
 
 
-def _flags() -> dict[str, Any]:
+def current_flags() -> dict[str, Any]:
     table = core.globals()
     return {name: table[name] for name in table.keys() if table.is_public(name)}  # noqa: SIM118
 
 
-def _restore_flags(flags: dict[str, Any]) -> None:
-    changed = {name: flags[name] for name, value in _flags().items() if value != flags[name]}
+def restore_flags(flags: dict[str, Any]) -> None:
+    changed = {name: flags[name] for name, value in current_flags().items() if value != flags[name]}
     if "FLAGS_enable_pir_api" in changed:
         # This one also rebinds paddle.static's classes, which the flag alone does not undo.
         paddle.set_flags({"FLAGS_enable_pir_api": flags["FLAGS_enable_pir_api"]})
         utils = paddle.pir_utils
         (utils._switch_to_pir_ if flags["FLAGS_enable_pir_api"] else utils._switch_to_old_ir_)()
-        changed = {name: flags[name] for name, value in _flags().items() if value != flags[name]}
+        changed = {
+            name: flags[name] for name, value in current_flags().items() if value != flags[name]
+        }
     paddle.set_flags(changed)

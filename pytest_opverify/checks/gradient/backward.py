@@ -3,24 +3,61 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from pytest_opverify.checks.forward import Subject
 from pytest_opverify.checks.gradient.incoming import Incoming
 from pytest_opverify.checks.inputs import changed_input, describe_change
-from pytest_opverify.checks.precision import precision_of
-from pytest_opverify.checks.reference import written
+from pytest_opverify.checks.precision import Precision, precision_of
+from pytest_opverify.checks.reference import Reference, written
+from pytest_opverify.checks.tolerance import Tolerance
 from pytest_opverify.core.arguments import Arguments, Key
 from pytest_opverify.core.dtypes import Array, is_inexact, kind_of, same_bits, same_dtype
 from pytest_opverify.core.errors import Unsupported, UsageError
 from pytest_opverify.core.invoker import Observation
+from pytest_opverify.core.place import Place
 from pytest_opverify.core.slot_calls import slot_call
 from pytest_opverify.core.trees import leaves, map_leaves, with_leaves
 from pytest_opverify.core.views import can_lay_out, lay_out
 
 __tracebackhide__ = True
+
+
+class Gradients(Protocol):
+    """One call's gradients, and all that a check against differences must know about it."""
+
+    title: str
+    place: Place
+    tolerance: Tolerance | None
+    arguments: Arguments
+    reference: Reference
+    wanted: list[int]
+    """The indices of the arrays whose gradients are checked."""
+    result: Any
+    outputs: list[Array]
+    """Those of the result's arrays that have a gradient."""
+    precision: Precision
+
+    def run(self, incoming: Sequence[Array], layout: str) -> list[Array | None]:
+        """For each wanted array. Raises `Unsupported` for a layout that cannot be made."""
+
+
+def each_gradient(
+    source: Gradients, every: Sequence[Incoming]
+) -> Iterator[tuple[Incoming, dict[int, Array | None]]]:
+    """The gradients by array, for each incoming one that this backend can make."""
+    for incoming in every:
+        try:
+            gradients = source.run(incoming.arrays, incoming.layout)
+        except Unsupported:
+            if not incoming.layout:
+                raise
+            # Where there is no such view, no kernel ever meets one.
+            yield from each_gradient(source, [incoming.otherwise] if incoming.otherwise else [])
+            continue
+        yield incoming, dict(zip(source.wanted, gradients, strict=True))
 
 
 class Backward:
@@ -36,7 +73,6 @@ class Backward:
         self.subject, self.arguments, self.own = subject, arguments, own
         left_out = {*arguments.require("op.check_grad: no_grad", no_grad), *arguments.find("out")}
         self.wanted = [index for index in arguments.floating if index not in left_out]
-        """The indices of the arrays whose gradients are checked."""
         inputs = [arguments.arrays[index] for index in self.wanted]
         if not any(array.size for array in inputs):
             raise Unsupported("the call has no floating input with elements")
@@ -56,21 +92,10 @@ class Backward:
         self.precision = precision_of(dtypes, conditions.reduced)
         self._function = invoker.bound(own) if own or invoker.kernel.function else None
         self._in_place = subject.in_place(arguments)
+        self.title, self.place = subject.title, invoker.place
+        self.tolerance, self.reference = subject.standard.tolerance, subject.reference(arguments)
 
-    def each(self, every: Sequence[Incoming]) -> Iterator[tuple[Incoming, dict[int, Array | None]]]:
-        """The gradients by array, for each incoming one that this backend can make."""
-        for incoming in every:
-            try:
-                gradients = self._run(incoming.arrays, incoming.layout)
-            except Unsupported:
-                if not incoming.layout:
-                    raise
-                # Where there is no such view, no kernel ever meets one.
-                yield from self.each([incoming.otherwise] if incoming.otherwise else [])
-                continue
-            yield incoming, dict(zip(self.wanted, gradients, strict=True))
-
-    def _run(self, incoming: Sequence[Array], layout: str) -> list[Array | None]:
+    def run(self, incoming: Sequence[Array], layout: str) -> list[Array | None]:
         """Complex gradients go both ways as in torch."""
         invoker, count = self.subject.invoker, len(self.arguments.arrays)
         conjugates = self.own is None and invoker.place._backend._conjugates_gradients

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from pytest_opverify.checks.compare import Match, element_at
-from pytest_opverify.checks.gradient.backward import Backward
+from pytest_opverify.checks.gradient.backward import Backward, Gradients, each_gradient
 from pytest_opverify.checks.gradient.differences import Differences, flat
 from pytest_opverify.checks.gradient.expected import against_expected
 from pytest_opverify.checks.gradient.incoming import Incoming, random_incoming, stated_incoming
@@ -43,11 +43,10 @@ def check_gradient(backward: Backward, grad_output: Any, expect: Any) -> None:
 
 
 def against_differences(
-    backward: Backward, stated: Incoming | None = None, *, smooth_only: bool = False
+    backward: Gradients, stated: Incoming | None = None, *, smooth_only: bool = False
 ) -> list[Match]:
     """With `smooth_only`, there is one run of the backward, and kinks are not judged."""
-    subject, arrays = backward.subject, backward.arguments.arrays
-    place, tolerance = subject.invoker.place, subject.standard.tolerance
+    arrays, place, tolerance = backward.arguments.arrays, backward.place, backward.tolerance
     with place._unwatched():
         differences = _differences(backward)
         with quietly():
@@ -57,7 +56,7 @@ def against_differences(
     outcomes: dict[int, list[Outcome]] = {index: [] for index in screens}
     judged: dict[int, tuple[Array, Array]] = {}
     has_gradient = False
-    for incoming, gradients in backward.each(every[: 1 if smooth_only else None]):
+    for incoming, gradients in each_gradient(backward, every[: 1 if smooth_only else None]):
         weights = flat([array.astype(widened(array.dtype)) for array in incoming.arrays])
         for index, screen in screens.items():
             given = gradients[index]
@@ -72,7 +71,7 @@ def against_differences(
             if outcome.wrong:
                 hint = "\nThe operator gives it none. If it should not, use no_grad=."
                 problem = _explain(outcome, gradient, incoming) + hint * (given is None)
-                raise AssertionError(f"{subject.title}: {name} {problem}")
+                raise AssertionError(f"{backward.title}: {name} {problem}")
             if not outcome.covered:
                 raise Unsupported(f"{name} is nowhere finite")
             if outcome.unexplained and not incoming.meets_kinks:
@@ -90,8 +89,8 @@ def against_differences(
     ]
 
 
-def _differences(backward: Backward) -> Differences:
-    reference = backward.subject.reference(backward.arguments)
+def _differences(backward: Gradients) -> Differences:
+    reference = backward.reference
     expected = reference(backward.arguments)
     probe = Probe(reference, backward.arguments, backward.result)
     truth = probe.flatten(expected)
@@ -106,7 +105,7 @@ def _differences(backward: Backward) -> Differences:
 
 
 def _incoming(
-    backward: Backward,
+    backward: Gradients,
     differences: Differences,
     screens: Collection[Screen],
     stated: Incoming | None,

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from pytest_opverify.checks.compare import Finding, Match, compare
-from pytest_opverify.checks.gradient.backward import Backward, by_input
+from pytest_opverify.checks.gradient.backward import Backward, by_input, each_gradient
 from pytest_opverify.checks.gradient.bounds import element_bounds
 from pytest_opverify.checks.gradient.incoming import Incoming
 from pytest_opverify.checks.pairing import FormMismatch, Pair
@@ -30,7 +30,7 @@ def against_expected(backward: Backward, plain: Incoming | None, given: Any) -> 
     if any(value is None for value in expected):
         raise UsageError("op.check_grad: expect lacks an input. Leave that out with no_grad=.")
     matches: list[Match] = []
-    for incoming, gradients in backward.each((plain or ones).in_layouts()):
+    for incoming, gradients in each_gradient(backward, (plain or ones).in_layouts()):
         findings = [
             found
             for index, value in zip(backward.wanted, expected, strict=True)

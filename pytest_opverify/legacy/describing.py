@@ -1,0 +1,119 @@
+"""Reads an old test's operator, dtype and place from its attributes."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle.base import core
+
+from pytest_opverify.backends.paddle.native_place import native_with
+from pytest_opverify.core.case import Case
+from pytest_opverify.core.dtypes import DType, is_inexact, parse_dtype
+from pytest_opverify.core.errors import UsageError
+from pytest_opverify.core.names import PlaceName
+from pytest_opverify.legacy.call import Call, is_half, read_call
+from pytest_opverify.legacy.places import name_of
+from pytest_opverify.legacy.streams import random_streams, set_random_streams
+from pytest_opverify.legacy.suite import BACKEND, current_suite
+
+__tracebackhide__ = True
+
+# The dtype of a test is the first of these that an input has.
+_LEADING = (
+    *("complex128", "complex64", "float64", "float32", "float16", "bfloat16"),
+    *("int64", "int32", "int16", "int8", "uint8", "bool"),
+)
+
+
+def call_of(test: Any, inputs: Any = None, outputs: Any = None) -> Call:
+    if not hasattr(test, "op_type"):
+        raise UsageError("the test names no operator. Set self.op_type in setUp.")
+    return read_call(
+        test.op_type,
+        getattr(test, "inputs", {}) if inputs is None else inputs,
+        getattr(test, "outputs", {}) if outputs is None else outputs,
+        getattr(test, "attrs", None) or {},
+    )
+
+
+def own_dtype(test: Any) -> str:
+    """The name of `self.dtype`, if that is a dtype."""
+    with contextlib.suppress(UsageError):
+        name = parse_dtype(getattr(test, "dtype", None)).name
+        return "bfloat16" if name == "uint16" else name
+    return ""
+
+
+def dtype_of(test: Any, call: Call) -> DType:
+    inputs, outputs = (
+        {array.dtype.name for array in side.values.values()} for side in (call.inputs, call.outputs)
+    )
+    own = [own_dtype(test), getattr(test, "in_type_str", "")]
+    found = [name for name in own if name in inputs]
+    # A half type's tolerance holds even where the inputs are wider.
+    found += [name for name in own if name in outputs and is_half(parse_dtype(name))]
+    found += [name for name in _LEADING if name in inputs and is_inexact(parse_dtype(name))]
+    found += [name for name in own if name in outputs]
+    found += [name for side in (inputs, outputs) for name in _LEADING if name in side]
+    return parse_dtype([*found, "float32"][0])
+
+
+def stand_in_for(name: PlaceName) -> Any:
+    """A place to hand to a check. Where `name` is absent, that check says so."""
+    place = current_suite().case_at(name).place
+    return native_with(place.native if place else paddle.CPUPlace(), SimpleNamespace(asked=name))
+
+
+def case_so_far(test: Any) -> Case:
+    """For the summary, where a test has ended before its first check."""
+    name = PlaceName("xpu" if getattr(test, "use_xpu", False) else "cpu")
+    with contextlib.suppress(AttributeError, UsageError):
+        name = name_of(test.place)
+    case = current_suite().case_at(name)
+    operator, dtype = getattr(test, "op_type", None), own_dtype(test)
+    return Case(
+        operator if isinstance(operator, str) else type(test).__name__,
+        BACKEND,
+        case.place_name,
+        case.redirect,
+        parse_dtype(dtype) if dtype else None,
+    )
+
+
+def is_known(name: str) -> bool:
+    return current_suite().installation.kernel(name) is not None
+
+
+def marker_name(name: str) -> str:
+    """`op_case` looks in the Python API first, where `sum` is another operator than `op_type`'s."""
+    registry = current_suite().registry
+    is_taken = registry.function(name) is not None and registry.registered(name) is not None
+    return f"registry.{name}" if is_taken and core._get_phi_kernel_name(name) != name else name
+
+
+def completed(cls: Any, options: dict[str, Any]) -> dict[str, Any]:
+    """A marker's options, with the backend and the operator that the class implies."""
+    options = {"backends": BACKEND, "op": None} | options
+    name = options["op"] or ("dtypes" not in options and _operator_of(cls)) or None
+    return options | {"op": marker_name(name) if isinstance(name, str) else name}
+
+
+@functools.cache
+def _operator_of(cls: Any) -> str | None:
+    """A class names it in `setUp`, so that has to run once."""
+    test, streams = cls(), random_streams()
+    dtype = np.dtype("float32")
+    place = stand_in_for(PlaceName("cpu"))
+    vars(test).update(place=place, dtype=dtype, in_type=dtype.type, in_type_str=dtype.name)
+    with contextlib.suppress(Exception):
+        test.setUp()
+        test.tearDown()
+    test.doCleanups()
+    set_random_streams(streams)
+    name = getattr(test, "op_type", getattr(test, "type", None))
+    return name if isinstance(name, str) and is_known(name) else None

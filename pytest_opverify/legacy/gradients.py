@@ -1,0 +1,281 @@
+"""`check_grad`, by the gradient check that `op.check_grad` uses.
+
+OpTest differentiates the mean of the outputs, and allows a fixed error in small gradients. So for
+a large or a normalised output, nearly any gradient passes there. Here the core's check comes first.
+Only a gradient that it finds slightly off, or cannot judge, gets the old method and its verdict.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pytest_opverify.checks.compare import Finding, Match, compare
+from pytest_opverify.checks.gradient.check import against_differences
+from pytest_opverify.checks.gradient.differences import inner
+from pytest_opverify.checks.pairing import Pair
+from pytest_opverify.checks.precision import precision_of, typical
+from pytest_opverify.checks.reference import Reference
+from pytest_opverify.checks.tolerance import Tolerance
+from pytest_opverify.checks.verdict import explain, require_agreement
+from pytest_opverify.core.arguments import Arguments
+from pytest_opverify.core.dtypes import Array, is_inexact, rounded, widened
+from pytest_opverify.core.errors import ReferenceFault, Unsupported
+from pytest_opverify.core.names import EAGER
+from pytest_opverify.core.place import Place
+from pytest_opverify.legacy.call import Call, as_array, as_like, is_half
+from pytest_opverify.legacy.differences import by_element
+from pytest_opverify.legacy.ledger import Entry
+from pytest_opverify.legacy.thresholds import GradientRule
+
+__tracebackhide__ = True
+
+# Beyond twice the test's own rate, and this share of its size, a gradient is plainly wrong.
+_PLAINLY_WRONG = 0.025
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a test asks to have differentiated."""
+
+    call: Call
+    inputs: list[str]
+    outputs: list[str]
+    no_grad: Collection[str] = ()
+    incoming: Sequence[Any] | None = None
+    """By default, the gradient of the mean of the outputs' means."""
+
+    def results(self, place: Place, mode: str) -> list[Array]:
+        return self.call.results(place, mode, self.outputs)
+
+    def seeds(self, results: Sequence[Array]) -> list[Array]:
+        if self.incoming is None:
+            shares = (np.full(r.shape, 1 / max(r.size * len(results), 1)) for r in results)
+            return [rounded(share, r.dtype) for share, r in zip(shares, results, strict=True)]
+        return [as_like(*both) for both in zip(self.incoming, results, strict=False)]
+
+    def gradients(self, place: Place, mode: str, seeds: Sequence[Array]) -> list[Array]:
+        incoming = dict(zip(self.outputs, seeds, strict=False))
+        found = self.call.gradients(place, mode, self.inputs, incoming, self.no_grad)
+        sources = (self.call.inputs.values[name] for name in self.inputs)
+        return [np.zeros_like(a) if g is None else g for g, a in zip(found, sources, strict=True)]
+
+    def own_gradients(self, place: Place, mode: str) -> list[Array]:
+        return self.gradients(place, mode, self.seeds(self.results(place, mode)))
+
+    def in_float32(self) -> Request:
+        return dataclasses.replace(self, call=self.call.in_float32())
+
+
+class _Source:
+    """A request, as the core's gradient check takes it."""
+
+    def __init__(
+        self,
+        request: Request,
+        entry: Entry,
+        results: list[Array],
+        varied: list[str],
+        reference: Callable[..., Any],
+        tolerance: Tolerance | None,
+    ) -> None:
+        self._request, self._entry = request, entry
+        self.title, self.place, self.tolerance = entry.case.title, entry.place, tolerance
+        self.arguments = Arguments((), {name: request.call.inputs.values[name] for name in varied})
+        self.reference = Reference(reference, self.title, name="the operator in float64 on the CPU")
+        self.wanted = [varied.index(name) for name in request.inputs]
+        self.result: Any = results
+        self.outputs = results
+        dtypes = [array.dtype for array in (*self.arguments.arrays, *results)]
+        self.precision = precision_of(dtypes, entry.case.allow_tf32)
+
+    def run(self, incoming: Sequence[Array], layout: str) -> list[Array | None]:
+        if layout:
+            raise Unsupported("an operator that runs by slots takes no views")
+        request, entry = self._request, self._entry
+        found = request.gradients(self.place, entry.case.mode, incoming)
+        return [self._checked(*both) for both in zip(request.inputs, found, strict=True)]
+
+    def _checked(self, name: str, gradient: Array) -> Array:
+        source = self.arguments.attrs[name]
+        if gradient.shape != source.shape and not gradient.size == source.size == 1:
+            raise AssertionError(
+                f"{self.title}: the gradient of {name} has shape {gradient.shape}, expected "
+                f"{source.shape}."
+            )
+        if gradient.dtype != source.dtype:
+            self._entry.overlook(f"the gradient of {name} is {gradient.dtype}, not {source.dtype}.")
+        return as_like(gradient, source).reshape(source.shape)
+
+
+class GradientCheck:
+    def __init__(self, request: Request, rule: GradientRule, entry: Entry) -> None:
+        self._request, self._entry = request, entry
+        self._place, self._mode, self._title = entry.place, entry.case.mode, entry.case.title
+        self._rule = rule.for_operator(request.call.operator.name)
+        self._plainly = max(2 * max(rule.rate, self._rule.rate), _PLAINLY_WRONG)
+        self._results = request.results(self._place, self._mode)
+
+    def against_differences(self, against_cpu: bool) -> None:
+        """`against_cpu` says that the old method compares with the CPU's gradient kernel."""
+        try:
+            fault = self._fault()
+        except Unsupported as reason:
+            self._the_old_way(against_cpu, str(reason))
+            return
+        if fault is None:
+            return
+        if not self._is_within(self._plainly) and not self._is_like_the_cpus():
+            raise fault
+        try:
+            self._the_old_way(against_cpu)
+        except AssertionError:
+            raise fault from None
+        self._overlook("the gradient is off by more than max_relative_error", str(fault))
+
+    def against_stated(self, stated: Sequence[Any]) -> None:
+        request = self._request
+        actual = request.gradients(self._place, self._mode, request.seeds(self._results))
+        expected = [as_array(value) for value in stated]
+        if len(expected) < len(actual):
+            self._entry.overlook("user_defined_grads has fewer gradients than inputs_to_check.")
+        matches = self._by_old_rule(actual, expected)
+        if problem := explain(self._in_proportion(actual, expected, self._plainly)):
+            # Either side may be the wrong one, so differences decide.
+            with contextlib.suppress(Unsupported):
+                fault = self._fault()
+                if fault and not (self._is_within(self._plainly) or self._is_like_the_cpus()):
+                    raise fault
+            self._overlook("the gradient is far from user_defined_grads", problem)
+        elif any(np.any(array) for array in expected):
+            matches = [dataclasses.replace(match, zeros_pass=False) for match in matches]
+        self._entry.agreed(matches, "gradient")
+
+    def _overlook(self, what: str, details: str) -> None:
+        self._entry.overlook(f"{what}, which OpTest misses in small values.\n{details}")
+        self._entry.evidence.doubts.add(what)
+
+    def _fault(self) -> AssertionError | None:
+        """What is wrong, unless rounding or the test's own rate allows it."""
+        try:
+            self._entry.agreed(self._by_the_core(self._request, None), "gradient")
+        except AssertionError as fault:
+            if not self._is_within(self._rule.rate):
+                return fault
+            self._entry.evidence.comparisons += 1
+        return None
+
+    def _is_within(self, rate: float) -> bool:
+        """Whether no element is off by more than `rate` of its own and of the typical size."""
+        request = self._request
+        gradients = request.gradients(self._place, self._mode, self._random_seeds())
+        for name, gradient in zip(request.inputs, gradients, strict=True):
+            one = dataclasses.replace(request, inputs=[name])
+            try:
+                self._by_the_core(one, Tolerance(rate, rate * typical(gradient)))
+            except AssertionError:
+                return False
+            except Unsupported:
+                continue
+        return True
+
+    def _is_like_the_cpus(self) -> bool:
+        """Then the device is not to blame, whatever the differences say."""
+        if self._place.kind == "cpu":
+            return False
+        seeds, single = self._random_seeds(), self._request.in_float32()
+        actual = self._request.gradients(self._place, self._mode, seeds)
+        with self._place._unwatched():
+            results = single.results(self._entry.cpu, EAGER)
+            seeds = [as_like(*both) for both in zip(seeds, results, strict=True)]
+            expected = single.gradients(self._entry.cpu, EAGER, seeds)
+        return not explain(self._in_proportion(actual, expected, self._plainly))
+
+    def _random_seeds(self) -> list[Array]:
+        rng = np.random.default_rng(0)
+        return [as_like(rng.uniform(-1, 1, r.shape), r) for r in self._results]
+
+    def _by_the_core(self, request: Request, tolerance: Tolerance | None) -> list[Match]:
+        values = request.call.inputs.values
+        arrays = [*(values[name] for name in request.inputs), *self._results]
+        if not all(is_inexact(array.dtype) and array.size for array in arrays):
+            raise Unsupported("an input or an output is empty, or not floating")
+        floating = [name for name, array in values.items() if is_inexact(array.dtype)]
+        # Some inputs, such as a scale, are float32 in every kernel.
+        for varied in dict.fromkeys((tuple(floating), tuple(dict.fromkeys(self._request.inputs)))):
+            with request.call.repeated(self._entry.cpu, request.outputs) as reference:
+                source = _Source(
+                    request, self._entry, self._results, [*varied], reference, tolerance
+                )
+                with contextlib.suppress(ReferenceFault):
+                    return against_differences(source)
+        raise Unsupported("the operator does not run in float64 on the CPU")
+
+    def _the_old_way(self, against_cpu: bool, why: str = "") -> None:
+        request = self._request
+        values = [request.call.inputs.values[name] for name in request.inputs]
+        has_half = any(is_half(array.dtype) for array in values)
+        is_floating = all(is_inexact(array.dtype) for array in (*values, *self._results))
+        actual = request.gradients(self._place, self._mode, request.seeds(self._results))
+        if has_half or (against_cpu and self._place.kind != "cpu"):
+            with self._witness() as place:
+                expected = request.in_float32().own_gradients(place, EAGER)
+        elif is_floating:
+            with self._witness() as place:
+                expected = list(self._by_element(place))
+        else:
+            self._entry.gap = ("uncompared", f"the gradient cannot be checked: {why}")
+            return
+        self._entry.agreed(self._by_old_rule(actual, expected), "gradient")
+
+    @contextlib.contextmanager
+    def _witness(self) -> Iterator[Place]:
+        """The CPU, unless only the device has the operator."""
+        with self._place._unwatched():
+            try:
+                self._request.in_float32().results(self._entry.cpu, EAGER)
+            except (RuntimeError, NotImplementedError):
+                pass
+            else:
+                yield self._entry.cpu
+                return
+        yield self._place
+
+    def _by_element(self, place: Place) -> Iterator[Array]:
+        request = self._request
+        weights = [seed.astype(widened(seed.dtype)) for seed in request.seeds(self._results)]
+        for name in request.inputs:
+            with request.call.repeated(place, request.outputs) as run:
+
+                def loss(array: Array, name: str = name) -> float:
+                    # All of them, since an operator may work in place.
+                    results = run(**{**request.call.inputs.values, name: array})
+                    return sum(inner(*both).sum() for both in zip(weights, results, strict=False))
+
+                yield by_element(loss, request.call.inputs.values[name], self._rule.step)
+
+    def _pairs(self, actual: Sequence[Array], expected: Sequence[Array]) -> Iterator[Pair]:
+        for name, left, right in zip(self._request.inputs, actual, expected, strict=False):
+            if left.size == right.size == 1:
+                right = right.reshape(left.shape)
+            wide = np.result_type(widened(left.dtype), widened(right.dtype), np.float64)
+            yield Pair(f"the gradient of {name}", left.astype(wide), right.astype(wide))
+
+    def _by_old_rule(self, actual: Sequence[Array], expected: Sequence[Array]) -> list[Match]:
+        pairs = self._pairs(actual, expected)
+        findings = [f for p in pairs for f in self._rule.compare(p.name, p.actual, p.expected)]
+        return require_agreement(findings, self._title)
+
+    def _in_proportion(
+        self, actual: Sequence[Array], expected: Sequence[Array], rate: float
+    ) -> list[Finding]:
+        return [
+            found
+            for pair in self._pairs(actual, expected)
+            for found in compare(pair, Tolerance(rate, rate * typical(pair.expected)))
+        ]

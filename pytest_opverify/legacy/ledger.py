@@ -1,0 +1,237 @@
+"""What one old test has checked, by operator, place and dtype.
+
+Such a test names these only as it runs, so this is where the selection flags meet it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import re
+import unittest
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from pytest_opverify.checks.compare import Match
+from pytest_opverify.checks.verdict import take_note
+from pytest_opverify.core.case import Case
+from pytest_opverify.core.dtypes import DType, matches
+from pytest_opverify.core.errors import UsageError, WrongPlaceError
+from pytest_opverify.core.evidence import Evidence
+from pytest_opverify.core.names import ALL_MODES, EAGER, PlaceName, operator_names, parse_place
+from pytest_opverify.core.place import Place
+from pytest_opverify.legacy.suite import BACKEND, Suite, current_suite
+from pytest_opverify.report.record import Outcome
+
+__tracebackhide__ = True
+
+T = TypeVar("T")
+
+_NO_KERNEL = re.compile(
+    r"of kernel `(\w+)` is not registered|Operator \((\w+)\) does not have kernel"
+    r"|no kernels which are registered in the (\w+) operator|kernel `(\w+)` is not registered"
+)
+
+
+class NoKernel(Exception):
+    """The place lacks the operator or its gradient, for these dtypes."""
+
+
+@dataclass
+class Entry:
+    case: Case
+    place: Place
+    aliases: tuple[str, ...]
+    overlooked: list[str] = field(default_factory=list)
+    """What is amiss, though the old harness lets it pass."""
+    gap: tuple[Outcome, str] | None = None
+    """Why a check gave no verdict."""
+    has_failed: bool = False
+
+    @property
+    def evidence(self) -> Evidence:
+        return self.place._evidence
+
+    @property
+    def cpu(self) -> Place:
+        """For references. Nothing that happens there counts for this entry."""
+        native = self.place._backend.device("cpu", 0)
+        return Place(BACKEND, "cpu", 0, native, self.place._backend)
+
+    def overlook(self, problem: str) -> None:
+        if problem not in self.overlooked:
+            self.overlooked.append(problem)
+
+    def agreed(self, found: Sequence[Match], kind: str = "result") -> None:
+        take_note(self.evidence, found, kind)
+
+    @property
+    def weaknesses(self) -> list[str]:
+        return self.overlooked + [
+            f"a {kind} of all zeros would have passed. Choose data or a tolerance with which it "
+            "would not."
+            for kind, passes in self.evidence.zeros_pass.items()
+            if passes
+        ]
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        """Raises `NoKernel` where Paddle has none, or takes the CPU's in its place."""
+        place = self.place
+        try:
+            with contextlib.ExitStack() as stack:
+                if place.kind != "cpu":
+                    stack.enter_context(place._backend.activate(place, EAGER))
+                    stack.enter_context(place._watched())
+                yield
+        except WrongPlaceError:
+            raise NoKernel("; ".join(self.evidence.fallbacks)) from None
+        except (RuntimeError, NotImplementedError) as error:
+            if (found := _NO_KERNEL.search(str(error))) is None:
+                raise
+            kernel = next(filter(None, found.groups()))
+            raise NoKernel(f"{kernel} has no {self.case.dtype} kernel on {place.kind}") from None
+
+
+class Ledger:
+    def __init__(self, suite: Suite, declared: Case | None) -> None:
+        self._suite = suite
+        self.declared = declared
+        """The case that the test's id names, if it has one."""
+        self.entries: dict[tuple[str, str, str], Entry] = {}
+        self.left_out = ""
+        """The flag that ruled out a check."""
+        self.absent: list[Case] = []
+        self.idle = ""
+        """Why the harness had nothing to do."""
+
+    def check(
+        self, place: Any, names: Sequence[str], dtype: DType, check: Callable[[Entry], T]
+    ) -> T | None:
+        """Make one check of the operator `names[0]`, unless it is not selected or cannot run."""
+        entry = self._entry(place, names, dtype)
+        if entry is None:
+            return None
+        try:
+            with entry.active():
+                return check(entry)
+        except NoKernel as lack:
+            # The test goes on, since its other checks may still fail.
+            entry.gap = ("no kernel", str(lack))
+            return None
+        except Exception:
+            entry.has_failed = True
+            raise
+
+    def compute(
+        self, place: Any, names: Sequence[str], dtype: DType, run: Callable[[Entry], T]
+    ) -> T:
+        """For a result that the test needs in order to go on."""
+        from pytest_opverify.legacy.places import name_of
+
+        name = name_of(place)
+        if name.kind == "cpu" and not self._wants(name, place):
+            # It serves as the reference for another place.
+            case = dataclasses.replace(self._suite.case_at(name), operator=names[0], dtype=dtype)
+            spare = _new_entry(case, names)
+            try:
+                with spare.active():
+                    return run(spare)
+            except NoKernel as lack:
+                raise unittest.SkipTest(str(lack)) from None
+        result = self.check(place, names, dtype, lambda entry: (run(entry),))
+        if result is None:
+            raise unittest.SkipTest(self.skip_reason)
+        return result[0]
+
+    def compared(self, found: Sequence[Match]) -> None:
+        """The test has compared gradients by itself, most likely a device's with the CPU's."""
+        entries = list(self.entries.values())
+        for entry in ([e for e in entries if e.case.place_name != "cpu"] or entries)[-1:]:
+            entry.agreed(found, "gradient")
+
+    def _wants(self, name: PlaceName, place: Any) -> bool:
+        if self.declared is not None:
+            return self._is_declared(name, place)
+        return self._suite.is_selected(name)
+
+    def _is_declared(self, name: PlaceName, place: Any) -> bool:
+        case = self.declared
+        assert case is not None and case.place is not None
+        if hasattr(place, "_backend"):  # It is `self.place`.
+            return True
+        return name.meet(parse_place(case.place_name)) is not None
+
+    def _entry(self, place: Any, names: Sequence[str], dtype: DType) -> Entry | None:
+        from pytest_opverify.legacy.places import name_of
+
+        name, declared = name_of(place), self.declared
+        if declared is not None and self._is_declared(name, place):
+            case = declared
+            names = [*names, declared.operator]
+        elif flag := self._ruled_out_by(name, names, dtype):
+            self.left_out = flag
+            return None
+        else:
+            case = dataclasses.replace(self._suite.case_at(name), mode=self._mode)
+        case = dataclasses.replace(case, operator=names[0], dtype=dtype)
+        if case.obstacle is not None:
+            self.absent.append(case)
+            return None
+        key = (case.operator, case.place_name, dtype.name)
+        return self.entries.setdefault(key, _new_entry(case, names))
+
+    @property
+    def _mode(self) -> str:
+        if self.declared is not None:
+            return self.declared.mode
+        modes = self._suite.installation.backend.modes
+        return next(filter(self._suite.selection.allows_mode, modes), "")
+
+    def _ruled_out_by(self, name: PlaceName, names: Sequence[str], dtype: DType) -> str:
+        selection = self._suite.selection
+        is_declared = self.declared is not None
+        verdicts = [
+            (selection.places, self._suite.is_selected(name)),
+            (selection.backends, selection.backends.allows(BACKEND)),
+            (selection.modes, self._mode or ALL_MODES in selection.modes.values),
+            (
+                selection.dtypes,
+                is_declared or any(matches(dtype, d) for d in selection.dtypes.values),
+            ),
+            (selection.names, is_declared or operator_names(names) & {*selection.names.values}),
+        ]
+        return next((str(flag) for flag, passes in verdicts if flag and not passes), "")
+
+    @property
+    def skip_reason(self) -> str:
+        """Why the test, though nothing in it failed, is no pass."""
+        gaps = [entry.gap[1] for entry in self.entries.values() if entry.gap]
+        reasons = [*gaps, *map(self._suite.note_obstacle, self.absent)]
+        if self.left_out and not (reasons or self.entries):
+            return f"left out by {self.left_out}"
+        own = self.declared.place_name if self.declared else ""
+        places = [entry.case.place_name for entry in self.entries.values()]
+        if own and places and own not in places:
+            reasons.append(f"its id says {own}, but it checks only {places[0]}. Use self.place")
+        return "; ".join(dict.fromkeys(reasons))
+
+
+def _new_entry(case: Case, names: Sequence[str]) -> Entry:
+    assert case.place is not None
+    place = dataclasses.replace(
+        case.place,
+        allow_tf32=case.allow_tf32,
+        _allow_fallback=case.allow_fallback,
+        _evidence=Evidence(),
+        _title=case.title,
+    )
+    return Entry(case, place, tuple(names[1:]))
+
+
+def current_ledger() -> Ledger:
+    ledger = current_suite().ledger
+    if ledger is None:
+        raise UsageError("OpTest checks an operator only inside a test, and not on import.")
+    return ledger

@@ -1,0 +1,139 @@
+"""Keeps what a test file sets in Paddle to that file.
+
+The old harness gave each file a process of its own, so files turn on static mode, choose a device
+or patch `OpTest` as they are imported, and never undo it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import Any
+
+import paddle
+import pytest
+
+from pytest_opverify.backends.paddle import state
+from pytest_opverify.legacy.streams import Streams, random_streams, set_random_streams
+from pytest_opverify.legacy.supplied.op_test_class import OpTest
+from pytest_opverify.legacy.supplied.xpu_harness import XPUOpTest
+
+Settings = dict[Any, Any]
+OLD_IR: Settings = {"FLAGS_enable_pir_api": False}
+_CLASSES = (OpTest, XPUOpTest)
+
+
+def current() -> Settings:
+    return {
+        **state.current_flags(),
+        **{owner: dict(vars(owner)) for owner in _CLASSES},
+        "eager": paddle.in_dynamic_mode(),
+        "place": paddle.base.framework._current_expected_place_(),
+        "dtype": paddle.get_default_dtype(),
+        "grad": paddle.is_grad_enabled(),
+    }
+
+
+def apply(settings: Settings) -> None:
+    """Those that are left out stay as they are."""
+    wanted = current() | settings
+    state.restore_flags(wanted)
+    state.switch(wanted["eager"], wanted["place"])
+    paddle.set_default_dtype(wanted["dtype"])
+    paddle.set_grad_enabled(wanted["grad"])
+    for owner in _CLASSES:
+        for name in vars(owner).keys() - wanted[owner].keys():
+            delattr(owner, name)
+        for name, value in wanted[owner].items():
+            if vars(owner).get(name, owner) is not value:
+                setattr(owner, name, value)
+
+
+@contextlib.contextmanager
+def restored() -> Iterator[None]:
+    before = current()
+    try:
+        yield
+    finally:
+        apply(before)
+
+
+@dataclass
+class FileSettings:
+    changes: Settings
+    # A file's tests add to the default programs, and another file would have to feed all that.
+    programs: tuple[Any, Any] = field(default_factory=lambda: _default_programs())
+    streams: Streams = field(default_factory=random_streams)
+
+    @contextlib.contextmanager
+    def in_force(self) -> Iterator[None]:
+        with restored():
+            apply(self.changes)
+            set_random_streams(self.streams)
+            with paddle.static.program_guard(*self.programs):
+                yield
+
+
+def _default_programs() -> tuple[Any, Any]:
+    return paddle.static.default_main_program(), paddle.static.default_startup_program()
+
+
+class Importing:
+    """The import of one test file."""
+
+    def __init__(self, start: Settings) -> None:
+        self._undo = contextlib.ExitStack()
+        self._before = current()
+        self._undo.callback(apply, self._before)
+        apply(start)
+        fresh = (paddle.static.Program(), paddle.static.Program())
+        self._undo.enter_context(paddle.static.program_guard(*fresh))
+
+    def finish(self, eager: bool | None) -> FileSettings:
+        with self._undo:
+            before = self._before
+            changes = {k: v for k, v in current().items() if not _same(v, before.get(k, v))}
+            return FileSettings(changes if eager is None else {"eager": eager} | changes)
+
+
+def _same(left: Any, right: Any) -> bool:
+    if isinstance(left, dict):
+        return left.keys() == right.keys() and all(left[key] is right[key] for key in left)
+    return bool(repr(left) == repr(right))
+
+
+class Modes:
+    """The mode that each module chose. It runs once, though several test files may import it."""
+
+    def __init__(self, patch: pytest.MonkeyPatch) -> None:
+        self._eager: dict[str | None, bool] = {}
+        for name in ("enable_static", "disable_static"):
+            patch.setattr(paddle, name, self._recording(getattr(paddle, name)))
+
+    def _recording(self, switch: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(switch)
+        def recorded(*args: Any, **kwargs: Any) -> None:
+            switch(*args, **kwargs)
+            if sys._getframe(1).f_code.co_name == "<module>":
+                for frame, _ in traceback.walk_stack(sys._getframe(1)):
+                    if frame.f_code.co_name == "<module>":
+                        self._eager[frame.f_globals.get("__name__")] = paddle.in_dynamic_mode()
+
+        return recorded
+
+    def of(self, module: ModuleType) -> bool | None:
+        """Whether it, or else a module that it imports from, chose eager mode."""
+        imported = [
+            value.__name__ if inspect.ismodule(value) else value.__module__
+            for value in vars(module).values()
+            if isinstance(value, (ModuleType, type)) or inspect.isfunction(value)
+        ]
+        return next(
+            (self._eager[n] for n in (module.__name__, *imported) if n in self._eager), None
+        )

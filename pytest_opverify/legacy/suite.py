@@ -1,0 +1,94 @@
+"""What the supplied modules know about the pytest run that imported them."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import unittest
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import pytest
+
+from pytest_opverify.core.errors import UsageError
+from pytest_opverify.core.names import PlaceName
+from pytest_opverify.plugin.options import SELECTION, Selection
+
+if TYPE_CHECKING:
+    from pytest_opverify.backends.installation import Installation
+    from pytest_opverify.backends.paddle.registry import Registry
+    from pytest_opverify.core.case import Case
+    from pytest_opverify.legacy.ledger import Ledger
+
+__tracebackhide__ = True
+
+BACKEND = "paddle"
+# The old tests take no fixture, so this is the only way for their harness to find the run.
+CURRENT: ContextVar[Suite | None] = ContextVar("opverify_legacy", default=None)
+
+
+class AbsentPlace(unittest.SkipTest, ValueError):
+    """Also a ValueError, which is what Paddle raises and what a test may be ready for."""
+
+
+class Suite:
+    def __init__(self, config: pytest.Config) -> None:
+        self.config = config
+        self.ledger: Ledger | None = None
+        """That of the running test."""
+        self.hooks: Any = config.hook
+        """Those of the file that is being imported."""
+        self.obstructed: dict[str, Case] = {}
+        """By the reason of their skip, which is all that unittest passes on."""
+
+    @property
+    def selection(self) -> Selection:
+        return self.config.stash[SELECTION]
+
+    @functools.cached_property
+    def installation(self) -> Installation:
+        from pytest_opverify.plugin.machine import machine_of
+
+        return machine_of(self.config, self.config.hook).by_name()[BACKEND]
+
+    @property
+    def registry(self) -> Registry:
+        self.require_paddle()
+        return self.installation.backend._registry  # type: ignore[attr-defined,no-any-return]
+
+    def require_paddle(self) -> None:
+        from pytest_opverify.core.case import Case
+
+        if self.installation.obstacle is not None:
+            self.skip(Case("", BACKEND, obstacle=self.installation.obstacle))
+
+    def is_selected(self, name: PlaceName) -> bool:
+        wanted = self.selection.places
+        return not wanted or any(name.meet(other) for other in wanted.values)
+
+    def case_at(self, name: PlaceName) -> Case:
+        """A case of no operator yet, on the place that stands for `name` or with its obstacle."""
+        from pytest_opverify.core.case import Case
+        from pytest_opverify.plugin.backend_cases import placed
+
+        selection = self.selection
+        redirect = selection.redirect_of(name)
+        case = Case("", BACKEND, str(dataclasses.replace(name, index=name.index or None)))
+        case = dataclasses.replace(
+            case, redirect=str(redirect or ""), allow_fallback=selection.allow_fallback
+        )
+        return placed(case, redirect or name, self.installation, selection.worker)
+
+    def note_obstacle(self, case: Case) -> str:
+        self.obstructed[case.skip_reason] = case
+        return case.skip_reason
+
+    def skip(self, case: Case) -> NoReturn:
+        raise AbsentPlace(self.note_obstacle(case))
+
+
+def current_suite() -> Suite:
+    suite = CURRENT.get()
+    if suite is None:
+        raise UsageError("this harness works only in a run of `pytest --op-legacy`.")
+    return suite

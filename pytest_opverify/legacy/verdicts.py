@@ -1,0 +1,154 @@
+"""Turns what an old test has checked into its outcome, and into results for the summary."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Generator, Iterator
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from pytest_opverify.legacy.inspection import relies_on_harness
+from pytest_opverify.legacy.suite import BACKEND, Suite
+from pytest_opverify.plugin.collection import case_of
+from pytest_opverify.plugin.results import add_rerun_command, result_of, skip_reason
+from pytest_opverify.plugin.runner import has_ended
+from pytest_opverify.plugin.weakness import name_weaknesses
+from pytest_opverify.report.record import Outcome, Result, attach
+
+if TYPE_CHECKING:
+    from pytest_opverify.legacy.ledger import Entry, Ledger
+
+__tracebackhide__ = True
+
+_IDLE = "nothing was compared: the test made no check"
+
+
+class Verdicts:
+    def __init__(self, suite: Suite) -> None:
+        self._suite = suite
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
+        from pytest_opverify.legacy.ledger import Ledger
+
+        case = case_of(item)
+        self._suite.ledger = Ledger(self._suite, case if case and case.backend == BACKEND else None)
+        try:
+            return (yield)
+        finally:
+            self._suite.ledger = None
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self, item: Any) -> Generator[None, None, None]:
+        result = yield
+        ledger = self._suite.ledger
+        if ledger is None or has_ended(item):
+            return result
+        entries = ledger.entries.values()
+        name_weaknesses(item, [f"{e.case.title}: {w}" for e in entries for w in e.weaknesses])
+        reason = ledger.skip_reason
+        if not (reason or entries):
+            if not ledger.idle and _is_op_test(item) and relies_on_harness(item.obj, item.cls):
+                ledger.idle = _IDLE
+            reason = ledger.idle
+        if reason:
+            raise pytest.skip.Exception(reason, _use_item_location=True)
+        return result
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        ledger = self._suite.ledger
+        if ledger is None or (report.when != "call" and report.passed):
+            return report
+        if results := [*self._results(item, ledger, report)]:
+            attach(report, results)
+        failed = [entry for entry in ledger.entries.values() if entry.has_failed]
+        if report.failed and failed and case_of(item) is None:
+            add_rerun_command(report, item, failed[0].case)
+        return report
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_make_collect_report(
+        self,
+    ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+        report = yield
+        if report.skipped and (results := self._obstructed(skip_reason(report))):
+            attach(report, results)
+        return report
+
+    def _obstructed(self, reason: str) -> list[Result]:
+        case = self._suite.obstructed.get(reason)
+        if case is None or case.obstacle is None:
+            return []
+        return [result_of(case, case.obstacle.kind, case.obstacle.reason)]
+
+    def _results(self, item: Any, ledger: Ledger, report: pytest.TestReport) -> Iterator[Result]:
+        entries = list(ledger.entries.values())
+        culprits = [entry for entry in entries if entry.has_failed] or entries
+        for entry in entries:
+            # The CPU has only served as the reference for another place.
+            is_aid = entry.place.kind == "cpu" and not entry.case.redirect and len(entries) > 1
+            if not is_aid or entry.evidence.comparisons or entry.gap or entry.has_failed:
+                yield _result(entry, report, any(entry is culprit for culprit in culprits))
+        for case in ledger.absent:
+            yield from self._obstructed(self._suite.note_obstacle(case))
+        reason = skip_reason(report) if report.skipped else ""
+        if not ledger.absent and (found := self._obstructed(reason)) and not _is_own(item, reason):
+            yield from found
+        elif not (entries or ledger.absent or ledger.left_out):
+            yield from self._without_a_check(item, ledger, report)
+
+    def _without_a_check(
+        self, item: Any, ledger: Ledger, report: pytest.TestReport
+    ) -> list[Result]:
+        is_idle = report.skipped and ledger.idle
+        if not (is_idle or (report.failed and _is_op_test(item) and ledger.declared is None)):
+            return []
+        case = ledger.declared or item.cls._case_so_far(item.instance)
+        return [
+            result_of(case, "uncompared", ledger.idle) if is_idle else result_of(case, "failed")
+        ]
+
+
+def _is_own(item: pytest.Item, reason: str) -> bool:
+    case = case_of(item)
+    return case is not None and case.obstacle is not None and case.skip_reason == reason
+
+
+def _is_op_test(item: Any) -> bool:
+    return hasattr(getattr(item, "cls", None), "_case_so_far")
+
+
+def _result(entry: Entry, report: pytest.TestReport, is_culprit: bool) -> Result:
+    outcome, reason = _outcome(entry, report, is_culprit)
+    ran = outcome not in ("skipped", "uncompared", "no kernel")
+    return dataclasses.replace(
+        result_of(entry.case, outcome, reason, ran),
+        share=entry.evidence.share,
+        # The summary groups them, so it gets the kind of each and not its figures.
+        weaknesses=tuple(w.partition("\n")[0] for w in entry.weaknesses if not report.failed),
+        aliases=entry.aliases,
+    )
+
+
+def _outcome(entry: Entry, report: pytest.TestReport, is_culprit: bool) -> tuple[Outcome, str]:
+    evidence = entry.evidence
+    if report.failed and is_culprit:
+        return "failed", ""
+    if report.skipped and hasattr(report, "wasxfail"):
+        return "xfailed", str(report.wasxfail)
+    if entry.gap:
+        return entry.gap
+    if evidence.fallbacks:
+        return "fell back", "; ".join(evidence.fallbacks)
+    if entry.has_failed or evidence.doubts or not evidence.comparisons:
+        if report.skipped:
+            return "skipped", skip_reason(report)
+        return "unchecked", "; ".join(
+            sorted(evidence.doubts)
+        ) or "the test itself judges the result"
+    return ("redirected" if entry.case.redirect else "verified"), ""
