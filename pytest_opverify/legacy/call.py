@@ -20,7 +20,7 @@ from pytest_opverify.core.place import Place
 from pytest_opverify.core.scope import Scope
 from pytest_opverify.core.slots import Binding, Slot, names_in
 from pytest_opverify.legacy import renames
-from pytest_opverify.legacy.ledger import NoKernel
+from pytest_opverify.legacy.kernels import NoKernel
 from pytest_opverify.legacy.suite import current_suite
 
 __tracebackhide__ = True
@@ -60,9 +60,12 @@ class Call:
         inputs = dataclasses.replace(self.inputs, values={**self.inputs.values, **values})
         return dataclasses.replace(self, inputs=inputs)
 
+    @property
+    def halves(self) -> dict[str, Array]:
+        return {name: a for name, a in self.inputs.values.items() if is_half(a.dtype)}
+
     def in_float32(self) -> Call:
-        halves = {name: a for name, a in self.inputs.values.items() if is_half(a.dtype)}
-        return self.with_inputs({name: a.astype("float32") for name, a in halves.items()})
+        return self.with_inputs({name: a.astype("float32") for name, a in self.halves.items()})
 
     @property
     def _bindings(self) -> tuple[Binding, Binding, dict[str, Any]]:

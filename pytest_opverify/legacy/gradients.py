@@ -31,7 +31,7 @@ from pytest_opverify.core.place import Place
 from pytest_opverify.legacy.call import Call, as_array, as_like, is_half
 from pytest_opverify.legacy.differences import by_element
 from pytest_opverify.legacy.ledger import Entry
-from pytest_opverify.legacy.thresholds import GradientRule
+from pytest_opverify.legacy.thresholds import GradientRule, wide_pair
 
 __tracebackhide__ = True
 
@@ -130,7 +130,7 @@ class GradientCheck:
             return
         if fault is None:
             return
-        if not self._is_within(self._plainly) and not self._is_like_the_cpus():
+        if self._is_plainly_wrong():
             raise fault
         try:
             self._the_old_way(against_cpu)
@@ -149,7 +149,7 @@ class GradientCheck:
             # Either side may be the wrong one, so differences decide.
             with contextlib.suppress(Unsupported):
                 fault = self._fault()
-                if fault and not (self._is_within(self._plainly) or self._is_like_the_cpus()):
+                if fault and self._is_plainly_wrong():
                     raise fault
             self._overlook("the gradient is far from user_defined_grads", problem)
         elif any(np.any(array) for array in expected):
@@ -169,6 +169,18 @@ class GradientCheck:
                 return fault
             self._entry.evidence.comparisons += 1
         return None
+
+    def _is_plainly_wrong(self) -> bool:
+        """Also at nearby inputs: at a tie or a bound, a gradient is a matter of convention."""
+        rng, moved = np.random.default_rng(0), {}
+        for name in self._request.inputs:
+            array = self._request.call.inputs.values[name]
+            # Towards zero, and zeros upwards, which keeps within the usual domains.
+            steps = np.where(array == 0, typical(array) or 1, -array.astype(widened(array.dtype)))
+            moved[name] = as_like(array + steps * rng.uniform(1, 2, array.shape) / 128, array)
+        nearby = dataclasses.replace(self._request, call=self._request.call.with_inputs(moved))
+        check = GradientCheck(nearby, self._rule, self._entry)
+        return not (check._is_within(self._plainly) or self._is_like_the_cpus())
 
     def _is_within(self, rate: float) -> bool:
         """Whether no element is off by more than `rate` of its own and of the typical size."""
@@ -239,7 +251,7 @@ class GradientCheck:
         with self._place._unwatched():
             try:
                 self._request.in_float32().results(self._entry.cpu, EAGER)
-            except (RuntimeError, NotImplementedError):
+            except (RuntimeError, ValueError):
                 pass
             else:
                 yield self._entry.cpu
@@ -261,10 +273,7 @@ class GradientCheck:
 
     def _pairs(self, actual: Sequence[Array], expected: Sequence[Array]) -> Iterator[Pair]:
         for name, left, right in zip(self._request.inputs, actual, expected, strict=False):
-            if left.size == right.size == 1:
-                right = right.reshape(left.shape)
-            wide = np.result_type(widened(left.dtype), widened(right.dtype), np.float64)
-            yield Pair(f"the gradient of {name}", left.astype(wide), right.astype(wide))
+            yield wide_pair(f"the gradient of {name}", left, right)
 
     def _by_old_rule(self, actual: Sequence[Array], expected: Sequence[Array]) -> list[Match]:
         pairs = self._pairs(actual, expected)

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import re
 import unittest
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -21,21 +20,13 @@ from pytest_opverify.core.errors import UsageError, WrongPlaceError
 from pytest_opverify.core.evidence import Evidence
 from pytest_opverify.core.names import ALL_MODES, EAGER, PlaceName, operator_names, parse_place
 from pytest_opverify.core.place import Place
+from pytest_opverify.legacy.kernels import NoKernel, lack_in
 from pytest_opverify.legacy.suite import BACKEND, Suite, current_suite
 from pytest_opverify.report.record import Outcome
 
 __tracebackhide__ = True
 
 T = TypeVar("T")
-
-_NO_KERNEL = re.compile(
-    r"of kernel `(\w+)` is not registered|Operator \((\w+)\) does not have kernel"
-    r"|no kernels which are registered in the (\w+) operator|kernel `(\w+)` is not registered"
-)
-
-
-class NoKernel(Exception):
-    """The place lacks the operator or its gradient, for these dtypes."""
 
 
 @dataclass
@@ -87,11 +78,10 @@ class Entry:
                 yield
         except WrongPlaceError:
             raise NoKernel("; ".join(self.evidence.fallbacks)) from None
-        except (RuntimeError, NotImplementedError) as error:
-            if (found := _NO_KERNEL.search(str(error))) is None:
-                raise
-            kernel = next(filter(None, found.groups()))
-            raise NoKernel(f"{kernel} has no {self.case.dtype} kernel on {place.kind}") from None
+        except (RuntimeError, ValueError) as error:
+            if lack := lack_in(error, self.case, place):
+                raise lack from None
+            raise
 
 
 class Ledger:

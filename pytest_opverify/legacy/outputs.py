@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,10 +14,11 @@ from pytest_opverify.checks.compare import Finding, compare
 from pytest_opverify.checks.pairing import FormMismatch, Pair
 from pytest_opverify.checks.tolerance import Tolerance
 from pytest_opverify.checks.verdict import explain, require_agreement
-from pytest_opverify.core.dtypes import Array, is_inexact, widened
+from pytest_opverify.core.dtypes import Array, is_inexact
 from pytest_opverify.core.names import EAGER
 from pytest_opverify.legacy.call import Call, as_paddle_holds, is_half
 from pytest_opverify.legacy.ledger import Entry
+from pytest_opverify.legacy.thresholds import wide_pair
 
 __tracebackhide__ = True
 
@@ -33,59 +33,55 @@ class OutputCheck:
 
     def __call__(self, entry: Entry) -> list[Any]:
         """Paddle's tensors of the outputs."""
-        call, title = self.call, entry.case.title
-        found = call.run(entry.place, entry.case.mode, self.names)
-        if not self.names:
+        found = self.call.run(entry.place, entry.case.mode, self.names)
+        if not found:
             entry.gap = ("uncompared", "nothing was compared: self.outputs has no output to check")
         for name, tensor in found.items():
-            expected = call.outputs.values[name]
-            if expected.size == 0 and not tensors.holds_data(tensor):
+            if self.call.outputs.values[name].size or tensors.holds_data(tensor):
+                self._check(name, tensor, entry)
+            else:
                 entry.overlook(f"the operator has not written its output {name!r}.")
-                continue
-            actual = call.read(tensor, name)
-            overlooked: list[str] = []
-            findings = self._compare(name, actual, expected, overlooked, entry)
-            if explain(findings) and is_half(entry.case.dtype or actual.dtype):
-                findings = self._against_float32(name, actual, findings, entry)
-            lod = [np.diff(offsets).tolist() for offsets in tensor.lod()]
-            if name in call.outputs.lods and lod != (due := call.outputs.lods[name]):
-                findings.append(
-                    FormMismatch(name, f"has the sequence lengths {lod}, expected {due}")
-                )
-            entry.agreed(require_agreement(findings, title))
-            for problem in overlooked:
-                entry.overlook(problem)
         return list(found.values())
 
+    def _check(self, name: str, tensor: Any, entry: Entry) -> None:
+        outputs, actual = self.call.outputs, self.call.read(tensor, name)
+        findings, overlooked = self._compare(name, actual, outputs.values[name], entry)
+        has_half = self.call.halves or is_half(actual.dtype)
+        if has_half and explain(findings):
+            findings = self._against_float32(name, actual, findings, entry)
+        lod = [np.diff(offsets).tolist() for offsets in tensor.lod()]
+        if lod != (due := outputs.lods.get(name, lod)):
+            findings.append(FormMismatch(name, f"has the sequence lengths {lod}, expected {due}"))
+        entry.agreed(require_agreement(findings, entry.case.title))
+        for problem in overlooked:
+            entry.overlook(problem)
+
     def _compare(
-        self, name: str, actual: Array, expected: Array, overlooked: list[str], entry: Entry
-    ) -> list[Finding]:
+        self, name: str, actual: Array, expected: Array, entry: Entry
+    ) -> tuple[list[Finding], list[str]]:
+        """Also what is amiss, should the old rules find nothing."""
         tolerance = entry.case.oracle.tolerance or self.tolerance(actual, expected)
+        overlooked = []
         if actual.shape != expected.shape and self._lines_up(actual, expected):
-            overlooked.append(f"{name} has another shape than its expected value.\n"
-                              f"It has {actual.shape}, expected {expected.shape}.")  # fmt: skip
-            is_whole = actual.size == expected.size
-            actual, expected = (
-                (actual, expected.reshape(actual.shape))
-                if is_whole
-                else np.broadcast_arrays(actual, expected)
-            )
+            shapes = f"It has {actual.shape}, expected {expected.shape}."
+            overlooked.append(f"{name} has another shape than its expected value.\n{shapes}")
+            if actual.size == expected.size:
+                expected = expected.reshape(actual.shape)
+            actual, expected = np.broadcast_arrays(actual, expected)
         if actual.dtype != expected.dtype:
-            overlooked.append(f"{name} has dtype {actual.dtype}, but its expected value has "
-                              f"{expected.dtype}.")  # fmt: skip
-            if not is_inexact(actual.dtype):
-                expected = as_paddle_holds(expected)
-        elif is_inexact(actual.dtype):
-            return list(compare(Pair(name, actual, expected), tolerance))
-        elif not (
-            differences := explain(exact := list(compare(Pair(name, actual, expected), None)))
-        ):
-            return exact
-        else:
-            overlooked.append(f"{name} holds integers that are only close.\n{differences}")
-        findings = list(compare(Pair(name, *_widened(actual, expected)), tolerance))
-        is_integer = actual.dtype == expected.dtype
-        return exact if is_integer and explain(findings) else findings
+            overlooked.append(f"{name} is {actual.dtype}, but its expected value {expected.dtype}.")
+            expected = expected if is_inexact(actual.dtype) else as_paddle_holds(expected)
+            return _as_numbers(name, actual, expected, tolerance), overlooked
+        findings = list(compare(Pair(name, actual, expected), tolerance))
+        if explain(findings) and not is_inexact(actual.dtype):
+            # The old harness gives integers a tolerance too.
+            loosely = _as_numbers(name, actual, expected, tolerance)
+            if not explain(loosely):
+                overlooked.append(
+                    f"{name} holds integers that are only close.\n{explain(findings)}"
+                )
+                return loosely, overlooked
+        return findings, overlooked
 
     def _lines_up(self, actual: Array, expected: Array) -> bool:
         """A scalar once had the shape (1,), and `allclose` does not tell empty arrays apart."""
@@ -102,21 +98,21 @@ class OutputCheck:
         try:
             with entry.place._unwatched():
                 (single,) = self.call.in_float32().results(entry.cpu, EAGER, [name])
-        except Exception:
+        except (RuntimeError, ValueError):
             return findings
-        like = dataclasses.replace(self, broadcasts=False)
-        second = like._compare(name, actual, single, [], entry)
+        second, _ = self._compare(name, actual, single, entry)
         if explain(second):
             return findings
         entry.overlook(
             f"{name} differs from its expected value, and agrees only with the operator in "
             f"float32 on the CPU. Correct self.outputs.\n{explain(findings)}"
         )
-        if entry.place.kind == "cpu":
+        if entry.place.kind == "cpu" and not self.call.halves:
+            entry.gap = ("uncompared", f"{name} agrees with nothing but a second run")
+        elif entry.place.kind == "cpu":
             entry.evidence.doubts.add("the operator agrees only with itself in float32")
         return second
 
 
-def _widened(*arrays: Array) -> list[Array]:
-    wide = np.result_type(np.float64, *(widened(array.dtype) for array in arrays))
-    return [array.astype(wide) for array in arrays]
+def _as_numbers(name: str, actual: Array, expected: Array, tolerance: Tolerance) -> list[Finding]:
+    return list(compare(wide_pair(name, actual, expected), tolerance))

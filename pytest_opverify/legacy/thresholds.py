@@ -30,14 +30,22 @@ _ROUGH_GRADIENTS = """
 """
 
 
+def wide_pair(name: str, actual: Array, expected: Array) -> Pair:
+    """As plain numbers, which is all that the old harness compares."""
+    wide = np.result_type(widened(actual.dtype), widened(expected.dtype), np.float64)
+    is_scalar = actual.size == expected.size == 1
+    expected = expected.reshape(actual.shape) if is_scalar else expected
+    return Pair(name, actual.astype(wide), expected.astype(wide))
+
+
 def output_tolerance(
     operator: str, dtype: DType, actual: Array, expected: Array, stated: Tolerance
 ) -> Tolerance:
     """`dtype` is that of the test as a whole."""
     none = Tolerance(_LEAST_RTOL, 0)
-    atol = max(stated.atol, _LEAST.get(dtype.name, none).atol)
-    if dtype == np.float64 and operator not in _ROUGH_OUTPUTS:
-        atol = 0
+    is_exact = dtype == np.float64 and operator not in _ROUGH_OUTPUTS
+    least = (_LEAST.get(own.name, none).atol for own in (dtype, actual.dtype))
+    atol = max(0 if is_exact else stated.atol, *least)
     if actual.dtype.name == expected.dtype.name == "bfloat16":
         atol = max(atol, _BFLOAT16_BITS_ATOL)
     return Tolerance(max(stated.rtol, _LEAST.get(actual.dtype.name, none).rtol), atol)
@@ -69,10 +77,10 @@ class GradientRule:
         return np.asarray(self.rate * np.where(sizes < 1e-3, 1, sizes))
 
     def compare(self, name: str, actual: Array, expected: Array) -> list[Finding]:
-        wide = np.result_type(widened(actual.dtype), widened(expected.dtype), np.float64)
-        actual, expected = actual.astype(wide), expected.astype(wide)
+        pair = wide_pair(name, actual, expected)
+        actual, expected = pair.actual, pair.expected
         if actual.shape != expected.shape:
-            return list(compare(Pair(name, actual, expected), None))
+            return list(compare(pair, None))
         sizes = np.abs(expected)
         bounds = self._bounds(sizes)
         with np.errstate(all="ignore"):
