@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+import sysconfig
 import textwrap
 import warnings
 from dataclasses import dataclass
@@ -94,6 +95,7 @@ class Run:
         """The summary's table: from "operator backend place" to "result dtypes", joined by "; "."""
         rows = {}
         words = "verified|FAILED|bad reference|fell back|unchecked|redirected|uncompared|skipped"
+        words += "|no kernel"
         for line in self.summary[1:]:
             if match := re.fullmatch(rf"([^:\s]\S*(?<!:) [^(]*?) ((?:{words}) .*)", line):
                 rows[match[1]] = "; ".join(filter(None, (rows.get(match[1]), match[2])))
@@ -235,6 +237,26 @@ def import_framework(name):
 @pytest.fixture(scope="session")
 def paddle():
     return import_framework("paddle")
+
+
+@pytest.fixture(scope="session")
+def toy_plugin(paddle, build):
+    if paddle.is_compiled_with_cuda() or paddle.is_compiled_with_xpu():
+        pytest.skip("needs a CPU build of Paddle")
+    home = Path(paddle.__file__).parent
+    folders = (home / "include", home / "include/third_party", sysconfig.get_paths()["include"])
+    libraries = (home / "base/libpaddle.so", *home.glob("libs/libphi_core.so"))
+    flags = ("-std=c++17", "-DPADDLE_WITH_CUSTOM_DEVICE", *(f"-I{folder}" for folder in folders))
+    if "get_device_properties" in (home / "include/paddle/phi/backends/device_ext.h").read_text():
+        flags += ("-DTOY_HAS_PROPERTIES",)
+    return build("paddle_toy", *flags, "-Wl,--no-as-needed", *libraries)
+
+
+@pytest.fixture
+def toy(project, toy_plugin, monkeypatch):
+    """A project whose Paddle has the device of `tests/devices/paddle_toy.cc`. For `spawn`."""
+    monkeypatch.setenv("CUSTOM_DEVICE_ROOT", str(toy_plugin.parent))
+    return project
 
 
 @pytest.fixture(scope="session")

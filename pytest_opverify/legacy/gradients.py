@@ -159,6 +159,7 @@ class GradientCheck:
     def _overlook(self, what: str, details: str) -> None:
         self._entry.overlook(f"{what}, which OpTest misses in small values.\n{details}")
         self._entry.evidence.doubts.add(what)
+        self._entry.evidence.zeros_pass["gradient"] = False  # They would be plainly wrong.
 
     def _fault(self) -> AssertionError | None:
         """What is wrong, unless rounding or the test's own rate allows it."""
@@ -273,7 +274,7 @@ class GradientCheck:
 
     def _pairs(self, actual: Sequence[Array], expected: Sequence[Array]) -> Iterator[Pair]:
         for name, left, right in zip(self._request.inputs, actual, expected, strict=False):
-            yield wide_pair(f"the gradient of {name}", left, right)
+            yield Pair(f"the gradient of {name}", left, right)
 
     def _by_old_rule(self, actual: Sequence[Array], expected: Sequence[Array]) -> list[Match]:
         pairs = self._pairs(actual, expected)
@@ -285,6 +286,8 @@ class GradientCheck:
     ) -> list[Finding]:
         return [
             found
-            for pair in self._pairs(actual, expected)
-            for found in compare(pair, Tolerance(rate, rate * typical(pair.expected)))
+            for p in self._pairs(actual, expected)
+            for found in compare(
+                wide_pair(p.name, p.actual, p.expected), Tolerance(rate, rate * typical(p.expected))
+            )
         ]

@@ -77,6 +77,7 @@ class GradientRule:
         return np.asarray(self.rate * np.where(sizes < 1e-3, 1, sizes))
 
     def compare(self, name: str, actual: Array, expected: Array) -> list[Finding]:
+        is_single = actual.dtype == expected.dtype == np.float32
         pair = wide_pair(name, actual, expected)
         actual, expected = pair.actual, pair.expected
         if actual.shape != expected.shape:
@@ -86,6 +87,8 @@ class GradientRule:
         with np.errstate(all="ignore"):
             # What is left after this is off by more than `rate` too.
             excused = np.where(np.abs(actual - expected) <= bounds, expected, actual)
+        if is_single:  # For a message in the dtype's own digits.
+            excused, expected = excused.astype(np.float32), expected.astype(np.float32)
         findings = compare(Pair(name, excused, expected), Tolerance(self.rate, 0))
         zeros_pass = bool((sizes <= bounds).all())
         return [Match(0, f.size, zeros_pass) if isinstance(f, Match) else f for f in findings]

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from pytest_opverify.legacy.inspection import relies_on_harness
-from pytest_opverify.legacy.suite import BACKEND, Suite
+from pytest_opverify.legacy.suite import BACKEND, AbsentPlace, Suite
 from pytest_opverify.plugin.collection import case_of
 from pytest_opverify.plugin.results import add_rerun_command, result_of, skip_reason
 from pytest_opverify.plugin.runner import has_ended
@@ -73,11 +73,15 @@ class Verdicts:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_make_collect_report(
-        self,
+        self, collector: pytest.Collector
     ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
         report = yield
-        if report.skipped and (results := self._obstructed(skip_reason(report))):
-            attach(report, results)
+        if isinstance(report.longrepr, tuple):
+            # Here pytest puts the exception's class before the reason.
+            reason = skip_reason(report).removeprefix(f"{AbsentPlace.__module__}.AbsentPlace: ")
+            if results := self._obstructed(reason):
+                report.longrepr = (str(collector.path), 1, f"Skipped: {reason}")
+                attach(report, results)
         return report
 
     def _obstructed(self, reason: str) -> list[Result]:

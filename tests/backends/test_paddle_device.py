@@ -1,8 +1,6 @@
 """Paddle on a real device plugin, built from `tests/devices/paddle_toy.cc`."""
 
 import re
-import sysconfig
-from pathlib import Path
 
 import pytest
 
@@ -11,25 +9,6 @@ import paddle
 
 pytestmark = op_case(backends="paddle", places="toy", modes="all")
 """
-
-
-@pytest.fixture(scope="session")
-def plugin(paddle, build):
-    if paddle.is_compiled_with_cuda() or paddle.is_compiled_with_xpu():
-        pytest.skip("needs a CPU build of Paddle")
-    home = Path(paddle.__file__).parent
-    folders = (home / "include", home / "include/third_party", sysconfig.get_paths()["include"])
-    libraries = (home / "base/libpaddle.so", *home.glob("libs/libphi_core.so"))
-    flags = ("-std=c++17", "-DPADDLE_WITH_CUSTOM_DEVICE", *(f"-I{folder}" for folder in folders))
-    if "get_device_properties" in (home / "include/paddle/phi/backends/device_ext.h").read_text():
-        flags += ("-DTOY_HAS_PROPERTIES",)
-    return build("paddle_toy", *flags, "-Wl,--no-as-needed", *libraries)
-
-
-@pytest.fixture
-def toy(project, plugin, monkeypatch):
-    monkeypatch.setenv("CUSTOM_DEVICE_ROOT", str(plugin.parent))
-    return project
 
 
 def in_both_modes(rows):

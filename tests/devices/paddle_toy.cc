@@ -1,5 +1,6 @@
 // A Paddle device plugin: two "toy" devices, whose memory is the host's.
-// `add` and `abs` are right, `relu` is wrong, `sign` is asynchronous, and the rest is missing.
+// `add` and `abs` are right, `relu` is wrong, `sign` is asynchronous, and the rest is missing,
+// but for `square` and its gradient, which are as wrong as the environment asks.
 #include <cstdlib>
 #include <cstring>
 #include <functional>
@@ -75,6 +76,30 @@ void Sign(const phi::Context& context, const phi::DenseTensor& x, phi::DenseTens
   });
 }
 
+// 1, unless the environment asks for a wrong kernel.
+double Factor(const char* variable) {
+  const char* text = std::getenv(variable);
+  return text ? std::atof(text) : 1;
+}
+
+template <class T>
+void Square(const phi::Context& context, const phi::DenseTensor& x, phi::DenseTensor* out) {
+  T* result = context.template Alloc<T>(out);
+  double factor = Factor("TOY_SQUARE");
+  for (int64_t i = 0; i < x.numel(); ++i) result[i] = factor * x.data<T>()[i] * x.data<T>()[i];
+}
+
+template <class T>
+void SquareGrad(const phi::Context& context, const phi::DenseTensor& x,
+                const phi::DenseTensor& incoming, phi::DenseTensor* out) {
+  T* result = context.template Alloc<T>(out);
+  double factor = Factor("TOY_SQUARE_GRAD");
+  for (int64_t i = 0; i < x.numel(); ++i) {
+    result[i] = factor * 2 * x.data<T>()[i] * incoming.data<T>()[i];
+  }
+  result[x.numel() / 2] *= Factor("TOY_SQUARE_GRAD_MIDDLE");
+}
+
 }  // namespace
 
 void InitPlugin(CustomRuntimeParams* params) {
@@ -115,3 +140,5 @@ PD_BUILD_PHI_KERNEL(add, toy, ALL_LAYOUT, Add, float, int64_t) {}
 PD_BUILD_PHI_KERNEL(abs, toy, ALL_LAYOUT, Abs, float, int32_t) {}
 PD_BUILD_PHI_KERNEL(relu, toy, ALL_LAYOUT, Relu, float) {}
 PD_BUILD_PHI_KERNEL(sign, toy, ALL_LAYOUT, Sign, float) {}
+PD_BUILD_PHI_KERNEL(square, toy, ALL_LAYOUT, Square, float, double) {}
+PD_BUILD_PHI_KERNEL(square_grad, toy, ALL_LAYOUT, SquareGrad, float, double) {}

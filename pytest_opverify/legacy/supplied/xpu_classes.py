@@ -153,7 +153,19 @@ def create_test_class(
         cls = type(f"{inner_name}_{test_type}", (base,), {**members, **shared})
         if version in ignore_device_version or is_other:
             cls = unittest.skip(f"the test is not for {version.name}")(cls)
+        _keep_earlier(func_globals, cls)
         func_globals[cls.__name__] = marker(cls) if issubclass(cls, unittest.TestCase) else cls
+
+
+def _keep_earlier(namespace: dict[str, Any], cls: type) -> None:
+    """Two wrappers with inner classes of one name: the first one's tests have never run."""
+    earlier: Any = namespace.get(cls.__name__)
+    if hasattr(earlier, "op_type_need_check_grad") and earlier.__bases__ != cls.__bases__:
+        name = f"{cls.__name__}_of_{earlier.__bases__[0].__qualname__.partition('.')[0]}"
+        reason = f"a later {cls.__name__} has taken this class's name. Rename one of the two"
+        namespace[name] = unittest.skip(reason)(
+            type(name, (earlier,), {"__module__": cls.__module__})
+        )
 
 
 def check_run_big_shape_test() -> Callable[[Any], Any]:
