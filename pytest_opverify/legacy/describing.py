@@ -43,8 +43,10 @@ def call_of(test: Any, inputs: Any = None, outputs: Any = None) -> Call:
 
 def own_dtype(test: Any) -> str:
     """The name of `self.dtype`, if that is a dtype."""
+    if getattr(test, "dtype", None) is None:
+        return ""
     with contextlib.suppress(UsageError):
-        name = parse_dtype(getattr(test, "dtype", None)).name
+        name = parse_dtype(test.dtype).name
         return "bfloat16" if name == "uint16" else name
     return ""
 

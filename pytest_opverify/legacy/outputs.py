@@ -16,7 +16,7 @@ from pytest_opverify.checks.tolerance import Tolerance
 from pytest_opverify.checks.verdict import explain, require_agreement
 from pytest_opverify.core.dtypes import Array, is_inexact
 from pytest_opverify.core.names import EAGER
-from pytest_opverify.legacy.call import Call, as_paddle_holds, is_half
+from pytest_opverify.legacy.call import BFLOAT16, Call, as_paddle_holds, is_half
 from pytest_opverify.legacy.ledger import Entry
 from pytest_opverify.legacy.thresholds import wide_pair
 
@@ -69,7 +69,9 @@ class OutputCheck:
                 expected = expected.reshape(actual.shape)
             actual, expected = np.broadcast_arrays(actual, expected)
         if actual.dtype != expected.dtype:
-            overlooked.append(f"{name} is {actual.dtype}, but its expected value {expected.dtype}.")
+            # NumPy has no bfloat16, so the harness takes a wider expected value for one.
+            if not (actual.dtype == BFLOAT16 and expected.dtype.kind == "f"):
+                overlooked.append(f"{name} has dtype {actual.dtype}, expected {expected.dtype}.")
             expected = expected if is_inexact(actual.dtype) else as_paddle_holds(expected)
             return _as_numbers(name, actual, expected, tolerance), overlooked
         findings = list(compare(Pair(name, actual, expected), tolerance))

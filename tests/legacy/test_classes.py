@@ -115,19 +115,20 @@ def test_version_filters_take_another_place_for_the_newest_xpu(wrapped, more, ou
 
 
 def test_dynamic_classes(wrapped):
-    run = wrapped(
+    project = wrapped(
         after="""
 class Dynamic(XPUOpTestWrapper):
     op_name, use_dynamic_create_class = "sum", True
 
     def dynamic_create_class(self):
-        return Wrap.TestSum, [[f"Of{n}", {"count": n}] for n in (4, 5)]
+        return Wrap.TestSum, [[f"Of{n}", {"count": 5}] for n in (5, [2])]
 
 create_test_class(globals(), Dynamic, "int64")
 assert (Of5_int64.count, Of5_int64.in_type, Of5_int64.in_type_str) == (5, np.int64, "int64")
 """
-    ).run(ON_CPU, "-k", "Of and output")
-    run.assert_green(2)
+    )
+    run = project.run(ON_CPU, "test_it.py::Of5_int64::test_output", "test_it.py::Of(2)_int64")
+    assert len(run.ids) == 3 and len(run.having("passed")) == 2
 
 
 def test_a_class_whose_name_a_later_one_takes_is_a_skip(wrapped):

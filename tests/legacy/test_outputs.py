@@ -43,7 +43,10 @@ def test_a_failure_says_where_and_how_to_rerun(old):
 @pytest.mark.parametrize(
     ("body", "phrase"),
     [
-        ("self.outputs['Out'] = self.x.astype(float) ** 2", "Out is float32, but its expected"),
+        (
+            "self.outputs['Out'] = self.x.astype(float) ** 2",
+            "Out has dtype float32, expected float64",
+        ),
         ("self.attrs = {'axes': 1}", "no attribute 'axes'"),
         ("self.inputs['Y'] = self.x", "no input slot 'Y'"),
         ("self.outputs['Ou'] = self.x", "Did you mean 'Out'?"),
@@ -107,10 +110,12 @@ def test_lists_sequences_scalars_and_bfloat16(old):
                 self.inputs = {"X": convert_float_to_uint16(x)}
                 self.outputs = {"Out": self.inputs["X"]}
                 self.check_output()
+                self.outputs = {"Out": x}
+                self.check_output()
                 assert self.is_bfloat16_op()
                 assert self.inputs["X"].tolist() == [0x3FC0, 0xC046]
                 assert convert_uint16_to_float(self.inputs["X"]).tolist() == [1.5, -3.09375]
-    """).run()
+    """).run("--op-strict")
     run.assert_green(3)
     assert run.rows["assign paddle cpu"] == "verified bfloat16"
 

@@ -150,6 +150,8 @@ def create_test_class(
             "in_type_str": test_type,
             "op_type_need_check_grad": True,
         }
+        # pytest cannot select a class that has brackets in its name, as one made from a shape has.
+        inner_name = inner_name.replace("[", "(").replace("]", ")")
         cls = type(f"{inner_name}_{test_type}", (base,), {**members, **shared})
         if version in ignore_device_version or is_other:
             cls = unittest.skip(f"the test is not for {version.name}")(cls)
