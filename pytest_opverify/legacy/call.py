@@ -244,4 +244,5 @@ def _is_named(item: Any) -> bool:
 
 
 def _ignored(what: str, name: str, valid: Sequence[str]) -> str:
-    return f"the operator has no {what} {name!r}, so it is ignored. {unknown(what, name, valid)}"
+    choices = str(unknown(what, name, valid)).partition("'. ")[2]
+    return f"the operator has no {what} {name!r}, so it is ignored. {choices}"

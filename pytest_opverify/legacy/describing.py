@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
 import paddle
+import pytest
 from paddle.base import core
 
 from pytest_opverify.backends.paddle.native_place import native_with
@@ -20,6 +19,7 @@ from pytest_opverify.legacy.call import Call, is_half, read_call
 from pytest_opverify.legacy.places import name_of
 from pytest_opverify.legacy.streams import random_streams, set_random_streams
 from pytest_opverify.legacy.suite import BACKEND, current_suite
+from pytest_opverify.plugin.unittests import case_attributes
 
 __tracebackhide__ = True
 
@@ -100,19 +100,20 @@ def marker_name(name: str) -> str:
 
 def completed(cls: Any, options: dict[str, Any]) -> dict[str, Any]:
     """A marker's options, with the backend and the operator that the class implies."""
-    options = {"backends": BACKEND, "op": None} | options
-    name = options["op"] or ("dtypes" not in options and _operator_of(cls)) or None
-    return options | {"op": marker_name(name) if isinstance(name, str) else name}
+    name, known = options.get("op"), current_suite().operators
+    if name is None:
+        name = known[cls] = known[cls] if cls in known else _operator_of(cls)
+    op = marker_name(name) if isinstance(name, str) else name
+    return {"backends": BACKEND, **options, "op": op}
 
 
-@functools.cache
 def _operator_of(cls: Any) -> str | None:
     """A class names it in `setUp`, so that has to run once."""
-    test, streams = cls(), random_streams()
-    dtype = np.dtype("float32")
-    place = stand_in_for(PlaceName("cpu"))
-    vars(test).update(place=place, dtype=dtype, in_type=dtype.type, in_type_str=dtype.name)
-    with contextlib.suppress(Exception):
+    test, streams, cpu = cls(), random_streams(), current_suite().case_at(PlaceName("cpu")).place
+    assert cpu is not None
+    vars(test).update(case_attributes(cpu, parse_dtype("float32")))
+    # What goes wrong here will go wrong again in the test, and is reported there.
+    with contextlib.suppress(Exception, pytest.skip.Exception, pytest.fail.Exception):
         test.setUp()
         test.tearDown()
     test.doCleanups()

@@ -120,6 +120,8 @@ class GradientCheck:
         self._rule = rule.for_operator(request.call.operator.name)
         self._plainly = max(2 * max(rule.rate, self._rule.rate), _PLAINLY_WRONG)
         self._results = request.results(self._place, self._mode)
+        if self._plainly >= 1:
+            entry.overlook(f"max_relative_error={rule.rate:g} is so large that zeros could pass.")
 
     def against_differences(self, against_cpu: bool) -> None:
         """`against_cpu` says that the old method compares with the CPU's gradient kernel."""

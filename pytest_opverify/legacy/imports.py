@@ -48,8 +48,13 @@ class Finder:
     def __init__(self, require_paddle: Callable[[], None], on_paddle: Callable[[], None]) -> None:
         self._require_paddle, self._on_paddle = require_paddle, on_paddle
         self._lent: set[str] = set()
-        self.origins: dict[str, set[str]] = {}
-        """For the header: where each module that was imported came from."""
+        self._origins: dict[str, set[str]] = {}
+
+    @property
+    def notes(self) -> list[str]:
+        """Where each module that was imported came from."""
+        origins = sorted(self._origins.items())
+        return [f"{', '.join(sorted(names))}: {origin}" for origin, names in origins]
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
@@ -133,4 +138,4 @@ class Finder:
         self._lent.add(name)
 
     def _note(self, name: str, origin: str) -> None:
-        self.origins.setdefault(origin, set()).add(name)
+        self._origins.setdefault(origin, set()).add(name)

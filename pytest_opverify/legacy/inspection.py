@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import re
 from collections.abc import Iterator
@@ -40,6 +41,8 @@ def _functions(function: Any, names: set[str], owner: type) -> Iterator[Any]:
     """The methods, globals and enclosed functions that `function` may call."""
     found = [vars(base).get(name) for base in owner.__mro__ for name in names]
     found += [function.__globals__.get(name) for name in names]
-    found += inspect.getclosurevars(function).nonlocals.values()
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # It is empty.
+            found.append(cell.cell_contents)
     functions = (getattr(value, "__func__", value) for value in found)
     return filter(inspect.isfunction, functions)

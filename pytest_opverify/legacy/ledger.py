@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from pytest_opverify.checks.compare import Match
 from pytest_opverify.checks.verdict import take_note
 from pytest_opverify.core.case import Case
-from pytest_opverify.core.dtypes import DType, matches
+from pytest_opverify.core.dtypes import DType, matches, parse_dtype
 from pytest_opverify.core.errors import UsageError, WrongPlaceError
 from pytest_opverify.core.evidence import Evidence
 from pytest_opverify.core.names import ALL_MODES, EAGER, PlaceName, operator_names, parse_place
@@ -59,7 +59,7 @@ class Entry:
 
     @property
     def weaknesses(self) -> list[str]:
-        return self.overlooked + [
+        return [
             f"a {kind} of all zeros would have passed. Choose data or a tolerance with which it "
             "would not."
             for kind, passes in self.evidence.zeros_pass.items()
@@ -140,6 +140,8 @@ class Ledger:
         entries = list(self.entries.values())
         for entry in ([e for e in entries if e.case.place_name != "cpu"] or entries)[-1:]:
             entry.agreed(found, "gradient")
+            if len(entries) > 1 and all(other.place == entry.place for other in entries):
+                entry.evidence.doubts.add("both gradients came from the same kernel")
 
     def _wants(self, name: PlaceName, place: Any) -> bool:
         if self.declared is not None:
@@ -171,6 +173,11 @@ class Ledger:
             return None
         key = (case.operator, case.place_name, dtype.name)
         return self.entries.setdefault(key, _new_entry(case, names))
+
+    def is_selected(self, case: Case) -> bool:
+        """For a test that made no check. One that never got as far as a dtype counts as float32."""
+        name, dtype = parse_place(case.place_name), case.dtype or parse_dtype("float32")
+        return not self._ruled_out_by(name, [case.operator], dtype)
 
     @property
     def _mode(self) -> str:

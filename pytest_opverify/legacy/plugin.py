@@ -92,6 +92,9 @@ class Legacy:
         try:
             report = yield
             module = collector.obj if report.passed else None
+            if report.failed and self._finder.notes:
+                # A name may be missing only because our module has replaced a broken one.
+                report.sections.append(("modules of the harness", "\n".join(self._finder.notes)))
             return report
         finally:
             importing, self._importing, self._file = self._importing, None, None
@@ -108,6 +111,4 @@ class Legacy:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self) -> None:
-        origins = sorted(self._finder.origins.items())
-        notes = [f"{', '.join(sorted(names))}: {origin}" for origin, names in origins]
-        self._config.stash.setdefault(NOTES, []).extend(notes)
+        self._config.stash.setdefault(NOTES, []).extend(self._finder.notes)

@@ -38,6 +38,8 @@ class Suite:
         """That of the running test."""
         self.hooks: Any = config.hook
         """Those of the file that is being imported."""
+        self.operators: dict[type, str | None] = {}
+        """Those of the marked classes whose markers name none."""
         self.obstructed: dict[str, Case] = {}
         """By the reason of their skip, which is all that unittest passes on."""
 

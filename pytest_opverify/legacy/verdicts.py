@@ -46,7 +46,8 @@ class Verdicts:
         if ledger is None or has_ended(item):
             return result
         entries = ledger.entries.values()
-        name_weaknesses(item, [f"{e.case.title}: {w}" for e in entries for w in e.weaknesses])
+        found = ((e.case.title, text) for e in entries for text in (*e.overlooked, *e.weaknesses))
+        name_weaknesses(item, [f"{title}: {text}" for title, text in found])
         reason = ledger.skip_reason
         if not (reason or entries):
             if not ledger.idle and _is_op_test(item) and relies_on_harness(item.obj, item.cls):
@@ -113,6 +114,8 @@ class Verdicts:
         if not (is_idle or (report.failed and _is_op_test(item) and ledger.declared is None)):
             return []
         case = ledger.declared or item.cls._case_so_far(item.instance)
+        if is_idle and not (ledger.declared or ledger.is_selected(case)):
+            return []
         return [
             result_of(case, "uncompared", ledger.idle) if is_idle else result_of(case, "failed")
         ]
@@ -133,8 +136,9 @@ def _result(entry: Entry, report: pytest.TestReport, is_culprit: bool) -> Result
     return dataclasses.replace(
         result_of(entry.case, outcome, reason, ran),
         share=entry.evidence.share,
+        weaknesses=() if report.failed else tuple(entry.weaknesses),
         # The summary groups them, so it gets the kind of each and not its figures.
-        weaknesses=tuple(w.partition("\n")[0] for w in entry.weaknesses if not report.failed),
+        overlooked=() if report.failed else tuple(t.partition("\n")[0] for t in entry.overlooked),
         aliases=entry.aliases,
     )
 

@@ -93,11 +93,11 @@ def _has_marker(node: UnitTestCase) -> bool:
 def _subclass(plain: type, case: Case | None) -> type:
     names = {key: getattr(plain, key) for key in ("__module__", "__qualname__", "__doc__")}
     if case is not None and case.place is not None and case.dtype is not None:
-        names |= _attributes(case.place, case.dtype)
+        names |= case_attributes(case.place, case.dtype)
     return types.new_class(plain.__name__, (plain,), exec_body=lambda body: body.update(names))
 
 
-def _attributes(place: Place, dtype: DType) -> dict[str, Any]:
+def case_attributes(place: Place, dtype: DType) -> dict[str, Any]:
     backend = place._backend
     return {
         "place": backend._as_both(place),
@@ -112,7 +112,7 @@ def pytest_runtest_call(item: Any) -> Generator[None, None, None]:
     if item.stash.get(UNITTEST_CASE, None) is None:
         return (yield)
     running = running_case(item)
-    vars(item.instance).update(_attributes(running.place, running.dtype))
+    vars(item.instance).update(case_attributes(running.place, running.dtype))
     # Innermost, and so inside pytest's output capture, which a watch may have to redirect in turn.
     with running.place._watched():
         return (yield)

@@ -49,6 +49,8 @@ class Result:
     """Why its pass proves nothing."""
     samples: tuple[tuple[str, int], ...] = ()
     """How many of the calls that `op.explore` derived were checked, and why the others were not."""
+    overlooked: tuple[str, ...] = ()
+    """What is amiss in an OpTest, though the old harness lets it pass."""
     aliases: tuple[str, ...] = ()
     """The other names by which `--op-name` selects it."""
 

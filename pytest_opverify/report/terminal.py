@@ -122,10 +122,18 @@ def _margins(results: Sequence[Result]) -> Iterator[Line]:
         yield Line(f"explored samples: {'; '.join(counts)}")
 
 
+def _remarks(heading: str, found: Iterable[tuple[str, Result]]) -> Iterator[Line]:
+    """A line for each first sentence, with the operators that it is about."""
+    operators: dict[str, set[str]] = defaultdict(set)
+    for text, result in found:
+        operators[text.split(". ")[0].removesuffix(".")].add(_printable(result.operator))
+    for text, names in sorted(operators.items()):
+        yield Line(f"{heading}: {', '.join(sorted(names))} ({_printable(text)})", "yellow")
+
+
 def _caveats(results: Sequence[Result]) -> Iterator[Line]:
-    for weakness in sorted({weakness for r in results for weakness in r.weaknesses}):
-        operators = sorted({_printable(r.operator) for r in results if weakness in r.weaknesses})
-        yield Line(f"proves nothing: {', '.join(operators)} ({weakness.split('. ')[0]})", "yellow")
+    yield from _remarks("proves nothing", [(t, r) for r in results for t in r.weaknesses])
+    yield from _remarks("overlooked", [(t, r) for r in results for t in r.overlooked])
     moved = [r for r in results if r.redirect and r.outcome not in _COULD_NOT_RUN]
     for (place, target), cases in _grouped(moved, lambda r: (r.place, r.redirect)):
         count = counted(len(cases), "case")

@@ -211,6 +211,11 @@ def test_a_marked_op_test_expands_over_paddles_kernels(old, marker, check):
     )
 
 
+def test_a_marked_op_test_goes_by_its_op_type(old):
+    project = old(MARKED.format("(dtypes='floating')", "self.dtype", 0, "check_output()"))
+    assert "float64" in project.run("--op-name=abs").rows["abs paddle cpu"]
+
+
 def test_a_marked_op_test_is_held_to_its_id(old):
     marker = "(places='xpu', dtypes='float64')"
     elsewhere = MARKED.format(marker, "self.dtype", 0, "check_output_with_place(paddle.CPUPlace())")

@@ -89,6 +89,21 @@ def test_stated_gradients_that_are_wrong(old):
     assert "the gradient is far from user_defined_grads" in run.text
 
 
+def test_a_rate_that_lets_zeros_pass_and_a_comparison_with_itself(old):
+    run = old("""
+        class TestIt(Square):
+            def test_loose(self): self.check_grad(["X"], "Out", max_relative_error=2.5)
+
+            def test_by_hand(self):
+                places = (paddle.CPUPlace(), paddle.XPUPlace(0))
+                both = [self._get_gradient(["X"], place, "Out", None) for place in places]
+                self._assert_is_close(*both, ["X"], 0.005, "between places")
+    """).run("--op-redirect=xpu=cpu")
+    run.assert_green(2)
+    assert "max_relative_error=2.5 is so large that zeros could pass" in run.text
+    assert "unchecked: 1 case (both gradients came from the same kernel)" in run.summary
+
+
 def test_a_name_that_is_no_variable_is_refused(old):
     run = old("class TestIt(Square):\n    def test_it(self): self.check_grad(['X'], 'out')").run()
     assert "unknown output 'out'. Did you mean 'Out'?" in run.text

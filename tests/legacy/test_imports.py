@@ -78,6 +78,16 @@ def test_an_own_module_that_does_not_work_gives_way(project, paddle, source, err
     assert "op_test: supplied by --op-legacy, since" in run.header[0] and error in run.header[0]
 
 
+def test_an_import_that_then_fails_names_the_first_error(project, paddle):
+    project.write("1 / 0", "utils").write("from utils import mine")
+    assert "ZeroDivisionError" in project.run("--op-legacy", "--verbosity=-1").text
+
+
+def test_pytests_importlib_mode(project, paddle):
+    project.write(USES, "tests/test_a").write("from tests.op import Operator", "tests/test_b")
+    project.spawn("--op-legacy", "--import-mode=importlib").assert_green(1)
+
+
 def test_an_own_tests_package_keeps_its_other_modules(project, paddle):
     project.write("", "tests/__init__").write("VALUE = 3", "tests/data").write(
         """

@@ -72,7 +72,7 @@ def test_what_was_overlooked_warns_and_fails_under_strict(old, body, phrase):
     run = project.run()
     run.assert_green(1)
     assert "WeakTestWarning" in run.text and phrase in run.text
-    assert any(line.startswith("proves nothing") for line in run.summary)
+    assert any(line.startswith(("proves nothing: ", "overlooked: ")) for line in run.summary)
     strict = project.run("--op-strict")
     assert strict.having("failed") and phrase in strict.text
 
@@ -272,6 +272,10 @@ def test_the_other_helpers(old):
 
         @skip_check_grad_ci(reason="none is needed")
         class TestIt(Square):
+            @OpTestTool.skip_if(True, "not today")
+            def test_skipped(self): self.fail()
+
+            @OpTestTool.skip_if_not_cpu()
             def test_it(self):
                 assert self.no_need_check_grad and get_devices() == ["cpu"] == [get_device()]
                 assert not is_custom_device() and isinstance(get_places()[0], paddle.CPUPlace)

@@ -65,6 +65,12 @@ def test_the_flags_select(old, flag, expected):
     assert "skipped" not in run.summary[-1]
 
 
+def test_a_test_without_a_check_is_left_out_of_another_selections_summary(old):
+    project = old(ON_NPU + "\n    class TestIdle(Square):\n        def test_it(self): pass")
+    assert "square paddle cpu" in project.run().rows
+    assert list(project.run("--op-name=multiply").rows) == ["elementwise_mul paddle cpu"]
+
+
 @pytest.mark.parametrize("flag", ["--op-name=sqare", "--op-backend=numpy"])
 def test_a_selection_that_runs_nothing_is_not_green(old, flag):
     run = old(ON_NPU).run("--op-redirect=npu=cpu", flag)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pytest_opverify.legacy.supplied.guards import paddle_static_guard, static_guard
 from pytest_opverify.legacy.supplied.helpers import (
+    OpTestTool,
     _set_use_system_allocator,
     check_out_dtype,
     convert_float_to_uint16,
@@ -26,6 +27,7 @@ from pytest_opverify.legacy.supplied.scopes import get_numeric_gradient
 __all__ = [
     "OpTest",
     "OpTestMeta",
+    "OpTestTool",
     "Operator",
     "_set_use_system_allocator",
     "check_out_dtype",

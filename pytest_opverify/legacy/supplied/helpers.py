@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import unittest
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -58,6 +59,20 @@ def _class_flag(name: str) -> Callable[..., Callable[[type], type]]:
 # These only excuse a class from Paddle's CI rules. Its tests still run.
 skip_check_grad_ci = _class_flag("no_need_check_grad")
 skip_check_inplace_ci = _class_flag("no_need_check_inplace")
+
+
+class OpTestTool:
+    skip_if = staticmethod(unittest.skipIf)
+
+    @staticmethod
+    def skip_if_not_cpu() -> Callable[[Any], Any]:
+        is_cpu = paddle.device.get_device() == "cpu"
+        return unittest.skipUnless(is_cpu, "the default device is not the CPU")
+
+    @staticmethod
+    def skip_if_not_cpu_bf16() -> Callable[[Any], Any]:
+        is_able = paddle.device.get_device() == "cpu" and core.supports_bfloat16()
+        return unittest.skipUnless(is_able, "the default device is not a CPU with bfloat16")
 
 
 def _set_use_system_allocator(value: bool | None = None) -> bool:

@@ -46,6 +46,7 @@ class OpTest(unittest.TestCase):
 
     @classmethod
     def setUpClass(cls) -> None:
+        cls.outputs = dict(getattr(cls, "outputs", {}))
         # With the usual seed, a test gets the data with which its tolerances were tuned.
         cls.addClassCleanup(set_random_streams, random_streams())
         seed = current_suite().selection.seed
