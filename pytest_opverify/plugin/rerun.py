@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import shlex
-from typing import TYPE_CHECKING
+import unittest
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
@@ -44,6 +45,8 @@ def rerun_command(item: pytest.Item, case: Case) -> str:
             place = str(case.place)
         pinned = dataclasses.replace(case, place_name=place, redirect=target)
         test = test.replace(f"[{case.id}", f"[{pinned.id}", 1)
+    if _needs_its_class(item):
+        test = test.rpartition(f"::{item.name.partition('[')[0]}")[0]
     words.append(f"{path}::{test}")
 
     # A flag may have overridden an ini key that would hide this case, so it is given again.
@@ -67,3 +70,10 @@ def rerun_command(item: pytest.Item, case: Case) -> str:
     words += [f"--op-{name}" for name in ("strict", "legacy") if config.getoption(f"op_{name}")]
     words.append(f"--op-seed={selection.seed}")
     return shlex.join(words)
+
+
+def _needs_its_class(item: Any) -> bool:
+    """An OpTest is seeded once for each class, so a later test alone would get other data."""
+    if not getattr(getattr(item, "cls", None), "_shares_its_data_stream", False):
+        return False
+    return [item.originalname] != unittest.TestLoader().getTestCaseNames(item.cls)[:1]

@@ -165,6 +165,7 @@ def cases_of(run):
 
 
 def migrate(path):
+    pytest.importorskip("libcst")
     command = [sys.executable, "-m", "pytest_opverify", "migrate", "--write", path]
     subprocess.run(command, check=True, capture_output=True)
 

@@ -64,7 +64,9 @@ def test_right_gradients_pass_even_under_strict(old, mode):
     assert all(("static" in heading) == (mode == "static") for heading in run.rows)
 
 
-def test_a_convention_at_a_tie_keeps_its_old_verdict(old):
+def test_a_convention_at_a_tie_keeps_its_old_verdict(old, paddle):
+    if paddle.__version__.startswith("3.0"):
+        pytest.skip("its gradient of clip is zero at a bound")
     run = old("""
         class TestIt(Square):
             shape = (30, 30)

@@ -77,6 +77,20 @@ def test_what_was_overlooked_warns_and_fails_under_strict(old, body, phrase):
     assert strict.having("failed") and phrase in strict.text
 
 
+def test_the_rerun_of_a_later_test_gets_the_same_data(old):
+    project = old("""
+        class TestIt(Square):
+            error, _check, _read = 1, None, None
+            def test_a(self): assert self.x.size
+            def test_b(self): self.check_output()
+    """)
+    first = project.run().text.splitlines()
+    command = next(line for line in first if line.startswith("pytest -p"))
+    again = project.shell(command).text.splitlines()
+    tables = [[line for line in lines if line.startswith("E  ")] for lines in (first, again)]
+    assert tables[0] == tables[1] and len(tables[0]) > 5
+
+
 def test_a_sound_test_passes_under_strict(old):
     old(one_class("def adjust(self): self.attrs = {'use_xpu': True, 'op_role': 0}")).run(
         "--op-strict"

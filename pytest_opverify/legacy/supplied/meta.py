@@ -6,6 +6,7 @@ from typing import Any
 
 from pytest_opverify.checks.tolerance import Tolerance
 from pytest_opverify.core.errors import UsageError
+from pytest_opverify.legacy.checking import places_of, subject_of
 from pytest_opverify.legacy.outputs import OutputCheck
 from pytest_opverify.legacy.supplied.op_test_class import OpTest
 
@@ -30,12 +31,13 @@ def test_all(self: Any) -> None:
     test = OpTest()
     test.op_type = self.type
     vars(test).update((name, getattr(self, name, {})) for name in ("inputs", "outputs", "attrs"))
-    call, dtype = test._read({})
+    subject = subject_of(test)
+    call = subject.call
     for slot in call.operator.outputs:
         if slot.required and slot.name not in call.outputs.binding:
             raise UsageError(
                 f"{self.type}: self.outputs lacks the expected value of {slot.name!r}."
             )
-    check = OutputCheck(call, list(call.outputs.values), lambda *_: _TOLERANCE, broadcasts=True)
-    for place in test._places_to_check():
-        test._check(place, call, dtype, check)
+    check = OutputCheck(call, subject.outputs(), lambda *_: _TOLERANCE, broadcasts=True)
+    for place in places_of(test):
+        subject.check(place, check)

@@ -15,11 +15,11 @@ from pytest_opverify.checks.tolerance import Tolerance
 from pytest_opverify.checks.verdict import require_agreement
 from pytest_opverify.core.case import Case
 from pytest_opverify.core.dtypes import Array, DType
-from pytest_opverify.core.errors import UsageError, unknown
 from pytest_opverify.core.names import PlaceName
 from pytest_opverify.legacy import describing
-from pytest_opverify.legacy.call import Call, as_array, as_paddle_holds
-from pytest_opverify.legacy.gradients import GradientCheck, Request
+from pytest_opverify.legacy.call import as_array, as_paddle_holds, is_half
+from pytest_opverify.legacy.checking import places_of, subject_of
+from pytest_opverify.legacy.gradients import GradientCheck
 from pytest_opverify.legacy.ledger import Entry, current_ledger
 from pytest_opverify.legacy.outputs import OutputCheck
 from pytest_opverify.legacy.streams import random_streams, set_random_streams
@@ -27,13 +27,6 @@ from pytest_opverify.legacy.suite import current_suite
 from pytest_opverify.legacy.thresholds import GradientRule, output_tolerance
 
 __tracebackhide__ = True
-
-# They choose among Paddle's ways to reach a kernel, or tune checks of those ways.
-_ROUTES = (
-    *("check_dygraph", "check_eager", "check_pir", "check_new_ir", "check_pir_onednn"),
-    *("check_prim", "check_prim_pir", "only_check_prim", "check_cinn", "check_auto_parallel"),
-    *("check_symbol_infer", "inplace_atol", "numeric_place", "parallel", "atol"),
-)
 
 
 class OpTest(unittest.TestCase):
@@ -43,6 +36,10 @@ class OpTest(unittest.TestCase):
     outputs: Any
     attrs: Any
     _compares_with_the_cpu: ClassVar[bool] = False
+    _bound_for_halves: ClassVar[float | None] = None
+    """If set, it replaces the test's `atol` and `max_relative_error` in the half types."""
+    _shares_its_data_stream = True
+    """A test's data depends on the tests of its class that ran before."""
 
     @classmethod
     def setUpClass(cls) -> None:
@@ -56,7 +53,7 @@ class OpTest(unittest.TestCase):
     def check_output(
         self, atol: float = 1e-5, rtol: float = 1e-5, *args: Any, **options: Any
     ) -> None:
-        for place in self._places_to_check():
+        for place in places_of(self):
             self.check_output_with_place(place, atol, rtol, *args, **options)
 
     def check_output_with_place(
@@ -69,31 +66,31 @@ class OpTest(unittest.TestCase):
         *switches: Any,
         **routes: Any,
     ) -> tuple[list[Any], list[str]] | None:
-        call, dtype = self._read(routes)
-        names = _checked_outputs(call, no_check_set)
-        stated = Tolerance(rtol, self._at_least(atol, dtype))
-        tolerance = functools.partial(output_tolerance, call.operator.name, dtype, stated=stated)
-        found = self._check(place, call, dtype, OutputCheck(call, names, tolerance))
+        subject = subject_of(self, routes)
+        names, dtype = subject.outputs(no_check_set), subject.dtype
+        stated = Tolerance(rtol, _bound(self, atol, dtype))
+        tolerance = functools.partial(output_tolerance, subject.names[0], dtype, stated=stated)
+        found = subject.check(place, OutputCheck(subject.call, names, tolerance))
         return None if found is None else (found, names)
 
     def check_output_customized(
         self, checker: Callable[[list[Array]], object], custom_place: Any = None, **routes: Any
     ) -> None:
-        for place in [*self._places_to_check(), *filter(None, [custom_place])]:
+        for place in [*places_of(self), *filter(None, [custom_place])]:
             self.check_output_with_place_customized(checker, place, **routes)
 
     def check_output_with_place_customized(
         self, checker: Callable[[list[Array]], object], place: Any, **routes: Any
     ) -> None:
-        call, dtype = self._read(routes)
+        subject = subject_of(self, routes)
 
         def check(entry: Entry) -> None:
-            found = call.run(entry.place, entry.case.mode, list(call.outputs.values))
+            found = subject.call.run(entry.place, entry.case.mode, subject.outputs())
             arrays = [np.array(tensor) for tensor in found.values()]
             checker(sorted(arrays, key=lambda array: len(array) if array.ndim else 0))
             entry.evidence.doubts.add("the test's own checker judges the result")
 
-        self._check(place, call, dtype, check)
+        subject.check(place, check)
 
     def calc_output(self, place: Any) -> list[Any]:
         return self._calc_output(place)[0]
@@ -101,15 +98,13 @@ class OpTest(unittest.TestCase):
     def _calc_output(
         self, place: Any, parallel: bool = False, no_check_set: Collection[str] | None = None
     ) -> tuple[list[Any], list[str]]:
-        call, dtype = self._read({})
-        names = _checked_outputs(call, no_check_set)
-        found = current_ledger().compute(
-            place, self._names(call), dtype, lambda e: call.run(e.place, e.case.mode, names)
-        )
+        subject = subject_of(self)
+        names = subject.outputs(no_check_set)
+        found = subject.compute(place, lambda e: subject.call.run(e.place, e.case.mode, names))
         return list(found.values()), names
 
     def check_grad(self, *args: Any, **options: Any) -> None:
-        for place in self._places_to_check():
+        for place in places_of(self):
             self.check_grad_with_place(place, *args, **options)
 
     def check_grad_with_place(
@@ -127,27 +122,22 @@ class OpTest(unittest.TestCase):
         atol: float = 1e-5,
         **routes: Any,
     ) -> None:
-        call, dtype = self._read(routes)
-        request = _request(
-            call, inputs_to_check, output_names, no_grad_set, user_defined_grad_outputs
-        )
-        rule = GradientRule(
-            dtype, self._at_least(max_relative_error, dtype), numeric_grad_delta, atol
-        )
+        subject = subject_of(self, routes)
+        incoming = user_defined_grad_outputs
+        request = subject.request(inputs_to_check, output_names, no_grad_set, incoming)
+        rate = _bound(self, max_relative_error, subject.dtype)
+        rule = GradientRule(subject.dtype, rate, numeric_grad_delta, atol)
+        stated = () if user_defined_grads is None else user_defined_grads
 
         def check(entry: Entry) -> None:
             if not request.inputs:
                 entry.gap = ("uncompared", "nothing was compared: inputs_to_check is empty")
-            elif (
-                self._compares_with_the_cpu
-                or user_defined_grads is None
-                or not len(user_defined_grads)
-            ):
-                GradientCheck(request, rule, entry).against_differences(self._compares_with_the_cpu)
+            elif len(stated) and not self._compares_with_the_cpu:
+                GradientCheck(request, rule, entry).against_stated(stated)
             else:
-                GradientCheck(request, rule, entry).against_stated(user_defined_grads)
+                GradientCheck(request, rule, entry).against_differences(self._compares_with_the_cpu)
 
-        self._check(place, call, dtype, check)
+        subject.check(place, check)
 
     def _get_gradient(
         self,
@@ -158,13 +148,11 @@ class OpTest(unittest.TestCase):
         user_defined_grad_outputs: Any = None,
         **routes: Any,
     ) -> list[Array]:
-        call, dtype = self._read(routes)
-        request = _request(
-            call, input_to_check, output_names, no_grad_set, user_defined_grad_outputs
+        subject = subject_of(self, routes)
+        request = subject.request(
+            input_to_check, output_names, no_grad_set, user_defined_grad_outputs
         )
-        found = current_ledger().compute(
-            place, self._names(call), dtype, lambda e: request.own_gradients(e.place, e.case.mode)
-        )
+        found = subject.compute(place, lambda e: request.own_gradients(e.place, e.case.mode))
         return [as_paddle_holds(array) for array in found]
 
     def _assert_is_close(
@@ -176,7 +164,7 @@ class OpTest(unittest.TestCase):
         msg_prefix: str,
         atol: float = 1e-5,
     ) -> None:
-        rule = GradientRule(self._read({})[1], max_relative_error, atol=atol)
+        rule = GradientRule(subject_of(self).dtype, max_relative_error, atol=atol)
         findings = [
             found
             for name, expected, actual in zip(names, numeric_grads, analytic_grads, strict=False)
@@ -193,47 +181,15 @@ class OpTest(unittest.TestCase):
             return [ledger.declared.place]
         if suite.selection.places:
             return [describing.stand_in_for(name) for name in suite.selection.places.values]
-        call, dtype = self._read({})
+        subject = subject_of(self)
+        dtype = subject.dtype
         gpu = suite.case_at(PlaceName("gpu"))
         has_gpu = not (gpu.obstacle or getattr(self, "_cpu_only", False))
-        has_gpu = has_gpu and bool(gpu.redirect or core.op_support_gpu(call.operator.name))
+        has_gpu = has_gpu and bool(gpu.redirect or core.op_support_gpu(subject.names[0]))
         if dtype == np.float16 and not has_gpu:
             ledger.idle = "OpTest checks float16 only on a GPU. Pass --op-place=cpu to try the CPU"
         kinds = ["cpu"] * (dtype != np.float16) + ["gpu"] * has_gpu
         return [describing.stand_in_for(PlaceName(kind)) for kind in kinds]
-
-    def _places_to_check(self) -> list[Any]:
-        places, ledger = list(self._get_places()), current_ledger()
-        if not places:
-            ledger.idle = ledger.idle or "nothing was compared: _get_places() gives no place"
-        return places
-
-    def _read(self, routes: dict[str, Any]) -> tuple[Call, DType]:
-        for name in routes.keys() - _ROUTES:
-            raise TypeError(
-                unknown("keyword", name, _ROUTES, "The check's own are in its signature.")
-            )
-        call = describing.call_of(self)
-        return call, describing.dtype_of(self, call)
-
-    def _names(self, call: Call) -> list[str]:
-        return [call.operator.name, self.op_type, core._get_phi_kernel_name(call.operator.name)]
-
-    def _at_least(self, bound: float, dtype: DType) -> float:
-        return bound
-
-    def _check(self, place: Any, call: Call, dtype: DType, check: Callable[[Entry], Any]) -> Any:
-        ledger = current_ledger()
-
-        def noting(entry: Entry) -> Any:
-            for problem in call.overlooked:
-                entry.overlook(problem)
-            if ledger.declared is not None and ledger.declared.dtype != dtype:
-                entry.overlook(f"its id says {ledger.declared.dtype}, but its data is {dtype}. "
-                               "Make the data with self.in_type.")  # fmt: skip
-            return check(entry)
-
-        return ledger.check(place, self._names(call), dtype, noting)
 
     def infer_dtype_from_inputs_outputs(self, inputs: Any, outputs: Any) -> None:
         dtype = describing.dtype_of(self, describing.call_of(self, inputs, outputs))
@@ -249,15 +205,12 @@ class OpTest(unittest.TestCase):
         return describing.own_dtype(self) == "bfloat16"
 
     def is_xpu_op(self) -> bool:
-        return self._is_set("use_xpu")
+        return _is_set(self, "use_xpu")
 
     def is_mkldnn_op(self) -> bool:
-        return self._is_set("use_mkldnn") or self._is_set("use_onednn")
+        return _is_set(self, "use_mkldnn") or _is_set(self, "use_onednn")
 
     is_onednn_op = is_mkldnn_op
-
-    def _is_set(self, name: str) -> bool:
-        return bool(getattr(self, name, False) or getattr(self, "attrs", {}).get(name))
 
     @staticmethod
     def np_dtype_to_base_dtype(input: Any) -> Any:
@@ -275,29 +228,9 @@ class OpTest(unittest.TestCase):
         return describing.case_so_far(self)
 
 
-def _checked_outputs(call: Call, no_check_set: Collection[str] | None) -> list[str]:
-    left_out = call.outputs.named(no_check_set or ())
-    return [name for name in call.outputs.values if name not in left_out]
+def _is_set(test: OpTest, name: str) -> bool:
+    return bool(getattr(test, name, False) or getattr(test, "attrs", {}).get(name))
 
 
-def _request(
-    call: Call,
-    inputs: Collection[str],
-    outputs: Collection[str],
-    no_grad: Collection[str] | None,
-    incoming: Any,
-) -> Request:
-    request = Request(
-        call,
-        call.inputs.named(inputs),
-        call.outputs.named(outputs),
-        call.inputs.named(no_grad or ()),
-        incoming if incoming is None or isinstance(incoming, (list, tuple)) else [incoming],
-    )
-    for side, names, known in (
-        ("input", request.inputs, call.inputs.values),
-        ("output", request.outputs, call.outputs.values),
-    ):
-        for name in (name for name in names if name not in known):
-            raise UsageError(f"{call.operator.name}: check_grad: {unknown(side, name, known)}")
-    return request
+def _bound(test: OpTest, stated: float, dtype: DType) -> float:
+    return test._bound_for_halves if test._bound_for_halves and is_half(dtype) else stated

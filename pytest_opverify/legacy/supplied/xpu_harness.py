@@ -6,10 +6,9 @@ import unittest
 from collections.abc import Collection
 from typing import Any
 
-from pytest_opverify.core.dtypes import Array, DType
+from pytest_opverify.core.dtypes import Array
 from pytest_opverify.core.names import PlaceName
 from pytest_opverify.legacy import describing
-from pytest_opverify.legacy.call import is_half
 from pytest_opverify.legacy.ledger import current_ledger
 from pytest_opverify.legacy.suite import current_suite
 from pytest_opverify.legacy.supplied.op_test_class import OpTest
@@ -18,14 +17,13 @@ from pytest_opverify.legacy.supplied.xpu_classes import white_list_of
 __all__ = ["OpTest", "XPUOpTest"]
 __tracebackhide__ = True
 
-_HALF_BOUND = 0.1
-
 
 class XPUOpTest(OpTest):
     use_xpu = True
     use_mkldnn = False
     epsilon_xpu2xpu = 1e-8
     _compares_with_the_cpu = True
+    _bound_for_halves = 0.1
 
     @classmethod
     def setUpClass(cls) -> None:
@@ -64,9 +62,6 @@ class XPUOpTest(OpTest):
             return super()._get_places()
         asked = [name for name in current_suite().selection.places.values if name.kind == "xpu"]
         return [describing.stand_in_for(name) for name in asked or [PlaceName("xpu")]]
-
-    def _at_least(self, bound: float, dtype: DType) -> float:
-        return _HALF_BOUND if is_half(dtype) else bound
 
     @classmethod
     def _complete_op_case(cls, options: dict[str, Any]) -> dict[str, Any]:
