@@ -47,8 +47,8 @@ class Subject:
                 entry.overlook(problem)
             if ledger.declared is not None and ledger.declared.dtype != self.dtype:
                 entry.overlook(
-                    f"its id says {ledger.declared.dtype}, but its data is {self.dtype}. "
-                    "Make the data with self.in_type."
+                    f"its data has another dtype than its id says.\nIt has {self.dtype}, not "
+                    f"{ledger.declared.dtype}. Make the data with self.in_type."
                 )
             return check(entry)
 

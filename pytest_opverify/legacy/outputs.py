@@ -71,7 +71,8 @@ class OutputCheck:
         if actual.dtype != expected.dtype:
             # NumPy has no bfloat16, so the harness takes a wider expected value for one.
             if not (actual.dtype == BFLOAT16 and expected.dtype.kind == "f"):
-                overlooked.append(f"{name} has dtype {actual.dtype}, expected {expected.dtype}.")
+                dtypes = f"It has {actual.dtype}, expected {expected.dtype}."
+                overlooked.append(f"{name} has another dtype than its expected value.\n{dtypes}")
             expected = expected if is_inexact(actual.dtype) else as_paddle_holds(expected)
             return _as_numbers(name, actual, expected, tolerance), overlooked
         findings = list(compare(Pair(name, actual, expected), tolerance))

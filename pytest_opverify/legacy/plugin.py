@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import re
 import sys
 from collections.abc import Generator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import pytest
 
-from pytest_opverify.legacy import isolation, renames
-from pytest_opverify.legacy.imports import SUPPLIED, Finder
+from pytest_opverify.legacy import collecting, isolation, renames
+from pytest_opverify.legacy.imports import Finder
 from pytest_opverify.legacy.suite import CURRENT, Suite
 from pytest_opverify.legacy.verdicts import Verdicts
 from pytest_opverify.plugin.header import NOTES
@@ -21,8 +20,6 @@ if TYPE_CHECKING:
     from pytest_opverify.legacy.settings import Importing, Modes
 
 __tracebackhide__ = True
-
-_HAS_TESTS = re.compile(rb"^(async def test|def test|class Test)", re.MULTILINE)
 
 
 class Legacy:
@@ -51,6 +48,7 @@ class Legacy:
         # Last, so that its wrappers lie outside those of the cases.
         config.pluginmanager.register(Verdicts(self._suite))
         config.pluginmanager.register(isolation)
+        config.pluginmanager.register(collecting)
 
     def _patch_paddle(self) -> None:
         import paddle
@@ -71,13 +69,6 @@ class Legacy:
 
             is_old = renames.OLD_IR.search(self._file.read_bytes())
             self._importing = settings.Importing(settings.OLD_IR if is_old else {})
-
-    def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
-        # The name of a project's own `op_test.py` makes it look like a test file.
-        is_harness = collection_path.suffix == ".py" and collection_path.stem in SUPPLIED
-        if is_harness and collection_path.stem.endswith("_test") and collection_path.is_file():
-            return None if _HAS_TESTS.search(collection_path.read_bytes()) else True
-        return None
 
     @pytest.hookimpl(wrapper=True)
     def pytest_make_collect_report(
@@ -101,13 +92,6 @@ class Legacy:
             if importing is not None and self._modes is not None:
                 eager = self._modes.of(module) if module else None
                 self._files[collector.path] = importing.finish(eager)
-
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_pycollect_makeitem(self, obj: object) -> None:
-        # Python 3 ignores this way of naming a metaclass, which would leave the class no test.
-        meta: Any = getattr(obj, "__metaclass__", None) if isinstance(obj, type) else None
-        if hasattr(meta, "_add_test"):
-            meta._add_test(obj)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self) -> None:

@@ -185,8 +185,16 @@ def test_a_migrated_file_obeys_the_white_lists(wrapped, monkeypatch):
     project = wrapped()
     migrate(project.pytester.path / "test_it.py")
     monkeypatch.setenv("XPU_TEST_OP_TYPE_WHITE_LIST", "sum_float32")
-    run = project.run(ON_CPU, "--op-dtype=float32")
-    assert list(run.outcomes.values()) == ["skipped"] * 4
+    run = project.run(ON_CPU, "--op-dtype=float32,float64")
+    assert {name.rpartition("-")[2] for name in run.ids} == {"float64]"}
+
+
+def test_a_migrated_file_skips_an_operator_that_this_build_lacks(wrapped):
+    project = wrapped("only_on_xpu")
+    migrate(project.pytester.path / "test_it.py")
+    run = project.run(ON_CPU)
+    assert set(run.outcomes.values()) == {"skipped"}
+    assert run.summary[0].startswith("only_on_xpu: expands to nothing")
 
 
 MARKED = """
@@ -224,7 +232,7 @@ def test_a_marked_op_test_is_held_to_its_id(old):
     assert run.having("skipped") and "its id says xpu, but it checks only cpu" in run.text
     run = old(MARKED.format(marker, "'float32'", 0, "check_output()")).run(ON_CPU)
     assert run.rows == {"abs paddle xpu on cpu": "redirected float32"}
-    assert "its id says float64, but its data is float32" in run.text
+    assert "It has float32, not float64" in run.text
 
 
 def test_a_markers_tolerance_and_modes_apply(old):

@@ -45,7 +45,7 @@ def test_a_failure_says_where_and_how_to_rerun(old):
     [
         (
             "self.outputs['Out'] = self.x.astype(float) ** 2",
-            "Out has dtype float32, expected float64",
+            "It has float32, expected float64",
         ),
         ("self.attrs = {'axes': 1}", "no attribute 'axes'"),
         ("self.inputs['Y'] = self.x", "no input slot 'Y'"),

@@ -51,7 +51,7 @@ def get_version_str(xpu_version: Any) -> str:
     return str(xpu_version.name).lower()
 
 
-def white_list_of(op_name: str, dtype: str) -> str:
+def _white_list_of(op_name: str, dtype: str) -> str:
     """The environment variable that leaves the operator out in this dtype, if one does."""
     device = get_version_str(xpu_version())
     entries = {
@@ -95,12 +95,16 @@ def _of_gradient(op_name: str) -> list[str]:
     return [name for name in found or () if name in type_dict_str_to_numpy]
 
 
+def supported_dtypes(op_name: str, index: int = 0) -> list[str]:
+    return [dtype for dtype in _dtypes(op_name, index) if not _white_list_of(op_name, dtype)]
+
+
 def get_xpu_op_support_types(op_name: str, dev_id: int = 0) -> list[str]:
-    every = _dtypes(op_name, dev_id)
-    dtypes = [dtype for dtype in every if not white_list_of(op_name, dtype)]
+    dtypes = supported_dtypes(op_name, dev_id)
     if not dtypes and current_suite().ledger is None:
         # A loop over it would make no test, and leave no trace.
-        why = f"all are on {white_list_of(op_name, every[0])}" if every else "it has none"
+        every = _dtypes(op_name, dev_id)
+        why = f"all are on {_white_list_of(op_name, every[0])}" if every else "it has none"
         reason = f"get_xpu_op_support_types({op_name!r}) gives no dtype: {why}"
         _leave_skip(sys._getframe(1).f_globals, op_name, reason)
     return dtypes

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import unittest
 from collections.abc import Collection
 from typing import Any
 
@@ -12,7 +11,7 @@ from pytest_opverify.legacy import describing
 from pytest_opverify.legacy.ledger import current_ledger
 from pytest_opverify.legacy.suite import current_suite
 from pytest_opverify.legacy.supplied.op_test_class import OpTest
-from pytest_opverify.legacy.supplied.xpu_classes import white_list_of
+from pytest_opverify.legacy.supplied.xpu_classes import supported_dtypes
 
 __all__ = ["OpTest", "XPUOpTest"]
 __tracebackhide__ = True
@@ -24,16 +23,6 @@ class XPUOpTest(OpTest):
     epsilon_xpu2xpu = 1e-8
     _compares_with_the_cpu = True
     _bound_for_halves = 0.1
-
-    @classmethod
-    def setUpClass(cls) -> None:
-        case = current_ledger().declared
-        # A migrated class has not been through `get_xpu_op_support_types`.
-        if case and case.dtype and not hasattr(cls, "op_type_need_check_grad"):
-            operator = case.operator.removeprefix("registry.")
-            if variable := white_list_of(operator, case.dtype.name):
-                raise unittest.SkipTest(f"{operator} in {case.dtype} is on {variable}")
-        super().setUpClass()
 
     def check_output(self, atol: float = 1e-3, *args: Any, **options: Any) -> None:
         super().check_output(atol, *args, **options)
@@ -67,7 +56,9 @@ class XPUOpTest(OpTest):
     def _complete_op_case(cls, options: dict[str, Any]) -> dict[str, Any]:
         options = super()._complete_op_case({"places": "xpu"} | options)
         name = options.get("op")
-        # An operator of the XPU alone is missing from other builds of Paddle.
-        if isinstance(name, str) and not describing.is_known(name):
-            return options | {"dtypes": ()}
+        if not isinstance(name, str) or options["places"] != "xpu":
+            return options
+        # As under `create_test_class`. An operator of the XPU alone is missing from other builds.
+        if "dtypes" not in options or not describing.is_known(name):
+            return options | {"dtypes": supported_dtypes(name.removeprefix("registry."))}
         return options
