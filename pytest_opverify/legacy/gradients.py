@@ -183,11 +183,14 @@ class GradientCheck:
             moved[name] = as_like(array + steps * rng.uniform(1, 2, array.shape) / 128, array)
         nearby = dataclasses.replace(self._request, call=self._request.call.with_inputs(moved))
         check = GradientCheck(nearby, self._rule, self._entry)
-        return not (check._is_within(self._plainly) or self._is_like_the_cpus())
+        return check._is_within(self._plainly) is False and not self._is_like_the_cpus()
 
-    def _is_within(self, rate: float) -> bool:
-        """Whether no element is off by more than `rate` of its own and of the typical size."""
-        request = self._request
+    def _is_within(self, rate: float) -> bool | None:
+        """Whether no element is off by more than `rate` of its own and of the typical size.
+
+        None if the differences cannot tell.
+        """
+        request, is_known = self._request, True
         gradients = request.gradients(self._place, self._mode, self._random_seeds())
         for name, gradient in zip(request.inputs, gradients, strict=True):
             one = dataclasses.replace(request, inputs=[name])
@@ -196,8 +199,8 @@ class GradientCheck:
             except AssertionError:
                 return False
             except Unsupported:
-                continue
-        return True
+                is_known = False
+        return is_known or None
 
     def _is_like_the_cpus(self) -> bool:
         """Then the device is not to blame, whatever the differences say."""
@@ -205,10 +208,13 @@ class GradientCheck:
             return False
         seeds, single = self._random_seeds(), self._request.in_float32()
         actual = self._request.gradients(self._place, self._mode, seeds)
-        with self._place._unwatched():
-            results = single.results(self._entry.cpu, EAGER)
-            seeds = [as_like(*both) for both in zip(seeds, results, strict=True)]
-            expected = single.gradients(self._entry.cpu, EAGER, seeds)
+        try:
+            with self._place._unwatched():
+                results = single.results(self._entry.cpu, EAGER)
+                seeds = [as_like(*both) for both in zip(seeds, results, strict=True)]
+                expected = single.gradients(self._entry.cpu, EAGER, seeds)
+        except (RuntimeError, ValueError):
+            return False
         return not explain(self._in_proportion(actual, expected, self._plainly))
 
     def _random_seeds(self) -> list[Array]:
