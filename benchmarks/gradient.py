@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +11,7 @@ from calibration.right import TORCH
 from harness import failure_of, inputs, run_each
 from kernels import SINGLE, Kernel
 from parts import RIGHT, SCORING
+from timing import best
 
 from pytest_opverify import Gen, Op
 
@@ -82,14 +82,6 @@ def catches(seeds: int) -> None:
 
 
 def speed() -> None:
-    def best(call: Callable[[], object], repeats: int) -> float:
-        times = []
-        for _ in range(repeats):
-            start = time.perf_counter()
-            call()
-            times.append(time.perf_counter() - start)
-        return min(times)
-
     def work(kernel: Kernel, op: Op, gen: Gen) -> tuple[float, float]:
         x = gen((64, 64))
         wide = torch.tensor(x, dtype=torch.float64, requires_grad=True)

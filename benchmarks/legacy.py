@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import sys
 import tempfile
-import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pytest
+from timing import best
 
 CALLS = {
     "relu": {"X": (100, 100)},
@@ -26,15 +25,6 @@ class Timed(OpTest):
     def test_it(self):
         WORK(self)
 """
-
-
-def best(call: Callable[[], object], repeats: int) -> float:
-    times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-    return min(times)
 
 
 def two_runs_for_each(test: Any) -> None:

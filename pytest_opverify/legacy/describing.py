@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-from types import SimpleNamespace
 from typing import Any
 
-import paddle
 import pytest
 from paddle.base import core
 
-from pytest_opverify.backends.paddle.native_place import native_with
 from pytest_opverify.core.case import Case
 from pytest_opverify.core.dtypes import DType, is_inexact, parse_dtype
 from pytest_opverify.core.errors import UsageError
@@ -63,12 +60,6 @@ def dtype_of(test: Any, call: Call) -> DType:
     found += [name for name in own if name in outputs]
     found += [name for side in (inputs, outputs) for name in _LEADING if name in side]
     return parse_dtype([*found, "float32"][0])
-
-
-def stand_in_for(name: PlaceName) -> Any:
-    """A place to hand to a check. Where `name` is absent, that check says so."""
-    place = current_suite().case_at(name).place
-    return native_with(place.native if place else paddle.CPUPlace(), SimpleNamespace(asked=name))
 
 
 def case_so_far(test: Any) -> Case:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import unittest
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -142,6 +142,21 @@ class Ledger:
             entry.agreed(found, "gradient")
             if len(entries) > 1 and all(other.place == entry.place for other in entries):
                 entry.evidence.doubts.add("both gradients came from the same kernel")
+
+    def present(self, names: Iterable[PlaceName]) -> list[Any]:
+        """Paddle's places for those that are selected and can run. The others are noted."""
+        from pytest_opverify.legacy.places import native_for
+
+        places = []
+        for name in names:
+            case = self._suite.case_at(name)
+            if not self._suite.is_selected(name):
+                self.left_out = str(self._suite.selection.places)
+            elif case.obstacle is not None:
+                self.absent.append(case)
+            else:
+                places.append(native_for(name))
+        return places
 
     def _wants(self, name: PlaceName, place: Any) -> bool:
         if self.declared is not None:

@@ -94,9 +94,10 @@ class Verdicts:
     def _results(self, item: Any, ledger: Ledger, report: pytest.TestReport) -> Iterator[Result]:
         entries = list(ledger.entries.values())
         culprits = [entry for entry in entries if entry.has_failed] or entries
+        has_device = any(entry.case.place_name != "cpu" for entry in entries)
         for entry in entries:
             # The CPU has only served as the reference for another place.
-            is_aid = entry.place.kind == "cpu" and not entry.case.redirect and len(entries) > 1
+            is_aid = has_device and entry.case.place_name == "cpu"
             if not is_aid or entry.evidence.comparisons or entry.gap or entry.has_failed:
                 yield _result(entry, report, any(entry is culprit for culprit in culprits))
         for case in ledger.absent:
@@ -156,7 +157,6 @@ def _outcome(entry: Entry, report: pytest.TestReport, is_culprit: bool) -> tuple
     if entry.has_failed or evidence.doubts or not evidence.comparisons:
         if report.skipped:
             return "skipped", skip_reason(report)
-        return "unchecked", "; ".join(
-            sorted(evidence.doubts)
-        ) or "the test itself judges the result"
+        doubts = sorted(evidence.doubts) or ["the test itself judges the result"]
+        return "unchecked", "; ".join(doubts)
     return ("redirected" if entry.case.redirect else "verified"), ""

@@ -236,13 +236,15 @@ def test_operator_runs_on_a_scope_of_the_tests_own(old):
             op = Operator("scale", X="x", ScaleTensor="@EMPTY@", Out="y", scale=3, bais=1)
             op.run(scope, cpu)
             assert np.array(out).tolist() == [3, 6] and op.type() == "scale"
+            scope.var("x").get_tensor().set(np.float64([1]), cpu)
+            Operator("scale", X="x", Out="y").run(scope, cpu)
             assert Operator.get_op_inputs("sum") == [("X", True)] and "sum" in Operator.types()
             assert Operator.get_op_output_names("scale") == ["Out"]
             assert "bias" in Operator.get_op_attr_names("scale")
     """).run()
     run.assert_green(1)
     assert "Did you mean 'bias'" in run.text
-    assert run.rows == {"scale paddle cpu": "unchecked float32"}
+    assert run.rows == {"scale paddle cpu": "unchecked float32 float64"}
 
 
 META = """

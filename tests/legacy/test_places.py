@@ -123,6 +123,17 @@ def test_questions_about_the_build_follow_the_redirect(old):
     assert project.run().having("failed")
 
 
+def test_a_loop_of_the_tests_own_never_gets_another_place_for_an_absent_one(old):
+    project = old("""
+        class TestIt(OpTest):
+            def test_it(self):
+                for place in self._get_places():
+                    assert paddle.to_tensor([1], place=place).item() == 1
+    """)
+    project.run().assert_green(1)
+    assert project.run("--op-place=xpu").outcomes == {"TestIt::test_it": "skipped"}
+
+
 def test_a_test_that_probes_for_a_device_still_can(old):
     old("""
         def test_it():

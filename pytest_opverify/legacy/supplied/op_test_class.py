@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import random
 import unittest
@@ -15,6 +16,7 @@ from pytest_opverify.checks.tolerance import Tolerance
 from pytest_opverify.checks.verdict import require_agreement
 from pytest_opverify.core.case import Case
 from pytest_opverify.core.dtypes import Array, DType
+from pytest_opverify.core.errors import UsageError
 from pytest_opverify.core.names import PlaceName
 from pytest_opverify.legacy import describing
 from pytest_opverify.legacy.call import as_array, as_paddle_holds, is_half
@@ -178,18 +180,20 @@ class OpTest(unittest.TestCase):
         """The case's, else those of `--op-place`, else the CPU and a GPU that has the operator."""
         suite, ledger = current_suite(), current_ledger()
         if ledger.declared is not None:
-            return [ledger.declared.place]
+            own = ledger.declared.place
+            return [own._backend._as_both(own)] if own else []
         if suite.selection.places:
-            return [describing.stand_in_for(name) for name in suite.selection.places.values]
-        subject = subject_of(self)
-        dtype = subject.dtype
-        gpu = suite.case_at(PlaceName("gpu"))
+            return ledger.present(suite.selection.places.values)
+        gpu, is_float16 = suite.case_at(PlaceName("gpu")), self.is_float16_op()
         has_gpu = not (gpu.obstacle or getattr(self, "_cpu_only", False))
-        has_gpu = has_gpu and bool(gpu.redirect or core.op_support_gpu(subject.names[0]))
-        if dtype == np.float16 and not has_gpu:
+        # A test may ask for places before it has an operator or data.
+        with contextlib.suppress(UsageError):
+            subject = subject_of(self)
+            is_float16 = subject.dtype == np.float16
+            has_gpu = has_gpu and bool(gpu.redirect or core.op_support_gpu(subject.names[0]))
+        if is_float16 and not has_gpu:
             ledger.idle = "OpTest checks float16 only on a GPU. Pass --op-place=cpu to try the CPU"
-        kinds = ["cpu"] * (dtype != np.float16) + ["gpu"] * has_gpu
-        return [describing.stand_in_for(PlaceName(kind)) for kind in kinds]
+        return ledger.present(map(PlaceName, ["cpu"] * (not is_float16) + ["gpu"] * has_gpu))
 
     def infer_dtype_from_inputs_outputs(self, inputs: Any, outputs: Any) -> None:
         dtype = describing.dtype_of(self, describing.call_of(self, inputs, outputs))

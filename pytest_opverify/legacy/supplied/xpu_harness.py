@@ -50,7 +50,7 @@ class XPUOpTest(OpTest):
         if current_ledger().declared is not None:
             return super()._get_places()
         asked = [name for name in current_suite().selection.places.values if name.kind == "xpu"]
-        return [describing.stand_in_for(name) for name in asked or [PlaceName("xpu")]]
+        return current_ledger().present(asked or [PlaceName("xpu")])
 
     @classmethod
     def _complete_op_case(cls, options: dict[str, Any]) -> dict[str, Any]:
