@@ -54,8 +54,15 @@ def work(test: Any) -> None:
             k: rng.uniform(-1, 1, shape).astype("float32") for k, shape in shapes.items()
         }
         test.outputs = {"Out": test.inputs["X"]}
-        ours = best(lambda: test.check_grad(["X"], "Out"), 10)
-        theirs = best(lambda: two_runs_for_each(test), 3)
+        # In turns, so that both meet the same spells of a busy machine.
+        rounds = [
+            (
+                best(lambda: test.check_grad(["X"], "Out"), 10),
+                best(lambda: two_runs_for_each(test), 1),
+            )
+            for _ in range(3)
+        ]
+        ours, theirs = map(min, zip(*rounds, strict=True))
         line = f"{ours * 1e3:.1f} ms, two runs for each {theirs:.2f} s: {theirs / ours:.0f}x"
         print(f"\n{test.op_type}: {line}", end="")
 
