@@ -90,7 +90,6 @@ class Call:
         """Paddle's tensors of those outputs."""
         with self._scope(place) as scope:
             self.operator.run(scope, mode, *self._bindings)
-            place._evidence.calls += 1
             return {name: _kept(_tensor(scope, name)) for name in names}
 
     def results(self, place: Place, mode: str, names: Sequence[str]) -> list[Array]:

@@ -12,7 +12,7 @@ import inspect
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
@@ -40,9 +40,8 @@ def current() -> Settings:
     }
 
 
-def apply(settings: Settings) -> None:
-    """Those that are left out stay as they are."""
-    wanted = current() | settings
+def apply(wanted: Settings) -> None:
+    """`wanted` is complete, as `current` gives it."""
     state.restore_flags(wanted)
     state.switch(wanted["eager"], wanted["place"])
     paddle.set_default_dtype(wanted["dtype"])
@@ -68,20 +67,16 @@ def restored() -> Iterator[None]:
 class FileSettings:
     changes: Settings
     # A file's tests add to the default programs, and another file would have to feed all that.
-    programs: tuple[Any, Any] = field(default_factory=lambda: _default_programs())
-    streams: Streams = field(default_factory=random_streams)
+    programs: tuple[Any, Any]
+    streams: Streams
 
     @contextlib.contextmanager
     def in_force(self) -> Iterator[None]:
         with restored():
-            apply(self.changes)
+            apply(current() | self.changes)
             set_random_streams(self.streams)
             with paddle.static.program_guard(*self.programs):
                 yield
-
-
-def _default_programs() -> tuple[Any, Any]:
-    return paddle.static.default_main_program(), paddle.static.default_startup_program()
 
 
 class Importing:
@@ -91,7 +86,7 @@ class Importing:
         self._undo = contextlib.ExitStack()
         self._before = current()
         self._undo.callback(apply, self._before)
-        apply(start)
+        apply(self._before | start)
         fresh = (paddle.static.Program(), paddle.static.Program())
         self._undo.enter_context(paddle.static.program_guard(*fresh))
 
@@ -99,7 +94,10 @@ class Importing:
         with self._undo:
             before = self._before
             changes = {k: v for k, v in current().items() if not _same(v, before.get(k, v))}
-            return FileSettings(changes if eager is None else {"eager": eager} | changes)
+            changes = changes if eager is None else {"eager": eager} | changes
+            static = paddle.static
+            programs = (static.default_main_program(), static.default_startup_program())
+            return FileSettings(changes, programs, random_streams())
 
 
 def _same(left: Any, right: Any) -> bool:

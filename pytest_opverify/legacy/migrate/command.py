@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from pytest_opverify.core.text import counted
 from pytest_opverify.legacy.migrate import files
 from pytest_opverify.legacy.migrate.borrowing import borrowed_names, imported_names
 from pytest_opverify.legacy.migrate.files import FileFault, Source
@@ -88,22 +89,18 @@ def _show(diff: bytes, encoding: str) -> None:
 
 def _total(totals: Counter[str], read: int, write: bool) -> str:
     parts = [
-        f"{'Converted' if write else 'Would convert'} {_count(totals['converted'], 'wrapper')} "
-        f"in {totals['changed']} of {_count(read, 'file')}"
+        f"{'Converted' if write else 'Would convert'} {counted(totals['converted'], 'wrapper')} "
+        f"in {totals['changed']} of {counted(read, 'file')}"
     ]
     if totals["left"]:
-        parts.append(f"{_count(totals['left'], 'wrapper')} left")
+        parts.append(f"{counted(totals['left'], 'wrapper')} left")
     if totals["failed"]:
-        parts.append(_count(totals["failed"], "error"))
+        parts.append(counted(totals["failed"], "error"))
     line = "; ".join(parts) + "."
     if totals["converted"]:
         line += "" if write else " Add --write to change the files."
         line += " Migrated files still run with pytest --op-legacy."
     return line
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
 
 
 def _say(line: str) -> None:
