@@ -1,6 +1,6 @@
 """A backend and a place of your own: any OpenCL device, through pyopencl.
 
-Without a device, `pip install pyopencl pocl-binary-distribution` makes one of the CPU.
+Without a device, PoCL makes one of the CPU: `apt install pocl-opencl-icd`.
 """
 
 import numpy as np
