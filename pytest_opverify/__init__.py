@@ -28,6 +28,7 @@ __all__ = [
     "TensorArray",
     "WeakTestWarning",
     "assert_close",
+    "load_failure",
     "op_case",
 ]
 
@@ -40,6 +41,7 @@ _LAZY = {
     "Scope": "core.scope",
     "TensorArray": "core.scope",
     "assert_close": "assertion",
+    "load_failure": "report.failures",
 }
 
 if TYPE_CHECKING:
@@ -49,6 +51,7 @@ if TYPE_CHECKING:
     from pytest_opverify.core.operator import Op
     from pytest_opverify.core.place import Place
     from pytest_opverify.core.scope import Scope, TensorArray
+    from pytest_opverify.report.failures import load_failure
 else:
 
     def __getattr__(name: str) -> object:

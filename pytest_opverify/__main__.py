@@ -1,8 +1,23 @@
 """`python -m pytest_opverify`."""
 
-import sys
+from __future__ import annotations
 
-from pytest_opverify.legacy.migrate.command import main
+import argparse
+import sys
+from collections.abc import Sequence
+
+from pytest_opverify.legacy.migrate import command as migrate
+from pytest_opverify.report import command as report
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m pytest_opverify")
+    commands = parser.add_subparsers(dest="command", required=True)
+    report.add_command(commands)
+    migrate.add_command(commands)
+    options = parser.parse_args(argv)
+    return int(options.run(options))
+
 
 if __name__ == "__main__":
     sys.exit(main())

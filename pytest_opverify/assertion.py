@@ -12,6 +12,7 @@ import numpy as np
 
 from pytest_opverify.backends.foreign import to_host
 from pytest_opverify.checks.compare import compare
+from pytest_opverify.checks.exhibit import Exhibit
 from pytest_opverify.checks.pairing import pair_up
 from pytest_opverify.checks.tolerance import stated_tolerance
 from pytest_opverify.checks.verdict import require_agreement, take_note
@@ -51,10 +52,13 @@ def assert_close(
         name = place._evidence.variable_name(actual) or name
         # Through the place, which refuses a result that lies on another device.
         actual = map_leaves(actual, functools.partial(_read, place))
-    pairs = list(pair_up(to_host(actual, place), to_host(expected, place), name))
+    actual, expected = to_host(actual, place), to_host(expected, place)
+    pairs = list(pair_up(actual, expected, name))
     if actual is None and expected is None:
         raise AssertionError("both values are None, so nothing was compared.")
-    matches = require_agreement([found for pair in pairs for found in compare(pair, stated)], title)
+    findings = [found for pair in pairs for found in compare(pair, stated)]
+    with Exhibit(None, actual, expected):
+        matches = require_agreement(findings, title)
     if place is not None:
         take_note(place._evidence, matches)
 

@@ -25,6 +25,14 @@ def pytest_opverify_backends(config: pytest.Config) -> Iterable[Backend] | None:
     """
 
 
+@pytest.hookspec
+def pytest_opverify_results(config: pytest.Config, report: dict[str, Any]) -> None:
+    """Receive what `--op-report=FILE.json` would hold, once, when the run has ended.
+
+    Implement it in a plugin, or in a `conftest.py` that pytest loads at its start.
+    """
+
+
 @pytest.hookspec(firstresult=True)
 def pytest_opverify_dtypes(op: str | Callable[..., Any], place: Place) -> Iterable[object] | None:
     """Return the dtypes in which `op` has a kernel on `place`, in place of the backend's answer.

@@ -16,6 +16,7 @@ import numpy as np
 
 from pytest_opverify.backends.protocol import Backend
 from pytest_opverify.core.case import Kernel, Obstacle
+from pytest_opverify.core.dtypes import parse_dtype, same_bits
 from pytest_opverify.core.errors import BackendFault, PlaceUnavailable, describe
 from pytest_opverify.core.evidence import Evidence
 from pytest_opverify.core.names import STANDARD_KINDS, Device, PlaceName, listed, parse_place
@@ -111,19 +112,15 @@ class Installation:
         """The hardware behind a place that is about to be used, or why it does not work."""
         if place not in self._devices:
             try:
+                # A driver can list a device that it cannot use, which would fail every case alike.
                 if self.backend._builtin and place.kind != "cpu":
-                    self._try_out(dataclasses.replace(place, _evidence=Evidence()))
+                    try_out(place)
                 name = " ".join(str(self.backend.device_name(place)).split())
                 self._devices[place] = Device(str(place), name, self.name, self.version)
             except Exception as error:
                 reason = f"{self.name} finds {place}, but using it raised {describe(error)}"
                 self._devices[place] = Obstacle("broken", reason)
         return self._devices[place]
-
-    def _try_out(self, place: Place) -> None:
-        """A driver can list a device that it cannot use, which would fail every case alike."""
-        with self.backend.activate(place, self.backend.modes[0]):
-            place.numpy(place.tensor(np.ones(2, "float32")))
 
     def kernel(self, op: Any) -> Kernel | None:
         """How to reach `op`, a name, a model or a callable; None if the backend cannot."""
@@ -150,6 +147,14 @@ class Installation:
             raise BackendFault(
                 f"asking the backend {self.name!r} for its {topic} raised {describe(error)}"
             ) from error
+
+
+def try_out(place: Place) -> bool:
+    """Whether data comes back from the device as it went there."""
+    place, backend = dataclasses.replace(place, _evidence=Evidence()), place._backend
+    data = np.arange(2).astype(parse_dtype(listed(backend.usual_dtypes)[0]))
+    with backend.activate(place, backend.modes[0]):
+        return same_bits(place.numpy(place.tensor(data)), data)
 
 
 def _can_be_found(package: str) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import contextlib
 import importlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -151,6 +151,18 @@ class Backend(abc.ABC):
     def _lacks(self, op: Any, place: Place) -> str:
         """Why `op` makes no sense on this place, if it does not."""
         return ""
+
+    def _kernel_name(self, op: Any) -> str:
+        """What the registry calls `op`: a name, a callable, a model or a `SlotOperator`."""
+        if isinstance(op, str):
+            return op
+        name = str(getattr(op, "__name__", ""))
+        return name if name and self.operator(name) is op else ""
+
+    def _registry_of(self, place: Place) -> Mapping[str, Iterable[object] | None]:
+        """The dtypes of each kernel, where they are known. That of a gradient ends in `_grad`."""
+        names = self.operator_names()
+        return {self._kernel_name(name): self.operator_dtypes(name, place) for name in names}
 
     def _bind(self, function: Callable[..., Any], place: Place, mode: str) -> Callable[..., Any]:
         """`function` as it runs on the framework's tensors, on `place` and in `mode`."""

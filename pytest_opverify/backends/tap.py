@@ -23,9 +23,9 @@ def tapped(descriptor: int, hide: re.Pattern[str]) -> Iterator[Tap]:
     """Collect the output, and afterwards pass on all of it that `hide` does not match."""
     tap = Tap()
     _flush()
-    # Named, so that what a kernel wrote can still be found if it crashes the process.
+    # Named, so that what a kernel wrote can still be reported if it crashes the process.
     with (
-        tempfile.NamedTemporaryFile(prefix="opverify-output-") as file,
+        tempfile.NamedTemporaryFile(prefix=f"opverify-output-{os.getpid()}-") as file,
         open(os.dup(descriptor), "wb") as original,
     ):
         os.dup2(file.fileno(), descriptor)

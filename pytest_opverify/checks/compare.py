@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import ml_dtypes
@@ -31,11 +31,14 @@ class Element:
 
 @dataclass(frozen=True)
 class ValueMismatch:
-    name: str
+    pair: Pair = field(repr=False)
     count: int
-    size: int
     rule: str
     worst: tuple[Element, ...]
+    positions: Callable[[], Iterable[Array]] = field(repr=False)
+    """The flat positions of the wrong elements, in batches. Found only when asked for."""
+    is_complete: bool = True
+    """False where further elements may be wrong."""
 
 
 @dataclass(frozen=True)
@@ -67,8 +70,8 @@ def compare(pair: Pair | FormMismatch, stated: Tolerance | None) -> Iterator[Fin
     if problems:
         yield FormMismatch(name, "; it ".join(problems))
     elif actual.dtype.names:
-        for field in actual.dtype.names:
-            yield from compare(Pair(f"{name}[{field!r}]", actual[field], expected[field]), stated)
+        for part in actual.dtype.names:
+            yield from compare(Pair(f"{name}[{part!r}]", actual[part], expected[part]), stated)
     else:
         yield _scan(pair, stated)
 
@@ -78,10 +81,8 @@ def _scan(pair: Pair, stated: Tolerance | None) -> Match | ValueMismatch:
     tolerance = stated or default_tolerance(dtype) if is_inexact(dtype) else None
     count, share, nonzero, telling = 0, 0.0, 0, 0
     worst: list[tuple[float, int]] = []
-    left, right = pair.actual.reshape(-1), pair.expected.reshape(-1)
     with np.errstate(all="ignore"):
-        for start in range(0, left.size, _CHUNK):
-            a, e = left[start : start + _CHUNK], right[start : start + _CHUNK]
+        for start, a, e in _chunks(pair):
             if tolerance is None:
                 positions, badness = _exact(a, e)
             else:
@@ -96,10 +97,22 @@ def _scan(pair: Pair, stated: Tolerance | None) -> Match | ValueMismatch:
                 telling += _count_telling(e, tolerance)
     if count:
         elements = tuple(element_at(pair, position) for _, position in sorted(worst)[:WORST_KEPT])
-        return ValueMismatch(
-            pair.name, count, left.size, str(tolerance or "compared exactly"), elements
-        )
-    return Match(share, left.size, not telling, stated if 2 * telling < nonzero else None)
+        rule = str(tolerance or "compared exactly")
+        return ValueMismatch(pair, count, rule, elements, lambda: _wrong(pair, tolerance))
+    return Match(share, pair.actual.size, not telling, stated if 2 * telling < nonzero else None)
+
+
+def _chunks(pair: Pair) -> Iterator[tuple[int, Array, Array]]:
+    left, right = pair.actual.reshape(-1), pair.expected.reshape(-1)
+    for start in range(0, left.size, _CHUNK):
+        yield start, left[start : start + _CHUNK], right[start : start + _CHUNK]
+
+
+def _wrong(pair: Pair, tolerance: Tolerance | None) -> Iterator[Array]:
+    for start, a, e in _chunks(pair):
+        with np.errstate(all="ignore"):
+            found = _exact(a, e) if tolerance is None else _inexact(a, e, tolerance)
+        yield start + found[0]
 
 
 def _count_telling(expected: Array, tolerance: Tolerance | None) -> int:

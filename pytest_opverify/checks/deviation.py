@@ -115,7 +115,7 @@ class Deviation:
                 element_at(pair, int(self.positions[i]), None if self.is_exact else bound[i])
                 for i in ranks
             )
-            return ValueMismatch(pair.name, count, pair.actual.size, rule, worst)
+            return ValueMismatch(pair, count, rule, worst, lambda: [self.positions[shares > 1]])
         hidden = np.count_nonzero((np.abs(self.truth) <= bound) & (self.pick(pair.expected) != 0))
         telling = np.count_nonzero(pair.expected != 0) > hidden
         return Match(float(shares.max(initial=0)), pair.actual.size, zeros_pass=not telling)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pytest_opverify.checks.compare import Finding
+from pytest_opverify.checks.exhibit import Exhibit
 from pytest_opverify.checks.inputs import changed_input, in_place_arrays
 from pytest_opverify.checks.outputs import Standard
 from pytest_opverify.checks.pairing import FormMismatch
@@ -72,12 +73,14 @@ class Subject:
             raise AssertionError(f"{self.title}: {problem}")
         return written(after, in_place) if seen.result is None else seen.result
 
-    def against_reference(self, actual: Any, host: Arguments) -> tuple[list[Finding], Probe]:
-        reference = self.reference(host)
-        probe = Probe(reference, host, actual)
+    def against_reference(self, call: Exhibit) -> tuple[list[Finding], Probe]:
+        """Judge the call's outputs, and enter the expected ones."""
+        assert call.arguments is not None
+        reference = self.reference(call.arguments)
+        probe = Probe(reference, call.arguments, call.actual)
         with self.invoker.place._unwatched():
-            expected = reference(host)
-            findings = self.standard.judge(actual, expected, probe)
+            call.expected = reference(call.arguments)
+            findings = self.standard.judge(call.actual, call.expected, probe)
         if any(isinstance(found, FormMismatch) and found.is_count for found in findings):
             raise OutputCountFault(
                 f"{self.title}: the reference returns another number of outputs than the operator: "
@@ -90,17 +93,17 @@ class Subject:
         place = self.invoker.place
         # Read before the run, since a kernel may overwrite a tensor that the test passed in.
         host = self.on_host(given)
-        actual = self.outputs(given, host)
-        if expect is not None:
-            findings = self.standard.judge(actual, self.to_host(expect))
-        elif self.invoker.case.oracle.ref is not None:
-            findings, _ = self.against_reference(actual, host)
-        elif place.kind != "cpu":
-            findings = self.standard.judge(actual, self._on_cpu(host))
-        else:
-            place._evidence.gap = NOTHING_TO_COMPARE
-            return
-        take_note(place._evidence, require_agreement(findings, self.title))
+        with Exhibit(host) as call:
+            call.actual = self.outputs(given, host)
+            if expect is None and self.invoker.case.oracle.ref is not None:
+                findings, _ = self.against_reference(call)
+            elif expect is None and place.kind == "cpu":
+                place._evidence.gap = NOTHING_TO_COMPARE
+                return
+            else:
+                call.expected = self._on_cpu(host) if expect is None else self.to_host(expect)
+                findings = self.standard.judge(call.actual, call.expected)
+            take_note(place._evidence, require_agreement(findings, self.title))
 
     def _on_cpu(self, host: Arguments) -> Any:
         reference = Reference(self.invoker.on_cpu(self.invoker.mode), "", self.in_place(host))

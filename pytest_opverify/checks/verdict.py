@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from pytest_opverify.checks.compare import Element, Finding, Match, Mismatch
+from pytest_opverify.checks.exhibit import Exhibit, failure
 from pytest_opverify.checks.pairing import FormMismatch
 from pytest_opverify.core.evidence import Evidence
 from pytest_opverify.core.text import table
@@ -18,7 +19,7 @@ _MOST_OUTPUTS_SHOWN = 5
 def require_agreement(findings: Sequence[Finding], title: str = "") -> list[Match]:
     """Raise unless every finding is a match."""
     if text := explain(findings):
-        raise AssertionError((f"{title}: " if title else "") + text)
+        raise failure((f"{title}: " if title else "") + text, Exhibit(findings=findings))
     return [found for found in findings if isinstance(found, Match)]
 
 
@@ -29,6 +30,8 @@ def take_note(
     evidence.comparisons += len(matches)
     evidence.share = max([evidence.share or 0, *(match.share for match in matches)])
     filled = [match for match in matches if match.size and not derived]
+    if matches and not derived:
+        evidence.kernels.agreed(kind == "gradient")
     if filled:
         zeros_pass = all(match.zeros_pass for match in filled)
         evidence.zeros_pass[kind] = evidence.zeros_pass.get(kind, True) and zeros_pass
@@ -47,9 +50,10 @@ def explain(findings: Sequence[Finding]) -> str:
 def _explain(found: Mismatch) -> list[str]:
     if isinstance(found, FormMismatch):
         return [f"{found.name} {found.problem}"]
-    share = f"{100 * found.count / found.size:.3g}%"
+    name, size = found.pair.name, found.pair.actual.size
+    share = f"{100 * found.count / size:.3g}%"
     return [
-        f"{found.name} differs in {found.count} of {found.size} elements ({share}; {found.rule})",
+        f"{name} differs in {found.count} of {size} elements ({share}; {found.rule})",
         *tabulate(found.worst),
     ]
 

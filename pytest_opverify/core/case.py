@@ -9,7 +9,7 @@ from typing import Any, Literal
 from pytest_opverify.checks.tolerance import Tolerance
 from pytest_opverify.core.arguments import Key
 from pytest_opverify.core.dtypes import DType
-from pytest_opverify.core.names import EAGER, Device
+from pytest_opverify.core.names import EAGER, Device, title_of
 from pytest_opverify.core.place import Place
 from pytest_opverify.core.slots import SlotOperator
 
@@ -32,6 +32,14 @@ class Oracle:
     tolerance: Tolerance | None = None
     in_place: tuple[Key, ...] | None = None
     """The arguments that the kernel may write to."""
+
+
+@dataclass(frozen=True)
+class KnownFamilies:
+    """What the known failures say about the families of `op.explore`."""
+
+    failing: frozenset[str] = frozenset()
+    skipped: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -63,6 +71,9 @@ class Case:
     allow_tf32: bool = False
     device: Device | None = None
     obstacle: Obstacle | None = None
+    aliases: tuple[str, ...] = ()
+    """The other names by which `--op-name` selects it."""
+    known: KnownFamilies = KnownFamilies()
     variant: str = ""
     """Ends the id where a test has several markers that would otherwise share it."""
 
@@ -92,7 +103,5 @@ class Case:
 
     @property
     def title(self) -> str:
-        """How a failure begins."""
-        place = self.place_name + (f" (redirected to {self.redirect})" if self.redirect else "")
-        mode = "" if self.mode == EAGER else f", {self.mode}"
-        return f"{self.operator} on {self.backend} {place}, {self.dtype}{mode}"
+        dtype = "" if self.dtype is None else str(self.dtype)
+        return title_of(self.operator, self.backend, self.place_name, self.redirect, dtype, self.mode)

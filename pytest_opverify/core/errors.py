@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import argparse
 import difflib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+T = TypeVar("T")
 
 # A longer list hides the answer instead of giving it.
 _MOST_CHOICES_SHOWN = 50
@@ -56,6 +60,18 @@ def unknown(what: str, value: object, choices: Iterable[str], hint: str = "") ->
     if hint:
         sentences.append(hint)
     return UsageError(" ".join(sentences))
+
+
+def argument_type(parse: Callable[[str], T]) -> Callable[[str], T]:
+    """For argparse, which shows the text of no other error than its own."""
+
+    def parsed(text: str) -> T:
+        try:
+            return parse(text)
+        except UsageError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return parsed
 
 
 def describe(error: BaseException) -> str:

@@ -9,7 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from pytest_opverify.core.arguments import Arguments
 from pytest_opverify.core.dtypes import Array, DType
+from pytest_opverify.core.kernel_log import KernelLog
 from pytest_opverify.core.trees import leaves
 
 NOT_COMPILED = "only a call through `op` is compiled, and there was none"
@@ -37,6 +39,12 @@ class Evidence:
     """The stated tolerances that were as large as the values."""
     samples: Counter[str] = field(default_factory=Counter)
     """What `op.explore` made of the calls that it derived."""
+    checked_families: set[str] = field(default_factory=set)
+    failed_families: set[str] = field(default_factory=set)
+    kernels: KernelLog = field(default_factory=KernelLog)
+    keeps_calls: bool = False
+    last_call: Arguments | None = None
+    """With `keeps_calls`, the inputs to save beside a failure that does not know its own."""
     _variables: dict[int, tuple[weakref.ref[Array], str]] = field(default_factory=dict)
 
     def saw(self, tree: Any) -> None:

@@ -51,12 +51,16 @@ class Invoker:
         assert function is not None
         return self.place._backend._bind(function, self.place, self.mode)
 
-    def counted(self, call: Callable[..., T], *arguments: Any) -> T:
+    def counted(self, call: Callable[..., T], *arguments: Any, by_slots: bool = False) -> T:
         """Make one call of the kernel under test, watching for a fallback."""
         place = self.place
         if self.case.undeclared and place.kind != "cpu" and not place._backend._sees_fallback:
             what = f"{place.backend} declares no {self.case.dtype} kernel on {place}"
             place.report_fallback(what)
+        log = place._evidence.kernels
+        if log.is_on:
+            by_slots = by_slots or self.kernel.function is None
+            log.calling(place._backend._kernel_name(self.kernel.slots if by_slots else self.case.op))
         with place._watched():
             result = call(*arguments)
         place._evidence.calls += 1

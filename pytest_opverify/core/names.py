@@ -1,7 +1,8 @@
-"""Places, modes and lists of them, as people spell them."""
+"""Places, modes, percentages and lists, as people spell them."""
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ STANDARD_KINDS = ("cpu", "gpu", "xpu")
 EAGER = "eager"
 COMPILED = "compiled"
 ALL_MODES = ALL_BACKENDS = "all"
+GRADIENT_SUFFIX = "_grad"
+"""Makes the name of a kernel that of its gradient."""
 
 _KIND_ALIASES = {"cuda": "gpu", "cpuplace": "cpu", "cudaplace": "gpu", "xpuplace": "xpu"}
 _MODE_ALIASES = {"dygraph": EAGER, "dynamic": EAGER}
@@ -47,6 +50,12 @@ class Device(NamedTuple):
     version: str
 
 
+def title_of(operator: str, backend: str, place: str, redirect: str, dtype: str, mode: str) -> str:
+    """How the failure of a case begins."""
+    place += f" (redirected to {redirect})" if redirect else ""
+    return ", ".join(filter(None, (f"{operator} on {backend} {place}", dtype, mode * (mode != EAGER))))
+
+
 def parse_place(value: object) -> PlaceName:
     match = _PLACE.fullmatch(value.strip().lower()) if isinstance(value, str) else None
     if match is None:
@@ -67,6 +76,16 @@ def parse_word(value: object) -> str:
     if not isinstance(value, str):
         raise UsageError(f"{value!r} is not a name. Write it as a string.")
     return value.strip().lower()
+
+
+def parse_percent(text: str) -> float:
+    try:
+        percent = float(text.strip().removesuffix("%"))
+    except ValueError:
+        percent = math.nan
+    if not 0 <= percent <= 100:
+        raise UsageError(f"write a percentage from 0 to 100, not {text!r}")
+    return percent
 
 
 def operator_names(labels: Iterable[str]) -> set[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -21,9 +22,9 @@ from pytest_opverify.core.errors import Unsupported, UsageError, type_name
 from pytest_opverify.core.function_slots import run_function
 from pytest_opverify.core.invoker import Invoker
 from pytest_opverify.core.place import Place
-from pytest_opverify.core.scope import Scope
-from pytest_opverify.core.slots import check_call, parse_binding
-from pytest_opverify.core.trees import map_arrays
+from pytest_opverify.core.scope import Scope, TensorArray
+from pytest_opverify.core.slots import Binding, check_call, parse_binding
+from pytest_opverify.core.trees import map_arrays, map_leaves
 
 __tracebackhide__ = True
 
@@ -137,9 +138,11 @@ class Op:
             raise UsageError(f"op.run: attrs is a dict from name to value, not {attrs!r}.")
         call = (parse_binding("input", inputs), parse_binding("output", outputs), attrs or {})
         invoker, kernel = self._invoker, self._invoker.kernel
+        if self.place._evidence.keeps_calls:
+            self.place._evidence.last_call = Arguments((), {**_read(scope, call[0]), **call[2]})
         if kernel.slots is not None:
             check_call(kernel.slots, scope, *call)
-            invoker.counted(kernel.slots.run, scope, invoker.mode, *call)
+            invoker.counted(kernel.slots.run, scope, invoker.mode, *call, by_slots=True)
         else:
             names = (invoker.case.operator, kernel.function, invoker.bound())
             invoker.counted(run_function, *names, invoker.call, scope, *call)
@@ -147,7 +150,10 @@ class Op:
     def _arguments(self, args: tuple[Any, ...], attrs: dict[str, Any]) -> Arguments:
         self._was_called = True
         args, attrs = map_arrays((args, attrs), self._round)
-        return Arguments(args, attrs, self._parameters)
+        arguments = Arguments(args, attrs, self._parameters)
+        if self.place._evidence.keeps_calls:
+            self.place._evidence.last_call = self._subject.on_host(arguments)
+        return arguments
 
     def _host_arguments(self, args: tuple[Any, ...], attrs: dict[str, Any]) -> Arguments:
         return self._subject.on_host(self._arguments(args, attrs))
@@ -164,6 +170,17 @@ class Op:
             if len(names) == 1:
                 return names[0]
         return "output"
+
+
+def _read(scope: Scope, slots: Binding) -> dict[str, Any]:
+    """The variables by slot. One that cannot be read is left for the run to complain about."""
+
+    def value(name: str) -> Any:
+        with contextlib.suppress(Exception):
+            found = scope[name]
+            return list(found) if isinstance(found, TensorArray) else found
+
+    return {slot: map_leaves(names, value) for slot, names in slots.items()}
 
 
 def _callable(backward: Any) -> Callable[..., Any] | None:

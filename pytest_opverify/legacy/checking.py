@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from paddle.base import core
 
+from pytest_opverify.core.arguments import Arguments
 from pytest_opverify.core.dtypes import DType
 from pytest_opverify.core.errors import UsageError, unknown
 from pytest_opverify.legacy import describing
@@ -50,6 +51,8 @@ class Subject:
                     f"its data has another dtype than its id says.\nIt has {self.dtype}, not "
                     f"{ledger.declared.dtype}. Make the data with self.in_type."
                 )
+            inputs = Arguments((), {**self.call.inputs.values, **self.call.attrs})
+            entry.evidence.last_call = inputs
             return check(entry)
 
         return ledger.check(place, self.names, self.dtype, noting)

@@ -63,14 +63,14 @@ def dtype_of(test: Any, call: Call) -> DType:
 
 
 def case_so_far(test: Any) -> Case:
-    """For the summary, where a test has ended before its first check."""
+    """For the summary, where a test has not got to its first check. `test` may be a class."""
     name = PlaceName("xpu" if getattr(test, "use_xpu", False) else "cpu")
     with contextlib.suppress(AttributeError, UsageError):
         name = name_of(test.place)
     case = current_suite().case_at(name)
     operator, dtype = getattr(test, "op_type", None), own_dtype(test)
     return Case(
-        operator if isinstance(operator, str) else type(test).__name__,
+        operator if isinstance(operator, str) else getattr(test, "__name__", type(test).__name__),
         BACKEND,
         case.place_name,
         case.redirect,

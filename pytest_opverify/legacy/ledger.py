@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+import pytest
+
 from pytest_opverify.checks.compare import Match
 from pytest_opverify.checks.verdict import take_note
 from pytest_opverify.core.case import Case
@@ -22,6 +24,9 @@ from pytest_opverify.core.names import ALL_MODES, EAGER, PlaceName, operator_nam
 from pytest_opverify.core.place import Place
 from pytest_opverify.legacy.kernels import NoKernel, lack_in
 from pytest_opverify.legacy.suite import BACKEND, Suite, current_suite
+from pytest_opverify.plugin.announcing import announce, kernel_of
+from pytest_opverify.plugin.collection import KNOWN_PLUGIN
+from pytest_opverify.plugin.running import new_evidence
 from pytest_opverify.report.record import Outcome
 
 __tracebackhide__ = True
@@ -33,7 +38,6 @@ T = TypeVar("T")
 class Entry:
     case: Case
     place: Place
-    aliases: tuple[str, ...]
     overlooked: list[str] = field(default_factory=list)
     """What is amiss, though the old harness lets it pass."""
     gap: tuple[Outcome, str] | None = None
@@ -85,8 +89,8 @@ class Entry:
 
 
 class Ledger:
-    def __init__(self, suite: Suite, declared: Case | None) -> None:
-        self._suite = suite
+    def __init__(self, suite: Suite, item: pytest.Item, declared: Case | None) -> None:
+        self._suite, self._item = suite, item
         self.declared = declared
         """The case that the test's id names, if it has one."""
         self.entries: dict[tuple[str, str, str], Entry] = {}
@@ -103,6 +107,11 @@ class Ledger:
         entry = self._entry(place, names, dtype)
         if entry is None:
             return None
+        known: Any = self._item.config.pluginmanager.get_plugin(KNOWN_PLUGIN)
+        if known is not None and (reason := known.skip_reason(self._item, entry.case)):
+            entry.gap = ("skipped", reason)
+            return None
+        announce(self._item, entry.case)
         try:
             with entry.active():
                 return check(entry)
@@ -124,7 +133,7 @@ class Ledger:
         if name.kind == "cpu" and not self._wants(name, place):
             # It serves as the reference for another place.
             case = dataclasses.replace(self._suite.case_at(name), operator=names[0], dtype=dtype)
-            spare = _new_entry(case, names)
+            spare = self._new_entry(case, names)
             try:
                 with spare.active():
                     return run(spare)
@@ -187,7 +196,7 @@ class Ledger:
             self.absent.append(case)
             return None
         key = (case.operator, case.place_name, dtype.name)
-        return self.entries.setdefault(key, _new_entry(case, names))
+        return self.entries.setdefault(key, self._new_entry(case, names))
 
     def is_selected(self, case: Case) -> bool:
         """For a test that made no check. One that never got as far as a dtype counts as float32."""
@@ -229,17 +238,20 @@ class Ledger:
             reasons.append(f"its id says {own}, but it checks only {places[0]}. Use self.place")
         return "; ".join(dict.fromkeys(reasons))
 
-
-def _new_entry(case: Case, names: Sequence[str]) -> Entry:
-    assert case.place is not None
-    place = dataclasses.replace(
-        case.place,
-        allow_tf32=case.allow_tf32,
-        _allow_fallback=case.allow_fallback,
-        _evidence=Evidence(),
-        _title=case.title,
-    )
-    return Entry(case, place, tuple(names[1:]))
+    def _new_entry(self, case: Case, names: Sequence[str]) -> Entry:
+        assert case.place is not None
+        place = dataclasses.replace(
+            case.place,
+            allow_tf32=case.allow_tf32,
+            _allow_fallback=case.allow_fallback,
+            _evidence=new_evidence(self._item.config),
+            _title=case.title,
+        )
+        op = f"registry.{names[0]}"
+        case = dataclasses.replace(case, op=op, kernel=None, aliases=tuple(names[1:]))
+        if place._evidence.kernels.is_on:
+            place._evidence.kernels.calling(kernel_of(case))
+        return Entry(case, place)
 
 
 def current_ledger() -> Ledger:

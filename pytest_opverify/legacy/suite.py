@@ -12,6 +12,7 @@ import pytest
 
 from pytest_opverify.core.errors import UsageError
 from pytest_opverify.core.names import PlaceName
+from pytest_opverify.plugin.health import as_it_stands
 from pytest_opverify.plugin.options import SELECTION, Selection
 
 if TYPE_CHECKING:
@@ -79,7 +80,8 @@ class Suite:
         case = dataclasses.replace(
             case, redirect=str(redirect or ""), allow_fallback=selection.allow_fallback
         )
-        return placed(case, redirect or name, self.installation, selection.worker)
+        case = placed(case, redirect or name, self.installation, selection.worker)
+        return as_it_stands(self.config, case)
 
     def note_obstacle(self, case: Case) -> str:
         self.obstructed[case.skip_reason] = case

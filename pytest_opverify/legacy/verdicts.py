@@ -10,8 +10,8 @@ import pytest
 
 from pytest_opverify.legacy.inspection import relies_on_harness
 from pytest_opverify.legacy.suite import BACKEND, AbsentPlace, Suite
-from pytest_opverify.plugin.collection import case_of
-from pytest_opverify.plugin.results import add_rerun_command, result_of, skip_reason
+from pytest_opverify.plugin.collection import KNOWN_SKIP, case_of
+from pytest_opverify.plugin.results import add_rerun_command, explained, result_of, skip_reason, went_wrong, with_evidence
 from pytest_opverify.plugin.runner import has_ended
 from pytest_opverify.plugin.weakness import name_weaknesses
 from pytest_opverify.report.record import Outcome, Result, attach
@@ -33,7 +33,8 @@ class Verdicts:
         from pytest_opverify.legacy.ledger import Ledger
 
         case = case_of(item)
-        self._suite.ledger = Ledger(self._suite, case if case and case.backend == BACKEND else None)
+        declared = case if case and case.backend == BACKEND else None
+        self._suite.ledger = Ledger(self._suite, item, declared)
         try:
             return (yield)
         finally:
@@ -59,13 +60,13 @@ class Verdicts:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
-        self, item: pytest.Item
+        self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         ledger = self._suite.ledger
         if ledger is None or (report.when != "call" and report.passed):
             return report
-        if results := [*self._results(item, ledger, report)]:
+        if results := [*self._results(item, call, ledger, report)]:
             attach(report, results)
         failed = [entry for entry in ledger.entries.values() if entry.has_failed]
         if report.failed and failed and case_of(item) is None:
@@ -91,7 +92,9 @@ class Verdicts:
             return []
         return [result_of(case, case.obstacle.kind, case.obstacle.reason)]
 
-    def _results(self, item: Any, ledger: Ledger, report: pytest.TestReport) -> Iterator[Result]:
+    def _results(
+        self, item: Any, call: pytest.CallInfo[None], ledger: Ledger, report: pytest.TestReport
+    ) -> Iterator[Result]:
         entries = list(ledger.entries.values())
         culprits = [entry for entry in entries if entry.has_failed] or entries
         has_device = any(entry.case.place_name != "cpu" for entry in entries)
@@ -99,27 +102,33 @@ class Verdicts:
             # The CPU has only served as the reference for another place.
             is_aid = has_device and entry.case.place_name == "cpu"
             if not is_aid or entry.evidence.comparisons or entry.gap or entry.has_failed:
-                yield _result(entry, report, any(entry is culprit for culprit in culprits))
+                result = _result(entry, report, any(entry is culprit for culprit in culprits))
+                yield explained(result, item, call, entry.case, entry.evidence)
         for case in ledger.absent:
             yield from self._obstructed(self._suite.note_obstacle(case))
         reason = skip_reason(report) if report.skipped else ""
         if not ledger.absent and (found := self._obstructed(reason)) and not _is_own(item, reason):
             yield from found
         elif not (entries or ledger.absent or ledger.left_out):
-            yield from self._without_a_check(item, ledger, report)
+            yield from self._without_a_check(item, call, ledger, report)
 
     def _without_a_check(
-        self, item: Any, ledger: Ledger, report: pytest.TestReport
+        self, item: Any, call: pytest.CallInfo[None], ledger: Ledger, report: pytest.TestReport
     ) -> list[Result]:
-        is_idle = report.skipped and ledger.idle
-        if not (is_idle or (report.failed and _is_op_test(item) and ledger.declared is None)):
+        if report.skipped and ledger.idle:
+            case = ledger.declared or item.cls._case_so_far(item.instance)
+            is_selected = ledger.declared or ledger.is_selected(case)
+            return [result_of(case, "uncompared", ledger.idle)] if is_selected else []
+        if not _is_op_test(item) or ledger.declared is not None:
             return []
-        case = ledger.declared or item.cls._case_so_far(item.instance)
-        if is_idle and not (ledger.declared or ledger.is_selected(case)):
+        if skip_reason(report).startswith(KNOWN_SKIP):
+            return [result_of(item.cls._case_before_run(), "skipped", skip_reason(report))]
+        if not went_wrong(report):
             return []
-        return [
-            result_of(case, "uncompared", ledger.idle) if is_idle else result_of(case, "failed")
-        ]
+        case = item.cls._case_so_far(item.instance)
+        reason = getattr(report, "wasxfail", "")
+        result = result_of(case, "failed" if report.failed else "xfailed", reason)
+        return [explained(result, item, call, case, None)]
 
 
 def _is_own(item: pytest.Item, reason: str) -> bool:
@@ -134,13 +143,11 @@ def _is_op_test(item: Any) -> bool:
 def _result(entry: Entry, report: pytest.TestReport, is_culprit: bool) -> Result:
     outcome, reason = _outcome(entry, report, is_culprit)
     ran = outcome not in ("skipped", "uncompared", "no kernel")
+    result = result_of(entry.case, outcome, reason, ran)
     return dataclasses.replace(
-        result_of(entry.case, outcome, reason, ran),
-        share=entry.evidence.share,
-        weaknesses=() if report.failed else tuple(entry.weaknesses),
+        with_evidence(result, entry.evidence, () if report.failed else entry.weaknesses),
         # The summary groups them, so it gets the kind of each and not its figures.
         overlooked=() if report.failed else tuple(t.partition("\n")[0] for t in entry.overlooked),
-        aliases=entry.aliases,
     )
 
 
@@ -148,7 +155,7 @@ def _outcome(entry: Entry, report: pytest.TestReport, is_culprit: bool) -> tuple
     evidence = entry.evidence
     if report.failed and is_culprit:
         return "failed", ""
-    if report.skipped and hasattr(report, "wasxfail"):
+    if report.skipped and hasattr(report, "wasxfail") and is_culprit:
         return "xfailed", str(report.wasxfail)
     if entry.gap:
         return entry.gap

@@ -14,7 +14,7 @@ from pytest_opverify.plugin.marker import MARK
 from pytest_opverify.plugin.options import SELECTION
 
 if TYPE_CHECKING:
-    from pytest_opverify.core.case import Case
+    from pytest_opverify.core.case import Case, KnownFamilies
 
 # The one hidden parameter. The fixtures derive from it, so a test may use any of them or none.
 _PARAMETER = "_op_case"
@@ -22,10 +22,23 @@ _PACKAGE = Path(__file__).parent.parent
 OPERATOR_NAMES = pytest.StashKey[set[str]]()
 UNITTEST_CASE = pytest.StashKey["Case | None"]()
 """In place of the parameter, on the test of a `unittest.TestCase`."""
+BEGUN = pytest.StashKey["Case"]()
+"""On a running test: its case, or that of its latest check."""
+KNOWN_FAMILIES = pytest.StashKey["KnownFamilies"]()
+KNOWN_PLUGIN = "opverify-known"
+KNOWN_SKIP = "known failure: "
+"""Begins the reason of a skip that `--op-expect` asks for."""
 
 
 def case_of(item: pytest.Item) -> Case | None:
     return _parameters(item).get(_PARAMETER)
+
+
+def case_before_run(item: pytest.Item) -> Case | None:
+    """Also a guess at that of an OpTest, which tells only as it runs."""
+    case = case_of(item)
+    guess = None if case else getattr(getattr(item, "cls", None), "_case_before_run", None)
+    return case if guess is None or is_stand_in(item) else guess()
 
 
 def is_stand_in(item: pytest.Item) -> bool:

@@ -1,4 +1,4 @@
-"""The command-line flags and ini keys."""
+"""The flags and ini keys that choose cases, and say how they run."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ from pytest_opverify.core.names import (
     parse_place,
     parse_word,
 )
+from pytest_opverify.plugin.relay import briefing
 
 if TYPE_CHECKING:
     from pytest_opverify.core.dtypes import DType
@@ -69,7 +70,7 @@ class Selection:
     strict: bool
     legacy: bool
     worker: int | None
-    """The number of this xdist worker."""
+    """The slot of this xdist worker."""
 
     @property
     def filters(self) -> list[Filter[Any]]:
@@ -191,8 +192,9 @@ def _read_switch(config: pytest.Config, key: str) -> bool:
 
 
 def _worker_number(config: pytest.Config) -> int | None:
+    # A worker that replaces another has a new id, and must still take that one's device.
     digits = re.search("[0-9]+$", getattr(config, "workerinput", {}).get("workerid", ""))
-    return int(digits[0]) if digits else None
+    return briefing(config).get("slot", int(digits[0])) if digits else None
 
 
 def _read_filter(config: pytest.Config, name: str, parse: Callable[[Any], T]) -> Filter[T]:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from pytest_opverify.plugin.collection import KNOWN_FAMILIES
 from pytest_opverify.plugin.options import SELECTION
 
 if TYPE_CHECKING:
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 _PLUGIN = "pytest_opverify"
 
 
-def rerun_command(item: pytest.Item, case: Case) -> str:
+def rerun_command(item: pytest.Item, case: Case, is_xfailed: bool = False) -> str:
     """To be run from the directory in which this run started."""
     config = item.config
     selection = config.stash[SELECTION]
@@ -57,7 +58,7 @@ def rerun_command(item: pytest.Item, case: Case) -> str:
         (selection.backends, case.backend),
         (selection.modes, case.mode),
     ):
-        if chosen.from_flag:
+        if chosen.from_flag and value is not None:
             words.append(f"{chosen.source}={value}")
     if place != case.place_name and not selection.places.from_flag:
         words.append(f"--op-place={place}")
@@ -68,8 +69,21 @@ def rerun_command(item: pytest.Item, case: Case) -> str:
     if case.redirect:
         words.append(f"--op-redirect={place}={target}")
     words += [f"--op-{name}" for name in ("strict", "legacy") if config.getoption(f"op_{name}")]
+    words += _about_known_failures(item, is_xfailed)
+    if config.getoption("op_timeout"):
+        words.append(f"--op-timeout={config.getoption('op_timeout'):g}")
     words.append(f"--op-seed={selection.seed}")
     return shlex.join(words)
+
+
+def _about_known_failures(item: pytest.Item, is_xfailed: bool) -> list[str]:
+    """The failure must show also once it is known, but a family that crashes stays skipped."""
+    config = item.config
+    known = item.stash.get(KNOWN_FAMILIES, None)
+    if known is not None and (known.skipped or not is_xfailed):
+        words = [f"--op-expect={path}" for path in config.getoption("op_expect") or ()]
+        return words + ["--runxfail"] * is_xfailed
+    return ["-o", "op_expect="] if config.getini("op_expect") else ["--runxfail"] * is_xfailed
 
 
 def _needs_its_class(item: Any) -> bool:

@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from typing import TYPE_CHECKING
 
 import pytest
 
 from pytest_opverify.core.errors import ReferenceFault
 from pytest_opverify.plugin.collection import case_of
+from pytest_opverify.plugin.health import as_it_stands
 from pytest_opverify.plugin.rerun import rerun_command
 from pytest_opverify.plugin.runner import running_case
-from pytest_opverify.report.record import Outcome, Result, attach
+from pytest_opverify.report.record import FAILING, Outcome, Result, attach
 
 if TYPE_CHECKING:
     from pytest_opverify.core.case import Case
+    from pytest_opverify.core.evidence import Evidence
 
 __tracebackhide__ = True
+
+RERUN_TITLE = "rerun this case"
 
 
 # Outermost, so that the report has already been through pytest's xfail handling.
@@ -27,25 +31,56 @@ def pytest_runtest_makereport(
 ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     report = yield
     case = case_of(item)
-    if case is None or (report.when == "teardown" and not report.failed):
+    if case is None or (report.when == "teardown" and not went_wrong(report)):
         return report
+    if report.when == "setup":
+        case = as_it_stands(item.config, case)
     outcome, reason = _outcome(item, case, report)
     if report.failed and call.excinfo and call.excinfo.errisinstance(ReferenceFault):
         outcome = "bad reference"
     ran = report.when == "call" and outcome not in ("skipped", "uncompared")
     result = result_of(case, outcome, reason, ran)
+    evidence = None
     if report.when == "call":
         running = running_case(item)
-        result = dataclasses.replace(
-            result,
-            share=running.evidence.share,
-            weaknesses=tuple(running.weaknesses) if report.passed else (),
-            samples=tuple(sorted(running.evidence.samples.items())),
-        )
-    attach(report, [result])
+        evidence = running.evidence
+        result = with_evidence(result, evidence, running.weaknesses if report.passed else ())
+    attach(report, [explained(result, item, call, case, evidence)])
     if report.failed:
         add_rerun_command(report, item, case)
     return report
+
+
+def went_wrong(report: pytest.TestReport) -> bool:
+    return report.failed or (report.skipped and hasattr(report, "wasxfail"))
+
+
+def with_evidence(result: Result, evidence: Evidence, weaknesses: Sequence[str]) -> Result:
+    return dataclasses.replace(
+        result,
+        share=evidence.share,
+        weaknesses=tuple(weaknesses),
+        samples=tuple(sorted(evidence.samples.items())),
+        families=tuple(sorted(evidence.checked_families)),
+        kernels=tuple(sorted(evidence.kernels.verified)) if result.outcome == "verified" else (),
+    )
+
+
+def explained(
+    result: Result,
+    item: pytest.Item,
+    call: pytest.CallInfo[None],
+    case: Case,
+    evidence: Evidence | None,
+) -> Result:
+    """With what is known about its failure, if it is one."""
+    if result.outcome not in (*FAILING, "xfailed"):
+        return result
+    # Imported here, since it brings in NumPy.
+    from pytest_opverify.plugin.details import detailed
+
+    rerun = rerun_command(item, case, result.outcome == "xfailed")
+    return detailed(dataclasses.replace(result, rerun=rerun), item, call, evidence)
 
 
 def result_of(case: Case, outcome: Outcome, reason: str = "", ran: bool = False) -> Result:
@@ -60,6 +95,7 @@ def result_of(case: Case, outcome: Outcome, reason: str = "", ran: bool = False)
         reason=reason,
         ran=ran,
         device=tuple(case.device or ()),
+        aliases=case.aliases,
     )
 
 
@@ -90,7 +126,7 @@ def _outcome(item: pytest.Item, case: Case, report: pytest.TestReport) -> tuple[
 
 
 def add_rerun_command(report: pytest.TestReport, item: pytest.Item, case: Case) -> None:
-    title, text = "rerun this case", f"{case.title}\n{rerun_command(item, case)}"
+    title, text = RERUN_TITLE, f"{case.title}\n{rerun_command(item, case)}"
     if hasattr(report.longrepr, "addsection"):
         report.longrepr.addsection(title, text)  # type: ignore[union-attr]
     else:

@@ -17,10 +17,12 @@ from pytest_opverify.core.data import Gen
 from pytest_opverify.core.dtypes import parse_dtype
 from pytest_opverify.core.errors import UsageError
 from pytest_opverify.core.evidence import Evidence
+from pytest_opverify.core.kernel_log import KernelLog
 from pytest_opverify.core.operator import Op
 from pytest_opverify.core.scope import Scope
-from pytest_opverify.plugin.collection import case_of, hooks_of, own_id
+from pytest_opverify.plugin.collection import KNOWN_FAMILIES, case_of, hooks_of, own_id
 from pytest_opverify.plugin.options import SELECTION
+from pytest_opverify.plugin.run_options import RUN_OPTIONS
 
 __tracebackhide__ = True
 
@@ -39,12 +41,19 @@ def start_once(item: pytest.Function) -> RunningCase:
     return item.stash[_RUNNING]
 
 
+def new_evidence(config: pytest.Config) -> Evidence:
+    options = config.stash[RUN_OPTIONS]
+    return Evidence(kernels=KernelLog(options.wants_details), keeps_calls=bool(options.failures))
+
+
 class RunningCase:
     def __init__(self, item: pytest.Function, case: Case, cleanup: contextlib.ExitStack) -> None:
-        assert case.place is not None and case.dtype is not None
+        if KNOWN_FAMILIES in item.stash:
+            case = dataclasses.replace(case, known=item.stash[KNOWN_FAMILIES])
         self.case = case
+        assert case.place is not None and case.dtype is not None
         self.dtype = case.dtype
-        self.evidence = Evidence()
+        self.evidence = new_evidence(item.config)
         self.place = dataclasses.replace(
             case.place,
             allow_tf32=case.allow_tf32,

@@ -7,17 +7,22 @@ import pytest
 from pytest_opverify import hookspecs
 from pytest_opverify.backends import builtin
 from pytest_opverify.plugin import (
+    announcing,
     collection,
     faults,
     fixtures,
+    health,
     options,
     results,
+    run_options,
     runner,
     selection,
     unittests,
 )
+from pytest_opverify.plugin.gathering import Gathering
 from pytest_opverify.plugin.header import Header
 from pytest_opverify.plugin.marker import MARK
+from pytest_opverify.plugin.relay import Relay
 from pytest_opverify.plugin.summary import Summary
 
 
@@ -29,6 +34,7 @@ def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     options.add_options(parser)
+    run_options.add_options(parser)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -61,8 +67,39 @@ def pytest_configure(config: pytest.Config) -> None:
         "Import it from pytest_opverify.",
     )
     _start_legacy(config)
-    chosen = config.stash[options.SELECTION] = options.read_selection(config)
+    config.stash[options.SELECTION] = options.read_selection(config)
+    given = config.stash[run_options.RUN_OPTIONS] = run_options.read_run_options(config)
+    register, is_worker = config.pluginmanager.register, hasattr(config, "workerinput")
     for plugin in (collection, unittests, selection, runner, results, faults, Header(config)):
+        register(plugin)
+    if given.expect:
+        from pytest_opverify.plugin.known import Known
+
+        register(Known(config), collection.KNOWN_PLUGIN)
+    if not run_options.runs_tests(config):
+        return
+    register(announcing)
+    register(health)
+    if is_worker or given.timeout:
+        from pytest_opverify.plugin.watchdog import Watchdog
+
+        register(Watchdog(config))
+    if is_worker:
+        register(health.Retirement(config))
+    else:
+        _start_controller(config)
+
+
+def _start_controller(config: pytest.Config) -> None:
+    """Without xdist, that is the one process."""
+    relay = Relay(config)
+    gathering = Gathering(config, relay)
+    plugins: list[object] = [relay, gathering, Summary(config, gathering, relay)]
+    if config.getoption("dist", "no") != "no":
+        from pytest_opverify.plugin import xdist_repairs
+        from pytest_opverify.plugin.crashes import Crashes
+        from pytest_opverify.plugin.termination import Termination
+
+        plugins += [xdist_repairs, Crashes(config, relay), Termination(gathering)]
+    for plugin in plugins:
         config.pluginmanager.register(plugin)
-    if not hasattr(config, "workerinput"):
-        config.pluginmanager.register(Summary(chosen), "opverify-summary")

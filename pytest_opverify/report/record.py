@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
-from typing import Literal
+from dataclasses import dataclass
+from typing import Literal, TypedDict, get_args
+
+from pytest_opverify.core.names import title_of
 
 _FIRST, _OTHERS = "opverify_result", "opverify_other_results"
 
 Outcome = Literal[
+    "crashed",
+    "timed out",
     "failed",
     "bad reference",  # failed, through no fault of the kernel
     "unfinished",  # set up, and never heard of again
@@ -24,7 +28,29 @@ Outcome = Literal[
     "absent",  # the place is
     "not installed",  # the backend's framework is
     "broken",  # the backend, its framework or its device raises
+    "not run",  # the run ended before it
 ]
+OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
+FATAL = ("crashed", "timed out")
+FAILING = (*FATAL, "failed", "bad reference")
+PASSING = ("verified", "redirected", "fell back", "unchecked")
+NOT_RUN = ("empty", "absent", "not installed", "broken", "not run")
+WORST_FIRST: tuple[str, ...] = (
+    *(*FAILING, "unfinished", "xfailed", "fell back", "unchecked", "uncompared", "no kernel"),
+    *("skipped", "broken", "not run", "redirected", "empty", "absent", "not installed", "verified"),
+)
+
+
+class Picture(TypedDict):
+    """Where in one output the wrong elements lie."""
+
+    output: str
+    family: str
+    shape: tuple[int, ...]
+    wrong: int
+    complete: bool
+    rows: tuple[str, ...]
+    """A digit for each block of elements: 0 where all are right, up to 9 where all are wrong."""
 
 
 @dataclass(frozen=True)
@@ -53,13 +79,42 @@ class Result:
     """What is amiss in an OpTest, though the old harness lets it pass."""
     aliases: tuple[str, ...] = ()
     """The other names by which `--op-name` selects it."""
+    id: str = ""
+    """The test's node id."""
+    kernels: tuple[str, ...] = ()
+    """Those of the place's registry that it verified, or that its failure is blamed on."""
+    families: tuple[str, ...] = ()
+    """Those that `op.explore` checked."""
+    failed_families: tuple[str, ...] = ()
+    """Set only where nothing else has failed."""
+    message: str = ""
+    rerun: str = ""
+    pictures: tuple[Picture, ...] = ()
+    saved: tuple[str, ...] = ()
+    """The names of its files under `--op-save-failures`."""
+    run: int = 0
+    """Its run's position in a merged report."""
+
+    @property
+    def key(self) -> tuple[str, ...]:
+        """The same for a case in every run."""
+        return (self.id, self.operator, self.backend, self.place, self.dtype, self.mode)
+
+    @property
+    def title(self) -> str:
+        return title_of(self.operator, self.backend, self.place, self.redirect, self.dtype, self.mode)
+
+    @property
+    def real_place(self) -> str:
+        """Where it runs, with the device's index if that is known."""
+        return self.device[0] if self.device else self.redirect or self.place
 
 
 def attach(report: object, results: Sequence[Result]) -> None:
     """A test has several results where it goes through places or operators by itself."""
     # Plain values only: anything else aborts an xdist run.
-    setattr(report, _FIRST, asdict(results[0]))
-    setattr(report, _OTHERS, [asdict(result) for result in results[1:]])
+    setattr(report, _FIRST, dict(vars(results[0])))
+    setattr(report, _OTHERS, [dict(vars(result)) for result in results[1:]])
 
 
 def results_on(report: object) -> list[Result]:

@@ -6,19 +6,17 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar, get_args
+from typing import Any, TypeVar
 
 from pytest_opverify.core.names import EAGER, Device
-from pytest_opverify.core.text import counted, table
-from pytest_opverify.report.record import Outcome, Result
+from pytest_opverify.core.text import counted, printable, table
+from pytest_opverify.report.record import FAILING, FATAL, NOT_RUN, OUTCOMES, Result
 
 K = TypeVar("K", bound=Hashable)
 
-_OUTCOMES = get_args(Outcome)
-_COULD_NOT_RUN = ("empty", "absent", "not installed", "broken")
 _EXPLAINED = ("fell back", "uncompared", "unchecked", "no kernel")
 _COLOURS = {
-    **dict.fromkeys(("failed", "bad reference", "unfinished", "broken"), "red"),
+    **dict.fromkeys((*FAILING, "unfinished", "broken"), "red"),
     "verified": "green",
 }
 
@@ -33,11 +31,11 @@ def render(results: Sequence[Result]) -> list[Line]:
     """Operator by place by dtype, then what did not run and why, then the totals."""
     if not results:
         return []
-    matrix = list(_matrix([r for r in results if r.outcome not in _COULD_NOT_RUN]))
+    matrix = list(_matrix([r for r in results if r.outcome not in NOT_RUN]))
     devices = describe_devices({Device(*r.device) for r in results if r.device and r.ran})
     notes = [*map(Line, devices), *_margins(results), *_could_not_run(results), *_caveats(results)]
-    counts = Counter("not run" if r.outcome in _COULD_NOT_RUN else r.outcome for r in results)
-    others = [f"{counts[o]} {o}" for o in (*_OUTCOMES, "not run") if counts[o] and o != "verified"]
+    counts = Counter("not run" if r.outcome in NOT_RUN else r.outcome for r in results)
+    others = [f"{counts[o]} {o}" for o in OUTCOMES if counts[o] and o != "verified"]
     totals = ", ".join([f"{counts['verified']} verified", *others])
     return [*matrix, *[Line("")] * bool(matrix), *notes, Line(f"cases: {totals}")]
 
@@ -47,13 +45,14 @@ def describe_devices(devices: Iterable[Device]) -> list[str]:
     for device in sorted(devices):
         users[device.place, device.name].append(f"{device.backend} {device.version}".strip())
     return [
-        f"{place} is {_printable(name)} ({', '.join(backends)})"
+        f"{place} is {printable(name)} ({', '.join(backends)})"
         for (place, name), backends in users.items()
     ]
 
 
 def why_none_ran(results: Sequence[Result]) -> str:
-    reasons = sorted({r.reason or "set-up failed" for r in results})
+    usual = {"not run": "the run ended early", "unfinished": "the run ended early"}
+    reasons = sorted({r.reason or usual.get(r.outcome, "set-up failed") for r in results})
     return "; ".join(reasons) or "none of the selected tests has a case for it"
 
 
@@ -61,19 +60,19 @@ def _matrix(results: Sequence[Result]) -> Iterator[Line]:
     if not results:
         return
     rows, colours = [("operator", "backend", "place", "result", "dtypes")], [""]
-    for heading, cases in _grouped(results, _heading):
+    for heading, cases in grouped(results, _heading):
         totals = Counter(case.dtype for case in cases)
-        for outcome in _OUTCOMES:
+        for outcome in OUTCOMES:
             counts = Counter(case.dtype for case in cases if case.outcome == outcome)
             # A dtype whose cases ended in different ways shows its share on each of its rows.
             cells = [
                 dtype
                 if counts[dtype] == totals[dtype]
                 else f"{dtype}({counts[dtype]}/{totals[dtype]})"
-                for dtype in sorted(counts, key=_dtype_order)
+                for dtype in sorted(counts, key=dtype_order)
             ]
             if cells:
-                word = outcome.upper() if outcome == "failed" else outcome
+                word = outcome.upper() if outcome in ("failed", *FATAL) else outcome
                 rows.append((*heading, word, " ".join(cells)))
                 colours.append(_COLOURS.get(outcome, "yellow"))
     yield from map(Line, table(rows), colours)
@@ -82,10 +81,10 @@ def _matrix(results: Sequence[Result]) -> Iterator[Line]:
 def _heading(result: Result) -> tuple[str, str, str]:
     backend = result.backend + ("" if result.mode == EAGER else f" {result.mode}")
     place = f"{result.place} on {result.redirect}" if result.redirect else result.place
-    return _printable(result.operator), backend, place
+    return printable(result.operator), backend, place
 
 
-def _dtype_order(name: str) -> tuple[int, list[Any]]:
+def dtype_order(name: str) -> tuple[int, list[Any]]:
     families = ("bool", "int", "uint", "bfloat", "float")
     family = next((i for i, start in enumerate(families) if name.startswith(start)), len(families))
     return family, [int(part) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
@@ -95,18 +94,20 @@ def _could_not_run(results: Sequence[Result]) -> Iterator[Line]:
     def having(*outcomes: str) -> list[Result]:
         return [result for result in results if result.outcome in outcomes]
 
-    for place, cases in _grouped(having("absent"), lambda r: r.place):
+    for place, cases in grouped(having("absent"), lambda r: r.place):
         reasons = "; ".join(sorted({f"{case.backend}: {case.reason}" for case in cases}))
         yield Line(f"{place}: {counted(len(cases), 'case')} not run ({reasons})", "yellow")
-    for backend, cases in _grouped(having("not installed", "broken"), lambda r: r.backend):
+    for backend, cases in grouped(having("not installed", "broken"), lambda r: r.backend):
         text = f"{backend}: {counted(len(cases), 'case')} not run ({why_none_ran(cases)})"
         yield Line(text, _COLOURS.get(cases[0].outcome, "yellow"))
-    for (operator, reason), _ in _grouped(having("empty"), lambda r: (r.operator, r.reason)):
-        yield Line(f"{_printable(operator)}: expands to nothing ({reason})", "yellow")
+    for (operator, reason), _ in grouped(having("empty"), lambda r: (r.operator, r.reason)):
+        yield Line(f"{printable(operator)}: expands to nothing ({reason})", "yellow")
+    if left := having("not run"):
+        yield Line(f"{counted(len(left), 'case')} not run (the run ended early)", "yellow")
 
 
 def _margins(results: Sequence[Result]) -> Iterator[Line]:
-    passed = [r for r in results if r.share and r.outcome not in ("failed", "xfailed")]
+    passed = [r for r in results if r.share and r.outcome not in (*FAILING, "xfailed")]
     if passed:
         closest = max(passed, key=lambda r: (r.share, _heading(r), r.dtype))
         operator, backend, place = _heading(closest)
@@ -126,21 +127,21 @@ def _remarks(heading: str, found: Iterable[tuple[str, Result]]) -> Iterator[Line
     """A line for each first sentence, with the operators that it is about."""
     operators: dict[str, set[str]] = defaultdict(set)
     for text, result in found:
-        operators[text.split(". ")[0].removesuffix(".")].add(_printable(result.operator))
+        operators[text.split(". ")[0].removesuffix(".")].add(printable(result.operator))
     for text, names in sorted(operators.items()):
-        yield Line(f"{heading}: {', '.join(sorted(names))} ({_printable(text)})", "yellow")
+        yield Line(f"{heading}: {', '.join(sorted(names))} ({printable(text)})", "yellow")
 
 
 def _caveats(results: Sequence[Result]) -> Iterator[Line]:
     yield from _remarks("proves nothing", [(t, r) for r in results for t in r.weaknesses])
     yield from _remarks("overlooked", [(t, r) for r in results for t in r.overlooked])
-    moved = [r for r in results if r.redirect and r.outcome not in _COULD_NOT_RUN]
-    for (place, target), cases in _grouped(moved, lambda r: (r.place, r.redirect)):
+    moved = [r for r in results if r.redirect and r.outcome not in NOT_RUN]
+    for (place, target), cases in grouped(moved, lambda r: (r.place, r.redirect)):
         count = counted(len(cases), "case")
         yield Line(f"{place}: not verified ({count} redirected to {target})", "yellow")
     explained = [r for r in results if r.outcome in _EXPLAINED and r.reason]
-    for (outcome, reason), cases in _grouped(explained, lambda r: (r.outcome, r.reason)):
-        yield Line(f"{outcome}: {counted(len(cases), 'case')} ({_printable(reason)})", "yellow")
+    for (outcome, reason), cases in grouped(explained, lambda r: (r.outcome, r.reason)):
+        yield Line(f"{outcome}: {counted(len(cases), 'case')} ({printable(reason)})", "yellow")
     unchecked = sum(result.outcome == "unchecked" and not result.reason for result in results)
     if unchecked:
         yield Line(
@@ -150,12 +151,8 @@ def _caveats(results: Sequence[Result]) -> Iterator[Line]:
         )
 
 
-def _grouped(results: Iterable[Result], key: Callable[[Result], K]) -> list[tuple[K, list[Result]]]:
+def grouped(results: Iterable[Result], key: Callable[[Result], K]) -> list[tuple[K, list[Result]]]:
     groups: dict[Any, list[Result]] = defaultdict(list)
     for result in results:
         groups[key(result)].append(result)
     return [(name, groups[name]) for name in sorted(groups)]
-
-
-def _printable(text: str) -> str:
-    return text if text.isprintable() else repr(text)

@@ -14,7 +14,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_opverify.legacy.migrate.command import main
+from pytest_opverify.__main__ import main
 
 BEFORE = """\
 from get_test_cover_info import XPUOpTestWrapper, create_test_class, get_xpu_op_support_types

@@ -109,6 +109,11 @@ class NumpyBackend(Backend):
         with np.errstate(**np.geterr()), self._libraries[place.kind].activate(place):
             yield
 
+    def _kernel_name(self, op: Any) -> str:
+        # `abs` and `absolute` are one ufunc.
+        function = self.operator(op) if isinstance(op, str) else without_partial(op)
+        return function.__name__ if isinstance(function, np.ufunc) else _path_in_numpy(function)
+
     def _lacks(self, op: Any, place: Place) -> str:
         function = without_partial(self.operator(op) if isinstance(op, str) else op)
         if function is None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -79,6 +79,12 @@ class OnnxRuntimeBackend(Backend):
             # Tensors stay on the host until a session takes them, so they show nothing.
             place._evidence.doubts.add(NO_SESSION)
         return contextlib.nullcontext()
+
+    def _kernel_name(self, op: Any) -> str:
+        return self._registry.kernel_name(op)
+
+    def _registry_of(self, place: Place) -> Mapping[str, Iterable[object] | None]:
+        return self._registry.table(place.native[0])
 
     def _slot_operator(self, name: str) -> SlotOperator | None:
         return self._registry.operator(name)

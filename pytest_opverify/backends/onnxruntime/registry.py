@@ -53,6 +53,22 @@ class Registry:
             schemas = list(filter(self._serving, schemas)) or settled or schemas
         return Node(max(schemas, key=lambda s: s.since_version), opset) if schemas else None
 
+    def kernel_name(self, op: object) -> str:
+        """Empty for a model, and for an older version of an operator, which is another kernel."""
+        if not isinstance(op, Node):
+            return ""
+        name = ".".join(filter(None, (op.schema.domain, op.name)))
+        usual = self.operator(name)
+        return name if usual and usual.schema.since_version == op.schema.since_version else ""
+
+    def table(self, provider: str) -> dict[str, set[str]]:
+        nodes = {name: self.operator(name) for name in self.names()}
+        return {
+            name: self.dtypes(name, provider)
+            for name, node in nodes.items()
+            if node and any(kernel.provider == provider for kernel in self._serving(node.schema))
+        }
+
     def _serving(self, schema: Any) -> list[KernelRow]:
         kernels = self._kernels[schema.domain, schema.name]
         return [kernel for kernel in kernels if kernel.serves(schema.since_version)]

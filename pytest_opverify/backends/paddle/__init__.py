@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from pytest_opverify.backends.lookup import without_partial
 from pytest_opverify.backends.protocol import Backend
 from pytest_opverify.core.dtypes import Array, DType, parse_dtype
 from pytest_opverify.core.names import EAGER
@@ -108,6 +109,18 @@ class PaddleBackend(Backend):
         mode: str,
     ) -> Any:
         return self._runtime.call(function, args, kwargs, place, mode)
+
+    def _kernel_name(self, op: Any) -> str:
+        return self._registry.kernel_name(without_partial(op))
+
+    def _registry_of(self, place: Place) -> Mapping[str, Iterable[object] | None]:
+        return self._registry.table(place)
+
+    def _bind(self, function: Callable[..., Any], place: Place, mode: str) -> Callable[..., Any]:
+        from pytest_opverify.backends.paddle.trace import traced
+
+        log = place._evidence.kernels
+        return traced(function, log) if log.is_on else function
 
     def _differentiate(
         self, forward: Callable[..., list[Any]], inputs: list[Any], incoming: list[Any]

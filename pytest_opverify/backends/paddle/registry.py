@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -18,6 +19,7 @@ from pytest_opverify.core.place import Place
 _REGISTRY_PREFIX = "registry."
 # Left out: ONEDNN kernels, which do not run unless oneDNN is switched on.
 _KERNEL_BACKENDS = {"cpu": ("CPU",), "gpu": ("GPU", "GPUDNN", "KPS"), "xpu": ("XPU", "KPS")}
+_HIGHER_ORDER = re.compile("_(double|triple|grad)_grad")
 
 
 class Registry:
@@ -37,7 +39,7 @@ class Registry:
         name = name.removeprefix(_REGISTRY_PREFIX)
         if name not in self._protos:
             # `add` is `elementwise_add` there.
-            name = next(iter(self._registry_names(self._kernel_name(name))), "")
+            name = next(iter(self._registry_names(self.kernel_name(name))), "")
         return RegistryOperator(self._protos[name]) if name else None
 
     def registered(self, name: str) -> RegistryOperator | None:
@@ -52,9 +54,15 @@ class Registry:
         yield from self._protos
 
     def dtypes(self, op: str | Callable[..., Any], place: Place) -> list[str] | None:
-        kernel = self._kernel_name(op)
-        if kernel not in self._kernels:
-            return None
+        kernel = self.kernel_name(op)
+        return self._dtypes_of(kernel, place) if kernel in self._kernels else None
+
+    def table(self, place: Place) -> dict[str, list[str]]:
+        """Without the gradients of gradients, which no check reaches."""
+        kernels = (name for name in self._kernels if not _HIGHER_ORDER.search(name))
+        return {name: self._dtypes_of(name, place) for name in kernels}
+
+    def _dtypes_of(self, kernel: str, place: Place) -> list[str]:
         names = kernel_dtypes(self._kernels[kernel], place.kind)
         if isinstance(place.native, paddle.XPUPlace):
             names = self._on_this_xpu(kernel, names, place.index)
@@ -74,7 +82,9 @@ class Registry:
         path = name.removeprefix("paddle.")
         return find_function(self._api if path == name else [paddle], path)
 
-    def _kernel_name(self, op: str | Callable[..., Any]) -> str:
+    def kernel_name(self, op: str | Callable[..., Any] | RegistryOperator) -> str:
+        if isinstance(op, RegistryOperator):
+            return str(core._get_phi_kernel_name(op.name))
         if not isinstance(op, str):
             # A user's function that is called `add` need not be Paddle's.
             name = getattr(op, "__name__", "")

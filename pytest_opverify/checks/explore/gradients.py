@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from pytest_opverify.checks.exhibit import Exhibit, exhibits_of
 from pytest_opverify.checks.explore.samples import Verdict
 from pytest_opverify.checks.forward import Subject
 from pytest_opverify.checks.gradient.backward import Backward
@@ -34,7 +35,7 @@ class GradientTrial:
         try:
             with quietly():
                 backward = Backward(self.subject, arguments, (), self.own)
-                if explain(self.subject.against_reference(backward.result, arguments)[0]):
+                if explain(self.subject.against_reference(Exhibit(arguments, backward.result))[0]):
                     return Verdict(NO_GRADIENT)
                 precision = backward.precision
                 noise = max(_LENIENCE * precision.gradient_noise, _GROSS / precision.roundoff)
@@ -42,7 +43,8 @@ class GradientTrial:
                 matches = against_differences(backward, smooth_only=True)
             verdict = Verdict(matches=tuple(matches))
         except AssertionError as error:
-            verdict = Verdict(problem=str(error).removeprefix(f"{self.subject.title}: "))
+            problem = str(error).removeprefix(f"{self.subject.title}: ")
+            verdict = Verdict(problem=problem, exhibit=next(iter(exhibits_of(error)), None))
         except Exception:  # The other families report what goes wrong in the forward.
             verdict = Verdict(NO_GRADIENT)
         if fallbacks != before:

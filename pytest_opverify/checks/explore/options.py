@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import numbers
 from collections.abc import Mapping
@@ -48,6 +49,10 @@ class Options:
     is_hasty: bool
     """No budget is stated, so a backend that compiles each shape gets few of them."""
 
+    def without(self, families: frozenset[str]) -> Options:
+        may_resize = self.may_resize and "blocks" not in families
+        return dataclasses.replace(self, families=self.families - families, may_resize=may_resize)
+
     def allows(self, index: int, array: Array) -> Array:
         """Which elements lie in the array's domain. NaN lies in none that is stated."""
         domain = self.domains.get(index)
@@ -65,8 +70,8 @@ def parse_options(
     is_hasty, budget = budget is None, _BUDGET if budget is None else budget
     if isinstance(budget, bool) or not isinstance(budget, numbers.Integral) or int(budget) < 1:
         raise UsageError(f"op.explore: budget is a number of samples, 1 or more, not {budget!r}.")
-    skipped = _parse_families(skip)
-    families = (set(FAMILIES) if only is None else _parse_families(only)) - skipped
+    skipped = parse_families(skip)
+    families = (set(FAMILIES) if only is None else parse_families(only)) - skipped
     if not families:
         raise UsageError(
             "op.explore: `skip` and `only` leave no family. For one call, use op.check."
@@ -88,7 +93,7 @@ def parse_options(
     return options
 
 
-def _parse_families(value: object) -> set[str]:
+def parse_families(value: object) -> set[str]:
     families: set[str] = set()
     for word in (
         parse_word(item).replace("_", "-") for item in listed(() if value is None else value)

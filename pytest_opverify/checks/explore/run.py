@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import textwrap
 from collections import Counter, defaultdict
@@ -10,6 +11,7 @@ from typing import Any
 
 from pytest_opverify.checks.compare import Finding
 from pytest_opverify.checks.conditioning import Conditioning
+from pytest_opverify.checks.exhibit import Exhibit, failure
 from pytest_opverify.checks.explore import samples as derive
 from pytest_opverify.checks.explore.code import as_code
 from pytest_opverify.checks.explore.example import MOST_ELEMENTS, Example
@@ -52,12 +54,15 @@ def explore(
             "nothing to compare with: on the CPU, op.explore needs op_case(ref=...)"
         )
         return
-    findings, probe = subject.against_reference(subject.outputs(arguments, arguments), arguments)
+    options = options.without(subject.invoker.case.known.skipped)
+    call = Exhibit(arguments, subject.outputs(arguments, arguments))
+    findings, probe = subject.against_reference(call)
     with place._unwatched(), quietly():
         example = Example(arguments, probe.reference, subject.standard.conditions.dtype, options)
         is_exact = _only_moves(probe)
     gradients = GradientTrial(subject, backward)
-    _Exploration(gradients, example, Trial(subject, example, is_exact, gradients)).run(findings)
+    trial = Trial(subject, example, is_exact, gradients)
+    _Exploration(gradients, example, trial).run(call, findings)
 
 
 def _only_moves(probe: Probe) -> bool:
@@ -76,15 +81,18 @@ class _Exploration:
         self._fates: Counter[str] = Counter()
         self._checked: Counter[str] = Counter()
         self._failures: dict[str, list[Failure]] = defaultdict(list)
+        self._exhibits: list[Exhibit] = []
 
-    def run(self, findings: list[Finding]) -> None:
+    def run(self, call: Exhibit, findings: list[Finding]) -> None:
         """`findings` are those of `op.check` on the example, which gets no excuses."""
         first = Sample("example", self._example.arguments)
         verdict = self._trial(first)
         if verdict.problem:
             lines = self._shrunk((first, verdict))
-            raise AssertionError("\n".join([f"{self._subject.title}: the example fails", *lines]))
-        take_note(self._evidence, require_agreement(findings, self._subject.title))
+            heading = f"{self._subject.title}: the example fails"
+            raise failure("\n".join([heading, *lines]), *self._exhibits)
+        with call:
+            take_note(self._evidence, require_agreement(findings, self._subject.title))
 
         budget, slow = self._example.options.budget, set()
         for sample in self._samples():
@@ -100,9 +108,17 @@ class _Exploration:
                 self._failures[sample.family].append((sample, verdict))
             elif verdict.matches:
                 take_note(self._evidence, verdict.matches, derived=True)
-        self._evidence.samples += self._fates
-        if self._failures:
-            raise AssertionError("\n".join(self._report()))
+        self._conclude()
+
+    def _conclude(self) -> None:
+        evidence = self._evidence
+        evidence.samples += self._fates
+        evidence.checked_families.update(+self._checked)
+        evidence.failed_families.update(self._failures)
+        expected = self._subject.invoker.case.known.failing
+        if new := [f for f in FAMILIES if f in self._failures and f not in expected]:
+            message = "\n".join(self._report(new))
+            raise failure(message, *self._exhibits)
         if not self._checked.total():
             fates = "; ".join(f"{count} {fate}" for fate, count in self._fates.items())
             self._evidence.gap = f"op.explore checked no sample ({fates or 'it derived none'})"
@@ -161,11 +177,12 @@ class _Exploration:
                 return None if verdict.problem or verdict.seconds > _SLOW_SECONDS else call
         return None
 
-    def _report(self) -> Iterator[str]:
-        failed = sum(map(len, self._failures.values()))
-        families = [family for family in FAMILIES if family in self._failures]
+    def _report(self, families: list[str]) -> Iterator[str]:
+        failed = sum(len(self._failures[family]) for family in families)
         samples = counted(self._checked.total(), "sample")
         yield f"{self._subject.title}: {failed} of {samples} failed: {', '.join(families)}"
+        if known := [f for f in FAMILIES if f in self._failures and f not in families]:
+            yield f"Known failures, and not counted: {', '.join(known)}"
         shown: dict[str, str] = {}
         for rank, family in enumerate(families):
             failures = self._failures[family]
@@ -173,16 +190,23 @@ class _Exploration:
             if rank >= _MOST_FAMILIES_SHRUNK:
                 yield f"{heading}. To shrink one, pass only={family!r}"
                 continue
-            lines = self._shrunk(min(failures, key=lambda failure: _size(failure[0])))
+            lines = self._shrunk(min(failures, key=lambda found: _size(found[0])))
             twin = shown.setdefault(lines[0], family)
+            if twin != family:
+                self._exhibits.pop()
             yield from [heading, *lines] if twin == family else [f"{heading}, as for {twin}"]
         yield "\nIf the operator is not meant for these, pass skip=[...] or domain=(low, high)."
 
-    def _shrunk(self, failure: Failure) -> list[str]:
-        shrinker = Shrinker(self._example, self._trial, *failure)
+    def _shrunk(self, found: Failure) -> list[str]:
+        shrinker = Shrinker(self._example, self._trial, *found)
         with quietly():
             shrinker.run()
         sample, problem = shrinker.sample, shrinker.verdict.problem
+        exhibit = shrinker.verdict.exhibit or Exhibit()
+        family = sample.family if sample.family in FAMILIES else None
+        self._exhibits.append(
+            dataclasses.replace(exhibit, arguments=sample.arguments, family=family)
+        )
         if sample.viewed:
             names = " and ".join(map(sample.arguments.name, sample.viewed))
             problem = f"with {names} {sample.family}, {problem}"

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from pytest_opverify.checks.compare import Match
+from pytest_opverify.checks.exhibit import Exhibit
 from pytest_opverify.checks.explore.example import Example
 from pytest_opverify.core.arguments import Arguments
 from pytest_opverify.core.views import LAYOUTS, STRIDE_0, can_lay_out, repeated
@@ -65,6 +66,8 @@ class Verdict:
     matches: tuple[Match, ...] = ()
     seconds: float = 0
     """Of processor time, for one call of the reference."""
+    exhibit: Exhibit | None = None
+    """Of a problem."""
 
 
 def sizes(example: Example, compiles: bool) -> Iterator[Sample]:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from pytest_opverify.checks.compare import Finding, Match
+from pytest_opverify.checks.exhibit import Exhibit
 from pytest_opverify.checks.explore import excuses
 from pytest_opverify.checks.explore.example import MOST_ELEMENTS, Example, arrays_of
 from pytest_opverify.checks.explore.gradients import GradientTrial
@@ -72,6 +73,8 @@ class Trial:
                 verdict = dataclasses.replace(verdict, problem=problem)
             if verdict.problem or verdict.fate != CHECKED:
                 break
+        if verdict.problem and verdict.exhibit is None:
+            verdict = dataclasses.replace(verdict, exhibit=Exhibit(expected=expected))
         return dataclasses.replace(verdict, seconds=seconds)
 
     def _flushes(self) -> bool:
@@ -131,6 +134,8 @@ class Trial:
                 verdict = self._judge(sample, result, expected, flags)
         except (OutOfRange, ReferenceFault):
             return Verdict(REFUSED)
+        if verdict.exhibit is not None:
+            verdict.exhibit.actual, verdict.exhibit.expected = result, expected
         if not verdict.problem and (stale := self._stale_operand(seen)) is not None:
             return Verdict(problem=f"the result is right, but {given.name(stale)} does not hold it")
         return verdict
@@ -187,4 +192,6 @@ class Trial:
 
 def _verdict(findings: list[Finding]) -> Verdict:
     matches = tuple(found for found in findings if isinstance(found, Match))
-    return Verdict(problem=explain(findings), matches=matches)
+    problem = explain(findings)
+    exhibit = Exhibit(findings=findings) if problem else None
+    return Verdict(problem=problem, matches=matches, exhibit=exhibit)

@@ -95,6 +95,14 @@ class Backward:
         self.title, self.place = subject.title, invoker.place
         self.tolerance, self.reference = subject.standard.tolerance, subject.reference(arguments)
 
+    @property
+    def tests_the_gradient_kernel(self) -> bool:
+        """Whether a pass vouches for the registry's gradient kernel in the case's dtype."""
+        # A vendor's backend has no other way to its gradients than `backward=`.
+        is_registered = self.own is None or not self.place._backend._builtin
+        dtypes = (self.arguments.arrays[index].dtype for index in self.wanted)
+        return is_registered and self.subject.standard.conditions.dtype in dtypes
+
     def run(self, incoming: Sequence[Array], layout: str) -> list[Array | None]:
         """Complex gradients go both ways as in torch."""
         invoker, count = self.subject.invoker, len(self.arguments.arrays)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
-from pytest_opverify.checks.compare import Match, element_at
+from pytest_opverify.checks.compare import Match, ValueMismatch, element_at
+from pytest_opverify.checks.exhibit import Exhibit, failure
 from pytest_opverify.checks.gradient.backward import Backward, Gradients, each_gradient
 from pytest_opverify.checks.gradient.differences import Differences, flat
 from pytest_opverify.checks.gradient.expected import against_expected
@@ -26,6 +28,8 @@ __tracebackhide__ = True
 
 # More kinks than this may be no kinks at all, but noise in the reference.
 _ROUGH = 0.25
+# Each element of a true gradient costs several calls of the reference.
+_MOST_ELEMENTS_SAVED = 4096
 
 
 def check_gradient(backward: Backward, grad_output: Any, expect: Any) -> None:
@@ -33,13 +37,15 @@ def check_gradient(backward: Backward, grad_output: Any, expect: Any) -> None:
     subject = backward.subject
     evidence = subject.invoker.place._evidence
     if subject.invoker.case.oracle.ref is not None:
-        findings, _ = subject.against_reference(backward.result, backward.arguments)
-        take_note(evidence, require_agreement(findings, subject.title))
+        with Exhibit(backward.arguments, backward.result) as call:
+            findings, _ = subject.against_reference(call)
+            take_note(evidence, require_agreement(findings, subject.title))
     stated = None if grad_output is None else stated_incoming(grad_output, backward.outputs)
-    if expect is not None:
-        take_note(evidence, against_expected(backward, stated, expect), "gradient")
-    else:
-        take_note(evidence, against_differences(backward, stated), "gradient")
+    with evidence.kernels.differentiating(backward.tests_the_gradient_kernel):
+        if expect is not None:
+            take_note(evidence, against_expected(backward, stated, expect), "gradient")
+        else:
+            take_note(evidence, against_differences(backward, stated), "gradient")
 
 
 def against_differences(
@@ -66,12 +72,16 @@ def against_differences(
                 continue  # Another layout of the same values, with the same result.
             judged[index] = weights, gradient
             with place._unwatched(), quietly():
-                outcome = Search(screen, weights, gradient, smooth_only).run()
+                search = Search(screen, weights, gradient, smooth_only)
+                outcome = search.run()
             name = f"the gradient of {backward.arguments.name(index)}"
             if outcome.wrong:
                 hint = "\nThe operator gives it none. If it should not, use no_grad=."
-                problem = _explain(outcome, gradient, incoming) + hint * (given is None)
-                raise AssertionError(f"{backward.title}: {name} {problem}")
+                found = _mismatch(name, outcome, gradient)
+                problem = _explain(found, incoming) + hint * (given is None)
+                truth = functools.partial(_true_gradient, search, outcome, gradient)
+                shown = Exhibit(backward.arguments, gradient, truth, [found], incoming.arrays)
+                raise failure(f"{backward.title}: {problem}", shown)
             if not outcome.covered:
                 raise Unsupported(f"{name} is nowhere finite")
             if outcome.unexplained and not incoming.meets_kinks:
@@ -134,13 +144,32 @@ def _is_rough(differences: Differences, indices: list[int]) -> bool:
     return bool(np.any(kinked, axis=0).mean() > _ROUGH)
 
 
-def _explain(outcome: Outcome, gradient: Array, incoming: Incoming) -> str:
+def _mismatch(name: str, outcome: Outcome, gradient: Array) -> ValueMismatch:
     expected = gradient.copy()
     for wrong in outcome.wrong:
         expected.flat[wrong.position] = rounded(np.array(wrong.expected), gradient.dtype)
-    pair = Pair("", gradient, expected)
-    found = len(outcome.wrong)
-    count = f"at least {found}" if outcome.count is None else max(outcome.count, found)
-    heading = f"is wrong in {count} of {counted(gradient.size, 'element')}"
-    rows = tabulate([element_at(pair, wrong.position, wrong.bound) for wrong in outcome.wrong])
-    return "\n".join([f"{heading}, for {incoming.description}", *rows])
+    pair = Pair(name, gradient, expected)
+    worst = tuple(element_at(pair, wrong.position, wrong.bound) for wrong in outcome.wrong)
+    positions = np.array([wrong.position for wrong in outcome.wrong])
+    if outcome.flagged is not None:
+        positions = np.union1d(positions, outcome.flagged)
+    is_complete = outcome.flagged is not None
+    return ValueMismatch(pair, positions.size, "", worst, lambda: [positions], is_complete)
+
+
+def _explain(found: ValueMismatch, incoming: Incoming) -> str:
+    count = found.count if found.is_complete else f"at least {found.count}"
+    size = counted(found.pair.actual.size, "element")
+    heading = f"{found.pair.name} is wrong in {count} of {size}, for {incoming.description}"
+    return "\n".join([heading, *tabulate(found.worst)])
+
+
+def _true_gradient(search: Search, outcome: Outcome, like: Array) -> Array:
+    """Of a large one, only the elements that were found wrong. The others are NaN."""
+    truth = np.full(like.shape, np.nan, widened(like.dtype))
+    with quietly():
+        for position in range(like.size if like.size <= _MOST_ELEMENTS_SAVED else 0):
+            truth.flat[position] = search.true_element(position)
+    for wrong in outcome.wrong:
+        truth.flat[wrong.position] = wrong.expected
+    return truth

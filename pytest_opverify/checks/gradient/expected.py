@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from pytest_opverify.checks.compare import Finding, Match, compare
+from pytest_opverify.checks.exhibit import Exhibit
 from pytest_opverify.checks.gradient.backward import Backward, by_input, each_gradient
 from pytest_opverify.checks.gradient.bounds import element_bounds
 from pytest_opverify.checks.gradient.incoming import Incoming
@@ -37,7 +38,9 @@ def against_expected(backward: Backward, plain: Incoming | None, given: Any) -> 
             for found in _compare(backward, index, gradients[index], np.asarray(value))
         ]
         title = f"{backward.subject.title}, for {incoming.description}"
-        matches += require_agreement(findings, title)
+        with Exhibit(backward.arguments, list(gradients.values()), expected) as call:
+            call.grad_output = incoming.arrays
+            matches += require_agreement(findings, title)
     return matches
 
 

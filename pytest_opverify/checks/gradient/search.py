@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -41,8 +42,8 @@ class WrongElement:
 @dataclass(frozen=True)
 class Outcome:
     wrong: list[WrongElement]
-    count: int | None
-    """How many elements are wrong, where the screen could judge each on its own."""
+    flagged: Array | None
+    """The positions of all wrong elements, where the screen could judge each on its own."""
     share: float
     zeros_pass: bool
     covered: bool
@@ -115,7 +116,7 @@ class Search:
         shares[cleared] = 0
         return Outcome(
             wrong,
-            count=int(np.count_nonzero(shares > 1)) if screen.is_elementwise else None,
+            flagged=np.flatnonzero(shares[groups.of_input] > 1) if screen.is_elementwise else None,
             share=float(shares[shares <= 1].max(initial=0)),
             zeros_pass=bool((sizes <= limits).all()),
             covered=bool(judged.any()),
@@ -212,8 +213,14 @@ class Search:
         found = self._judge_at(position, length) if length else None
         return found if found and self._judge_at(position, 0.77 * max(own, length / 256)) else None
 
-    def _judge_at(self, position: int, length: float) -> WrongElement | None:
-        screen, whole = self._screen, self._screen.whole
+    def true_element(self, position: int) -> complex:
+        """NaN where the differences cannot tell."""
+        length = float(self._differences.scale(self._screen.index).flat[position])
+        parts = self._slopes_at(position, length) if length else None
+        return np.nan if parts is None else self._element(parts, length)
+
+    def _slopes_at(self, position: int, length: float) -> dict[complex, Slopes] | None:
+        screen = self._screen
         shape = self._differences.probe.inputs[screen.index].shape
         parts: dict[complex, Slopes] = {}
         for unit in (1, 1j) if np.iscomplexobj(self._gradient) else (1,):
@@ -223,7 +230,17 @@ class Search:
             is_undefined = (slopes.undefined & ~screen.undefined).any()
             if is_undefined or (self._smooth_only and slopes.kinked.any()):
                 return None
-        expected = sum(u * inner(self._incoming, s.value).sum() for u, s in parts.items()) / length
+        return parts
+
+    def _element(self, parts: dict[complex, Slopes], length: float) -> Any:
+        return sum(u * inner(self._incoming, s.value).sum() for u, s in parts.items()) / length
+
+    def _judge_at(self, position: int, length: float) -> WrongElement | None:
+        screen, whole = self._screen, self._screen.whole
+        parts = self._slopes_at(position, length)
+        if parts is None:
+            return None
+        expected = self._element(parts, length)
         error = abs(self._gradient[position] - expected)
         bound = sum(self._measure(slopes, whole)[2][0] for slopes in parts.values()) / length
         bound += self._allowed(np.array(expected), self._floor[position])

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import argparse
 import importlib.util
-import os
 import sys
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
+from pytest_opverify.core.files import write_output
 from pytest_opverify.core.text import counted
 from pytest_opverify.legacy.migrate import files
 from pytest_opverify.legacy.migrate.borrowing import borrowed_names, imported_names
 from pytest_opverify.legacy.migrate.files import FileFault, Source
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(argv)
+def run(options: argparse.Namespace) -> int:
     if importlib.util.find_spec("libcst") is None:
         _say('migrate needs libcst. Install it with: pip install "pytest-opverify[migrate]"')
         return 1
@@ -45,9 +45,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 1 if totals["failed"] else 0
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="python -m pytest_opverify")
-    migrate = parser.add_subparsers(dest="command", required=True).add_parser(
+def add_command(commands: Any) -> None:
+    migrate = commands.add_parser(
         "migrate",
         help="turn Paddle's create_test_class loops into marked classes",
         description="Turn Paddle's wrapper classes and create_test_class loops into classes "
@@ -57,7 +56,7 @@ def _parser() -> argparse.ArgumentParser:
         "paths", nargs="+", type=Path, metavar="PATH", help="a file, or a folder to search for *.py"
     )
     migrate.add_argument("--write", action="store_true", help="change the files")
-    return parser
+    migrate.set_defaults(run=run)
 
 
 def _migrate(source: Source, borrowed: Mapping[str, Path], write: bool) -> dict[str, int]:
@@ -79,12 +78,7 @@ def _show(diff: bytes, encoding: str) -> None:
     """A pipe gets the file's own bytes, since `patch` matches bytes; a terminal gets text."""
     if sys.stdout.isatty():
         diff = diff.decode(encoding, "replace").encode(sys.stdout.encoding, "backslashreplace")
-    try:
-        sys.stdout.buffer.write(diff)
-        sys.stdout.buffer.flush()
-    except BrokenPipeError:
-        # `| head` must not stop `--write` halfway.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    write_output(diff)
 
 
 def _total(totals: Counter[str], read: int, write: bool) -> str:

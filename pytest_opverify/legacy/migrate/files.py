@@ -7,13 +7,13 @@ import contextlib
 import difflib
 import io
 import os
-import shutil
-import tempfile
 import tokenize
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+
+from pytest_opverify.core.files import replace_file
 
 _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 
@@ -107,22 +107,9 @@ def write(source: Source, text: str) -> None:
     """Replaces the file, or a link's target, in one step."""
     data, target = _encode(source, text), source.path.resolve()
     try:
-        status = target.stat()
-        # Renaming over a read-only file would succeed.
-        if not (status.st_mode & 0o222 and os.access(target, os.W_OK)):
-            raise FileFault("cannot write it: it is read-only.")
         if target.read_bytes() != source.data:
             raise FileFault("it changed while it was being migrated. Run the command again.")
-        with tempfile.TemporaryDirectory(prefix=".opverify-", dir=target.parent) as folder:
-            draft = Path(folder, target.name)
-            with draft.open("wb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
-            with contextlib.suppress(OSError, AttributeError):
-                os.chown(draft, status.st_uid, status.st_gid)
-            shutil.copymode(target, draft)
-            os.replace(draft, target)
+        replace_file(target, data)
     except OSError as error:
         raise FileFault(f"cannot write it: {error.strerror}.") from None
 

@@ -231,6 +231,10 @@ class OpTest(unittest.TestCase):
     def _case_so_far(self) -> Case:
         return describing.case_so_far(self)
 
+    @classmethod
+    def _case_before_run(cls) -> Case:
+        return describing.case_so_far(cls)
+
 
 def _is_set(test: OpTest, name: str) -> bool:
     return bool(getattr(test, name, False) or getattr(test, "attrs", {}).get(name))

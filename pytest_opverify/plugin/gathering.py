@@ -1,0 +1,108 @@
+"""Keeps the current result of every case. It hears the same with and without xdist."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import pytest
+
+from pytest_opverify.plugin.relay import Relay, Worker, brief
+from pytest_opverify.report.model import Progress
+from pytest_opverify.report.record import FAILING, FATAL, Result, results_on
+
+_PROPERTIES = ("operator", "backend", "place", "redirect", "dtype", "mode", "outcome")
+
+
+class Gathering:
+    def __init__(self, config: pytest.Config, relay: Relay) -> None:
+        self.progress = Progress()
+        self.followers: list[Callable[[Progress], None]] = []
+        self.gaps: list[str] = []
+        """Why tests may be missing from the run."""
+        self._config, self._relay = config, relay
+        self._planned: set[int] = set()
+        relay.listen("plan", self._take_plan)
+        relay.listen("registry", self._take_registry)
+
+    def note(self, news: Progress) -> None:
+        self.progress.take_in(news)
+        for follower in self.followers:
+            follower(news)
+
+    def _lane(self, worker: Worker) -> int:
+        """With `--dist=each`, every worker runs every test."""
+        return worker.slot if self._config.getoption("dist", "") == "each" else 0
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        brief(node, wants_plan=self._lane(self._relay.worker_of(node)) not in self._planned)
+
+    def _take_plan(self, worker: Worker, message: Any) -> None:
+        (kinds, tests, deselected), lane = message, self._lane(worker)
+        if lane in self._planned:
+            return
+        self._planned.add(lane)
+        if deselected:
+            self.gaps.append("some cases were deselected")
+        plan = {(test, lane): [Result(**kinds[kind] | {"id": test})] for test, kind in tests}
+        self.note(Progress(dict(plan.items())))
+
+    def _take_registry(self, worker: Worker, message: Any) -> None:
+        backend, kind, registry, fault = message
+        self.note(Progress(registries={(backend, kind): registry}, errors={fault} - {""}))
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if results := results_on(report):
+            self._put((report.nodeid, None), report.nodeid, results)
+        if not report.passed:
+            self.gaps.append(f"{report.nodeid} was not collected")
+        if report.failed:
+            self.note(Progress(errors={f"{report.nodeid or 'the tests'} could not be collected"}))
+
+    # First, so that the JUnit writer finds the properties.
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self._relay.catch_up()
+        test = report.nodeid
+        key = (test, self._lane(self._relay.worker_of(getattr(report, "node", None))))
+        before = self.progress.by_test.get(key, ())
+        after = _updated(before, report)
+        if after is not before:
+            after = self._put(key, test, after)
+        if report.failed and not after:
+            self.note(Progress(errors={f"{test} failed, and is no case"}))
+        if report.when == "teardown" and self._config.getoption("xmlpath", None):
+            for name in _PROPERTIES:
+                if values := dict.fromkeys(filter(None, (getattr(r, name) for r in after))):
+                    report.user_properties.append((name, ",".join(values)))
+
+    def _put(self, key: Hashable, test: str, results: Sequence[Result]) -> Sequence[Result]:
+        results = [r if r.id == test else dataclasses.replace(r, id=test) for r in results]
+        self.note(Progress({key: results}))
+        return results
+
+
+def _updated(before: Sequence[Result], report: pytest.TestReport) -> Sequence[Result]:
+    results = results_on(report)
+    outcomes = {result.outcome for result in before}
+    if report.when == "setup" and results:
+        return results
+    if results:
+        new = {result.outcome for result in results}
+        # A failed subtest is not the last, and the first failure is the one that tells.
+        is_settled = outcomes.intersection(FAILING) or (
+            "xfailed" in outcomes and not new.intersection(FAILING)
+        )
+        return before if is_settled and not new.intersection(FATAL) else results
+    if report.failed and before and not outcomes.intersection(FAILING):
+        outcome: Any = "crashed" if report.when not in ("setup", "call", "teardown") else "failed"
+        message = report.longreprtext.strip().rpartition("\n")[2]
+        return [dataclasses.replace(r, outcome=outcome, reason="", message=message) for r in before]
+    if report.when == "teardown":
+        if damage := getattr(report, "opverify_damage", ""):
+            return [dataclasses.replace(r, message=f"{r.message}\n{damage}".strip()) for r in before]
+        if outcomes == {"not run"}:
+            return []  # An OpTest, whose case was a guess, has made no check.
+    return before

@@ -1,0 +1,62 @@
+"""What xdist needs in order to outlive any number of crashes. It still does all the scheduling."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+
+def allow_another_restart(config: pytest.Config) -> None:
+    """xdist's default limit is there for a collection that crashes, and goes on holding for that."""
+    session: Any = config.pluginmanager.get_plugin("dsession")
+    is_default = config.getoption("maxworkerrestart", None) is None
+    if is_default and getattr(session, "_max_worker_restart", None) is not None:
+        session._max_worker_restart += 1
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node: Any) -> None:
+    send = node.sendcommand
+
+    def sendcommand(*args: Any, **kwargs: Any) -> None:
+        # A worker may have died a moment ago. Its tests go to others once xdist has noticed.
+        with contextlib.suppress(OSError):
+            send(*args, **kwargs)
+
+    node.sendcommand = sendcommand
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_node_collection_finished(ids: Any) -> None:
+    # The scheduler keeps the ids of every worker that there has ever been.
+    if isinstance(ids, list):
+        ids[:] = map(sys.intern, ids)
+
+
+@pytest.hookimpl(optionalhook=True, wrapper=True)
+def pytest_xdist_make_scheduler() -> Generator[None, Any, Any]:
+    scheduler = yield
+    if hasattr(scheduler, "assigned_work"):
+        _never_rerun_a_crash(scheduler)
+    return scheduler
+
+
+def _never_rerun_a_crash(scheduler: Any) -> None:
+    """With loadscope, loadfile and loadgroup, the next worker would begin with the same test."""
+    remove_node = scheduler.remove_node
+
+    def without_the_crash(node: Any) -> Any:
+        units = scheduler.assigned_work[node]
+        pending = [(unit, test) for unit in units.values() for test in unit if not unit[test]]
+        for unit, test in pending[:1]:
+            unit[test] = True
+        for scope in [scope for scope, unit in units.items() if all(unit.values())]:
+            del units[scope]
+        remove_node(node)
+        return pending[0][1] if pending else None
+
+    scheduler.remove_node = without_the_crash

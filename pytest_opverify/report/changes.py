@@ -1,0 +1,104 @@
+"""What differs between two runs."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from pytest_opverify.core.names import Device
+from pytest_opverify.core.text import counted, printable
+from pytest_opverify.report.coverage import measure
+from pytest_opverify.report.merging import worst
+from pytest_opverify.report.model import Report
+from pytest_opverify.report.record import FAILING, Result
+from pytest_opverify.report.terminal import Line, describe_devices
+
+Kind = Literal["broke", "no longer verified", "fixed", "changed", "new", "gone"]
+REGRESSIONS = ("broke", "no longer verified")
+
+_COLOURS = {"broke": "red", "no longer verified": "red", "fixed": "green"}
+# What got worse is always listed in full.
+_MOST_OTHERS_LISTED = 20
+
+
+@dataclass(frozen=True)
+class Change:
+    kind: Kind
+    before: Result | None
+    after: Result | None
+
+    @property
+    def case(self) -> Result:
+        found = self.after or self.before
+        assert found is not None
+        return found
+
+
+def find_changes(old: Report, new: Report) -> list[Change]:
+    before, after = _by_key(old), _by_key(new)
+    pairs = [(before.get(key), after.get(key)) for key in sorted({*before, *after})]
+    return [Change(kind, *pair) for pair in pairs if (kind := _kind(*pair))]
+
+
+def _by_key(report: Report) -> dict[tuple[str, ...], Result]:
+    found = defaultdict(list)
+    for result in report.results:
+        found[result.key].append(result)
+    return {key: worst(results) for key, results in found.items()}
+
+
+def _kind(before: Result | None, after: Result | None) -> Kind | None:
+    was, now = (result.outcome if result else "" for result in (before, after))
+    if was == now:
+        return "changed" if before and after and _families(before) != _families(after) else None
+    if now in FAILING and was not in FAILING:
+        return "broke"
+    if was == "verified":
+        return "no longer verified"
+    if now == "verified" and was in (*FAILING, "xfailed"):
+        return "fixed"
+    return "changed" if was and now else "new" if now else "gone"
+
+
+def _families(result: Result) -> str:
+    return f" ({', '.join(result.failed_families)})" if result.failed_families else ""
+
+
+def render(old: Report, new: Report, changes: Sequence[Change], in_full: bool) -> Iterator[Line]:
+    yield from (Line(printable(text)) for text in _circumstances(old, new))
+    for kind in get_args(Kind):
+        own = [change for change in changes if change.kind == kind]
+        if not own:
+            continue
+        shown = own if in_full or kind in REGRESSIONS else own[:_MOST_OTHERS_LISTED]
+        yield Line(f"{kind}: {counted(len(own), 'case')}", _COLOURS.get(kind, "yellow"))
+        yield from (Line(f"  {_describe(change)}") for change in shown)
+        if len(shown) < len(own):
+            yield Line(f"  and {len(own) - len(shown)} more, which -v lists")
+    if not changes:
+        yield Line("no case changed", "green")
+
+
+def _describe(change: Change) -> str:
+    case = change.case
+    was, now = (r.outcome + _families(r) if r else "none" for r in (change.before, change.after))
+    # The id of an OpTest does not tell.
+    where = "" if f"[{case.backend}" in case.id else f" ({case.operator} {case.place} {case.dtype})"
+    return printable(f"{case.id}{where}: {was} -> {now}")
+
+
+def _circumstances(old: Report, new: Report) -> Iterator[str]:
+    """The differences that may explain those of the cases."""
+    seeds = [", ".join(sorted({str(run.seed) for run in side.runs})) for side in (old, new)]
+    if seeds[0] != seeds[1]:
+        yield f"seed: {seeds[0]} -> {seeds[1]}"
+    before, after = ({Device(*r.device) for r in side.results if r.device} for side in (old, new))
+    yield from (f"before: {line}" for line in describe_devices(before - after))
+    yield from (f"now: {line}" for line in describe_devices(after - before))
+    earlier = {(c.backend, c.place): c.count() for c in measure(old)}
+    for coverage in measure(new):
+        was, now = earlier.get((coverage.backend, coverage.place)), coverage.count()
+        if was not in (None, now):
+            yield f"kernel coverage of {coverage.backend} {coverage.place}: {was} -> {now}"

@@ -1,0 +1,110 @@
+"""The command line of `python -m pytest_opverify report`."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from pytest_opverify.core.errors import UsageError, argument_type
+from pytest_opverify.core.files import write_output
+from pytest_opverify.core.names import parse_percent
+from pytest_opverify.core.text import printable
+from pytest_opverify.report import changes, coverage, terminal
+from pytest_opverify.report.document import read_report
+from pytest_opverify.report.merging import merge
+from pytest_opverify.report.model import Report
+from pytest_opverify.report.output import check_target, write_report
+from pytest_opverify.report.terminal import Line
+
+_WORSE, _REFUSED = 1, 2
+
+
+def add_command(commands: Any) -> None:
+    parser = commands.add_parser(
+        "report",
+        help="merge, render and compare the JSON reports of runs",
+        description="Merge the JSON reports of several machines or shards, and print their "
+        "summary, or what changed since an earlier run.",
+    )
+    add = parser.add_argument
+    add("files", nargs="+", type=Path, metavar="FILE", help="a report from --op-report=FILE.json")
+    add(
+        "-o",
+        "--output",
+        action="append",
+        default=[],
+        type=Path,
+        metavar="FILE",
+        help="write the merged report as .json or .html; repeatable",
+    )
+    add(
+        "--since",
+        action="append",
+        default=[],
+        type=Path,
+        metavar="FILE",
+        help="list what changed since this report, and exit with 1 if anything got worse; "
+        "repeatable, for a run that had several",
+    )
+    add("--coverage", action="store_true", help="list the kernels that are not verified")
+    add(
+        "--fail-under",
+        type=argument_type(parse_percent),
+        metavar="PERCENT",
+        help="exit with 1 if the kernel coverage of a place is lower",
+    )
+    add("-v", "--verbose", action="store_true", help="list every change")
+    parser.set_defaults(run=run)
+
+
+def run(options: argparse.Namespace) -> int:
+    outputs = [Path(os.path.expanduser(path)) for path in options.output]
+    try:
+        report = _merged(options.files)
+        earlier = _merged(options.since) if options.since else None
+        for path in outputs:
+            check_target(path)
+    except UsageError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return _REFUSED
+    found = None if earlier is None else changes.find_changes(earlier, report)
+    problems = write_report(report, outputs, found) if outputs else []
+    lines = list(_flaws(report))
+    if earlier is None or found is None:
+        lines += terminal.render(report.results) or [Line("no case ran")]
+    else:
+        lines += changes.render(earlier, report, found, options.verbose)
+    shortfalls: list[str] = []
+    if options.coverage or options.fail_under is not None:
+        coverages = coverage.measure(report)
+        lines += [Line(""), Line("kernel coverage:"), *coverage.render(coverages, options.coverage)]
+        if options.fail_under is not None:
+            shortfalls += coverage.shortfalls(coverages, options.fail_under)
+    _show(lines)
+    for problem in (*shortfalls, *problems):
+        print(f"error: {problem}", file=sys.stderr)
+    is_worse = shortfalls or any(change.kind in changes.REGRESSIONS for change in found or ())
+    return _REFUSED if problems else _WORSE if is_worse else 0
+
+
+def _merged(paths: Iterable[Path]) -> Report:
+    return merge([read_report(Path(os.path.expanduser(path))) for path in paths])
+
+
+def _flaws(report: Report) -> Iterator[Line]:
+    for found in report.runs:
+        name = f"the run of {found.started} on {found.host}"
+        if found.state != "finished":
+            verb = "has not ended" if found.state == "running" else f"was {found.state}"
+            yield Line(printable(f"{name} {verb}"))
+        yield from (Line(printable(f"{name}: {error}")) for error in found.errors)
+
+
+def _show(lines: Iterable[Line]) -> None:
+    # A report may come from anywhere, so no field of it is trusted with the terminal.
+    text = "".join(f"{printable(line.text)}\n" for line in lines)
+    write_output(text.encode(sys.stdout.encoding, "backslashreplace"))

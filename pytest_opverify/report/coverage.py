@@ -1,0 +1,118 @@
+"""Which of the kernels that a place declares a check has verified."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from pytest_opverify.core.names import GRADIENT_SUFFIX
+from pytest_opverify.core.text import printable, table
+from pytest_opverify.report.model import Report
+from pytest_opverify.report.record import FAILING
+from pytest_opverify.report.terminal import Line, dtype_order
+
+Standing = Literal["verified", "failing", "never"]
+
+_NO_REGISTRY = "no case ran on a place that declares its kernels"
+
+
+@dataclass(frozen=True)
+class Count:
+    verified: int
+    declared: int
+
+    @property
+    def percent(self) -> float:
+        """Rounded down, so that 100 means all."""
+        return 1000 * self.verified // self.declared / 10 if self.declared else 0
+
+    def __str__(self) -> str:
+        return f"{self.verified}/{self.declared} ({self.percent:g}%)" if self.declared else "-"
+
+
+@dataclass(frozen=True)
+class Coverage:
+    backend: str
+    place: str
+    kernels: dict[str, dict[str, Standing]]
+    """By name and dtype. Empty where the place has no registry."""
+
+    def count(self, gradient: bool | None = None) -> Count:
+        """Of the forward kernels, the gradients', or both."""
+        standings = [
+            standing
+            for name, dtypes in self.kernels.items()
+            if gradient in (None, name.endswith(GRADIENT_SUFFIX))
+            for standing in dtypes.values()
+        ]
+        return Count(standings.count("verified"), len(standings))
+
+
+def measure(report: Report) -> list[Coverage]:
+    found: dict[tuple[str, str], dict[tuple[str, str], Standing]] = defaultdict(dict)
+    for result in (result for result in report.results if not result.redirect):
+        own = found[result.backend, result.place.partition(":")[0]]
+        for kernel in result.kernels:
+            # One failure outweighs any number of passes.
+            if result.outcome in (*FAILING, "xfailed") and result.outcome != "bad reference":
+                own[kernel, result.dtype] = "failing"
+            elif result.outcome == "verified":
+                own.setdefault((kernel, result.dtype), "verified")
+    return [
+        Coverage(
+            *where,
+            {
+                name: {
+                    dtype: found[where].get((name, dtype), "never")
+                    for dtype in sorted(dtypes, key=dtype_order)
+                }
+                for name, dtypes in sorted(registry.items())
+            },
+        )
+        for where, registry in sorted(report.registries.items())
+    ]
+
+
+def shortfalls(coverages: Sequence[Coverage], least: float) -> Iterator[str]:
+    measured = [coverage for coverage in coverages if coverage.kernels]
+    if not measured:
+        yield f"kernel coverage cannot be held to {least:g}%: {_NO_REGISTRY}."
+    for coverage in measured:
+        count = coverage.count()
+        if 100 * count.verified < round(least * count.declared, 6):
+            yield (
+                f"kernel coverage of {coverage.backend} {coverage.place} is {count.percent:g}%, "
+                f"under {least:g}%."
+            )
+
+
+def render(coverages: Sequence[Coverage], in_full: bool) -> Iterator[Line]:
+    """`in_full` also names each pair that is not verified."""
+    measured = [coverage for coverage in coverages if coverage.kernels]
+    rows = [
+        (c.backend, c.place, *(str(c.count(gradient)) for gradient in (False, True, None)))
+        for c in measured
+    ]
+    if rows:
+        yield from map(Line, table([("backend", "place", "forward", "gradient", "both"), *rows]))
+    for coverage in coverages:
+        where = f"{coverage.backend} {coverage.place}"
+        if not coverage.kernels:
+            yield Line(f"{where} declares no kernels by dtype, so it has no coverage", "yellow")
+        elif in_full:
+            yield from _gaps(coverage, "failing", f"failing on {where}:", "red")
+            yield from _gaps(coverage, "never", f"never verified on {where}:", "")
+    if not coverages:
+        yield Line(_NO_REGISTRY, "yellow")
+
+
+def _gaps(coverage: Coverage, standing: Standing, heading: str, colour: str) -> Iterator[Line]:
+    rows = [
+        (f"  {printable(name)}", " ".join(lacking))
+        for name, dtypes in coverage.kernels.items()
+        if (lacking := [dtype for dtype, own in dtypes.items() if own == standing])
+    ]
+    if rows:
+        yield from (Line(text, colour) for text in ("", heading, *table(rows)))
