@@ -104,4 +104,6 @@ class Case:
     @property
     def title(self) -> str:
         dtype = "" if self.dtype is None else str(self.dtype)
-        return title_of(self.operator, self.backend, self.place_name, self.redirect, dtype, self.mode)
+        return title_of(
+            self.operator, self.backend, self.place_name, self.redirect, dtype, self.mode
+        )

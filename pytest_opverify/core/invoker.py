@@ -60,7 +60,9 @@ class Invoker:
         log = place._evidence.kernels
         if log.is_on:
             by_slots = by_slots or self.kernel.function is None
-            log.calling(place._backend._kernel_name(self.kernel.slots if by_slots else self.case.op))
+            log.calling(
+                place._backend._kernel_name(self.kernel.slots if by_slots else self.case.op)
+            )
         with place._watched():
             result = call(*arguments)
         place._evidence.calls += 1

@@ -53,7 +53,9 @@ class Device(NamedTuple):
 def title_of(operator: str, backend: str, place: str, redirect: str, dtype: str, mode: str) -> str:
     """How the failure of a case begins."""
     place += f" (redirected to {redirect})" if redirect else ""
-    return ", ".join(filter(None, (f"{operator} on {backend} {place}", dtype, mode * (mode != EAGER))))
+    return ", ".join(
+        filter(None, (f"{operator} on {backend} {place}", dtype, mode * (mode != EAGER)))
+    )
 
 
 def parse_place(value: object) -> PlaceName:

@@ -51,14 +51,18 @@ class Subject:
                     f"its data has another dtype than its id says.\nIt has {self.dtype}, not "
                     f"{ledger.declared.dtype}. Make the data with self.in_type."
                 )
-            inputs = Arguments((), {**self.call.inputs.values, **self.call.attrs})
-            entry.evidence.last_call = inputs
-            return check(entry)
+            return self._on_record(check, entry)
 
         return ledger.check(place, self.names, self.dtype, noting)
 
     def compute(self, place: Any, run: Callable[[Entry], T]) -> T:
-        return current_ledger().compute(place, self.names, self.dtype, run)
+        return current_ledger().compute(
+            place, self.names, self.dtype, lambda entry: self._on_record(run, entry)
+        )
+
+    def _on_record(self, run: Callable[[Entry], T], entry: Entry) -> T:
+        entry.evidence.last_call = Arguments((), {**self.call.inputs.values, **self.call.attrs})
+        return run(entry)
 
     def outputs(self, left_out: Collection[str] | None = None) -> list[str]:
         skipped = self.call.outputs.named(left_out or ())

@@ -11,7 +11,14 @@ import pytest
 from pytest_opverify.legacy.inspection import relies_on_harness
 from pytest_opverify.legacy.suite import BACKEND, AbsentPlace, Suite
 from pytest_opverify.plugin.collection import KNOWN_SKIP, case_of
-from pytest_opverify.plugin.results import add_rerun_command, explained, result_of, skip_reason, went_wrong, with_evidence
+from pytest_opverify.plugin.results import (
+    add_rerun_command,
+    explained,
+    result_of,
+    skip_reason,
+    went_wrong,
+    with_evidence,
+)
 from pytest_opverify.plugin.runner import has_ended
 from pytest_opverify.plugin.weakness import name_weaknesses
 from pytest_opverify.report.record import Outcome, Result, attach

@@ -42,7 +42,8 @@ def pytest_collection_finish(session: pytest.Session) -> None:
     if not briefing(config).get("wants_plan", True):
         return
     kinds: dict[int, int] = {}
-    results, tests, cases = [], [], []
+    results: list[dict[str, Any]] = []
+    tests, cases = [], []
     for item in session.items:
         if (case := case_before_run(item)) is None:
             continue

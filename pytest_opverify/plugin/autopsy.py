@@ -77,7 +77,9 @@ def _cause(status: int | None, stacks: str) -> str:
     if status is not None:
         hint = ", as when memory runs out" * (-status == signal.SIGKILL)
         return f": {signal.strsignal(-status)} (signal {-status}){hint}"
-    fatal = re.search(r"^(?:Fatal Python error|Windows fatal exception): (.*)", stacks, re.MULTILINE)
+    fatal = re.search(
+        r"^(?:Fatal Python error|Windows fatal exception): (.*)", stacks, re.MULTILINE
+    )
     return f": {fatal[1]}" if fatal else ": its worker ended"
 
 

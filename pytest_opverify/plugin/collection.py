@@ -24,7 +24,7 @@ UNITTEST_CASE = pytest.StashKey["Case | None"]()
 """In place of the parameter, on the test of a `unittest.TestCase`."""
 BEGUN = pytest.StashKey["Case"]()
 """On a running test: its case, or that of its latest check."""
-KNOWN_FAMILIES = pytest.StashKey["KnownFamilies"]()
+KNOWN_FAMILIES: pytest.StashKey[KnownFamilies] = pytest.StashKey()
 KNOWN_PLUGIN = "opverify-known"
 KNOWN_SKIP = "known failure: "
 """Begins the reason of a skip that `--op-expect` asks for."""

@@ -1,4 +1,4 @@
-"""In the xdist controller: makes a worker's death cost the case that it was running, and no more."""
+"""In the xdist controller: makes a worker's death cost only the case that it was running."""
 
 from __future__ import annotations
 
@@ -53,14 +53,14 @@ class Crashes:
         answer = yield
         config, node = self._config, report.node
         worker = self._relay.worker_of(node)
-        case = worker.latest.get("case")
-        is_ours = case is not None and case["id"] == report.nodeid
+        case = worker.latest.get("case", {})
+        is_ours = case.get("id") == report.nodeid
         if is_ours or "retired" in worker.latest:
             xdist_repairs.allow_another_restart(config)
         if "retired" in worker.latest:
             hook = config.hook.pytest_report_from_serializable
             _overwrite(report, hook(config=config, data=worker.latest["retired"]))
-        elif report.failed and "case" in worker.latest:
+        elif report.failed and case:
             death = examine(worker, self._stem(node), config.stash[RUN_OPTIONS].timeout)
             report.sections += [(f"Captured {name}", text) for name, text in death.output.items()]
             if is_ours:
@@ -71,7 +71,7 @@ class Crashes:
 
     def _blame(self, report: Any, result: Result, death: Death) -> None:
         test, phase = self._phases.get(report.node.gateway.id, ("", ""))
-        when = phase if test == report.nodeid else "setup"
+        when: Any = phase if test == report.nodeid else "setup"
         message = "\n".join([f"{result.title}: {death.cause}", *death.frames])
         # The report keeps the end of the output, where a library says why it aborts.
         last_words = [f"\n{name}:\n{text[-2000:].rstrip()}" for name, text in death.output.items()]
@@ -82,7 +82,9 @@ class Crashes:
         )
         location = (report.location[0], None, report.nodeid.partition("::")[2].replace("::", "."))
         sections = [*report.sections, (RERUN_TITLE, result.rerun)]
-        failure: Any = pytest.TestReport(report.nodeid, location, {}, "failed", message, when, sections)
+        failure: Any = pytest.TestReport(
+            report.nodeid, location, {}, "failed", message, when, sections
+        )
         attach(failure, [result])
         if when != "teardown":
             # Plugins, and pytest's JUnit writer, close a test only on its teardown.

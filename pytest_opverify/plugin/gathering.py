@@ -102,7 +102,9 @@ def _updated(before: Sequence[Result], report: pytest.TestReport) -> Sequence[Re
         return [dataclasses.replace(r, outcome=outcome, reason="", message=message) for r in before]
     if report.when == "teardown":
         if damage := getattr(report, "opverify_damage", ""):
-            return [dataclasses.replace(r, message=f"{r.message}\n{damage}".strip()) for r in before]
+            return [
+                dataclasses.replace(r, message=f"{r.message}\n{damage}".strip()) for r in before
+            ]
         if outcomes == {"not run"}:
             return []  # An OpTest, whose case was a guess, has made no check.
     return before

@@ -92,7 +92,9 @@ def _examine(item: pytest.Item) -> str:
     working = item.config.stash.get(_WORKING, {})
     used = item.stash[_USED]
     del item.stash[_USED]
-    faults = {key: fault for key in used if (place := working.get(key)) and (fault := _fault(place))}
+    faults = {
+        key: fault for key in used if (place := working.get(key)) and (fault := _fault(place))
+    }
     if not faults:
         return ""
     (_, name), fault = next(iter(faults.items()))
@@ -119,7 +121,7 @@ def pytest_runtest_makereport(
     if call.excinfo is not None and not call.excinfo.errisinstance(pytest.skip.Exception):
         item.stash[_WENT_WRONG] = True
     if call.when == "teardown" and (damage := damage_by(item)):
-        report.opverify_damage = damage
+        vars(report)["opverify_damage"] = damage
     return report
 
 

@@ -104,7 +104,9 @@ class Reporting:
         if self._saved:
             files = counted(len(self._saved), "failure")
             lines.append(Line(f"saved {files} in {self._options.failures}"))
-        return lines + [Line(f"report: {path}") for path in self._options.reports] * self._is_written
+        return (
+            lines + [Line(f"report: {path}") for path in self._options.reports] * self._is_written
+        )
 
 
 def _versions() -> dict[str, str]:

@@ -53,7 +53,7 @@ def add_options(parser: pytest.Parser) -> None:
         type=argument_type(_parse_seconds),
         default=None,
         metavar="SECONDS",
-        help="Stop a case that takes longer, also in native code. With -n1 or more, the run goes on.",
+        help="Stop a case that takes longer, also in native code. Under xdist, the run goes on.",
     )
     parser.addini("op_timeout", "The default for --op-timeout.", default="0")
     files("--op-expect", "Expect or skip the known failures in this TOML file.")

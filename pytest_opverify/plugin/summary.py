@@ -66,7 +66,9 @@ class Summary:
         if self._reporting is not None:
             self._gathering.note(Progress(errors={*self._faults, *self._shortfalls, *self._errors}))
             stale = list(map(str, self._upkeep.stale if self._upkeep else ()))
-            self._errors += self._reporting.conclude(results, finished, int(session.exitstatus), stale)
+            self._errors += self._reporting.conclude(
+                results, finished, int(session.exitstatus), stale
+            )
             self._fail_for_errors(session)
 
     def _fail_for_errors(self, session: pytest.Session) -> None:

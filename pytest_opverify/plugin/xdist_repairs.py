@@ -11,7 +11,7 @@ import pytest
 
 
 def allow_another_restart(config: pytest.Config) -> None:
-    """xdist's default limit is there for a collection that crashes, and goes on holding for that."""
+    """xdist's default limit is there for a collection that crashes, and still holds for that."""
     session: Any = config.pluginmanager.get_plugin("dsession")
     is_default = config.getoption("maxworkerrestart", None) is None
     if is_default and getattr(session, "_max_worker_restart", None) is not None:

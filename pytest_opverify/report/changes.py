@@ -16,6 +16,7 @@ from pytest_opverify.report.record import FAILING, Result
 from pytest_opverify.report.terminal import Line, describe_devices
 
 Kind = Literal["broke", "no longer verified", "fixed", "changed", "new", "gone"]
+KINDS: tuple[Kind, ...] = get_args(Kind)
 REGRESSIONS = ("broke", "no longer verified")
 
 _COLOURS = {"broke": "red", "no longer verified": "red", "fixed": "green"}
@@ -68,7 +69,7 @@ def _families(result: Result) -> str:
 
 def render(old: Report, new: Report, changes: Sequence[Change], in_full: bool) -> Iterator[Line]:
     yield from (Line(printable(text)) for text in _circumstances(old, new))
-    for kind in get_args(Kind):
+    for kind in KINDS:
         own = [change for change in changes if change.kind == kind]
         if not own:
             continue

@@ -115,7 +115,9 @@ def load_failure(path: str | os.PathLike[str]) -> Failure:
 
 def _read(path: Path, archive: zipfile.ZipFile) -> Failure:
     if sum(member.file_size for member in archive.infolist()) > LARGEST:
-        raise UsageError(f"{path}: it holds more than {LARGEST // MEGABYTE} MB, which is the limit.")
+        raise UsageError(
+            f"{path}: it holds more than {LARGEST // MEGABYTE} MB, which is the limit."
+        )
     if f"{_INDEX}.npy" not in archive.namelist():
         raise STAMP.foreign(path)
 

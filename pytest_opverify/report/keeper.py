@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from pytest_opverify.report.model import Progress, Report, Run
+from pytest_opverify.report.model import Progress, Report, Run, State
 from pytest_opverify.report.output import write_report
 
 _START = (
@@ -83,7 +83,7 @@ def serve() -> None:
     def write(run: Run) -> list[str]:
         return write_report(Report([run], progress.results, progress.registries), paths)
 
-    def so_far(state: Any) -> Run:
+    def so_far(state: State) -> Run:
         seconds, errors = round(time.monotonic() - start, 2), tuple(sorted(progress.errors))
         return dataclasses.replace(run, state=state, seconds=seconds, errors=errors)
 

@@ -27,11 +27,15 @@ def merge(reports: Sequence[Report]) -> Report:
             by_key[result.key].append(dataclasses.replace(result, run=numbers[result.run]))
         for where, registry in report.registries.items():
             known = registries[where]
-            known.update((name, sorted({*known.get(name, ()), *registry[name]})) for name in registry)
+            known.update(
+                (name, sorted({*known.get(name, ()), *registry[name]})) for name in registry
+            )
     results = [result for key in sorted(by_key) for result in _telling(by_key[key])]
     # Where a place is absent, the CPU's dtypes stand in for its own.
     present = {_without_dtype(r) for r in results if r.outcome not in _ELSEWHERE and not r.redirect}
-    results = [r for r in results if r.outcome not in _ELSEWHERE or _without_dtype(r) not in present]
+    results = [
+        r for r in results if r.outcome not in _ELSEWHERE or _without_dtype(r) not in present
+    ]
     return Report(runs, results, dict(registries))
 
 

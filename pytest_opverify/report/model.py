@@ -8,6 +8,7 @@ from typing import Literal
 
 from pytest_opverify.report.record import Result
 
+State = Literal["running", "finished", "interrupted", "killed"]
 Registry = Mapping[str, Sequence[str]]
 """The dtypes that a place declares for each kernel."""
 Registries = Mapping[tuple[str, str], Registry]
@@ -16,7 +17,7 @@ Registries = Mapping[tuple[str, str], Registry]
 
 @dataclass(frozen=True)
 class Run:
-    state: Literal["running", "finished", "interrupted", "killed"]
+    state: State
     started: str
     seed: int
     command: str

@@ -102,7 +102,9 @@ class Result:
 
     @property
     def title(self) -> str:
-        return title_of(self.operator, self.backend, self.place, self.redirect, self.dtype, self.mode)
+        return title_of(
+            self.operator, self.backend, self.place, self.redirect, self.dtype, self.mode
+        )
 
     @property
     def real_place(self) -> str:

@@ -134,10 +134,13 @@ class OpTest(unittest.TestCase):
         def check(entry: Entry) -> None:
             if not request.inputs:
                 entry.gap = ("uncompared", "nothing was compared: inputs_to_check is empty")
-            elif len(stated) and not self._compares_with_the_cpu:
-                GradientCheck(request, rule, entry).against_stated(stated)
-            else:
-                GradientCheck(request, rule, entry).against_differences(self._compares_with_the_cpu)
+                return
+            gradients = GradientCheck(request, rule, entry)
+            with entry.evidence.kernels.differentiating():
+                if len(stated) and not self._compares_with_the_cpu:
+                    gradients.against_stated(stated)
+                else:
+                    gradients.against_differences(self._compares_with_the_cpu)
 
         subject.check(place, check)
 

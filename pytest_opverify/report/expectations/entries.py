@@ -45,6 +45,11 @@ def pattern_for(test: str) -> str:
     return test.replace("*", r"\*")
 
 
+@functools.cache
+def _names(*labels: str) -> set[str]:
+    return operator_names(labels)
+
+
 PARSERS: dict[str, Callable[[str], Any]] = {
     "id": IdPattern,
     "backend": parse_word,
@@ -64,11 +69,6 @@ _FITS: dict[str, Callable[[Any, Result], Any]] = {
     # A case tells only as it runs whether it explores.
     "family": lambda families, case: True,
 }
-
-
-@functools.cache
-def _names(*labels: str) -> set[str]:
-    return operator_names(labels)
 
 
 def _is_at(wanted: Any, place: str) -> bool:

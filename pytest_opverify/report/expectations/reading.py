@@ -147,7 +147,7 @@ class _Part:
 def _texts(name: str, value: object) -> tuple[str, ...]:
     if name not in (*PARSERS, "reason"):
         raise unknown("key", name, (*PARSERS, "reason"))
-    items = value if isinstance(value, list) and name != "reason" else [value]
+    items: list[Any] = value if isinstance(value, list) and name != "reason" else [value]
     if not items or not all(isinstance(item, str) and item.strip() for item in items):
         forms = "text in quotes" + (", or a list of such" if name != "reason" else "")
         raise UsageError(f"{name} takes {forms}, not {value!r}.")
