@@ -1,5 +1,6 @@
 """Drives the plugin through pytester, as a user would."""
 
+import json
 import os
 import re
 import shutil
@@ -95,7 +96,7 @@ class Run:
         """The summary's table: from "operator backend place" to "result dtypes", joined by "; "."""
         rows = {}
         words = "verified|FAILED|bad reference|fell back|unchecked|redirected|uncompared|skipped"
-        words += "|no kernel"
+        words += "|no kernel|xfailed"
         for line in self.summary[1:]:
             if match := re.fullmatch(rf"([^:\s]\S*(?<!:) [^(]*?) ((?:{words}) .*)", line):
                 rows[match[1]] = "; ".join(filter(None, (rows.get(match[1]), match[2])))
@@ -139,7 +140,7 @@ class Run:
 
 class Project:
     def __init__(self, pytester):
-        self.pytester = pytester
+        self.pytester, self.path = pytester, pytester.path
 
     def write(self, source, name="test_it"):
         self.pytester.makepyfile(**{name: HEADER + textwrap.dedent(source)})
@@ -168,6 +169,13 @@ class Project:
         """Run a command that begins with `pytest` through a real shell."""
         assert command.startswith("pytest ")
         return self._finish(self.pytester.run("sh", "-c", f'"$0" -m {command} -v', sys.executable))
+
+    def report(self, name="r.json"):
+        return json.loads((self.path / name).read_text())
+
+    def outcomes(self, name="r.json"):
+        """Those of a report's cases, in the order of their ids."""
+        return [case["outcome"] for case in self.report(name)["cases"]]
 
     def _finish(self, result):
         return Run(result.ret, "\n".join([*result.outlines, *result.errlines]))

@@ -73,6 +73,7 @@ class Keeper:
 def serve() -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     start = time.monotonic()
+    run: Run
     run, paths = pickle.load(sys.stdin.buffer)
     inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(inbox,)).start()

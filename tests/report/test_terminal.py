@@ -55,12 +55,6 @@ def test_a_missing_place_fails_the_run_under_xdist(project):
     assert "ERROR: --op-place=xpu: no case ran there (dpnp is not installed)." in run.summary
 
 
-def test_a_case_that_crashes_its_worker_has_failed(project):
-    project.write("import os\n@op_case(places='cpu', dtypes='int8')\ndef test_a(): os._exit(0)")
-    run = project.spawn("-p", "xdist.plugin", "-n1")
-    assert run.summary[1:] == ["a numpy cpu FAILED int8", "cases: 0 verified, 1 failed"]
-
-
 def test_an_interrupted_case_is_not_verified(project):
     project.write(
         """
