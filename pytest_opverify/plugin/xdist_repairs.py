@@ -42,6 +42,8 @@ def pytest_xdist_make_scheduler() -> Generator[None, Any, Any]:
     scheduler = yield
     if hasattr(scheduler, "assigned_work"):
         _never_rerun_a_crash(scheduler)
+    elif hasattr(scheduler, "_removed2pending"):
+        _resume_each_worker(scheduler)
     return scheduler
 
 
@@ -60,3 +62,25 @@ def _never_rerun_a_crash(scheduler: Any) -> None:
         return pending[0][1] if pending else None
 
     scheduler.remove_node = without_the_crash
+
+
+def _resume_each_worker(scheduler: Any) -> None:
+    """With `--dist=each`, a new worker gets the rest of the one it replaces, and no more."""
+    add_node, add_collection = scheduler.add_node, scheduler.add_node_collection
+
+    def held_back(node: Any) -> None:
+        add_node(node)
+        if scheduler.collection_is_completed:
+            scheduler._started.append(node)
+
+    def taking_over(node: Any, collection: Any, *rest: Any, **named: Any) -> None:
+        left = scheduler._removed2pending
+        own = {dead: left[dead] for dead in left if dead.gateway.spec is node.gateway.spec}
+        if own or not scheduler.collection_is_completed:
+            scheduler._removed2pending = own | left  # The first of an equal spec is taken.
+            add_collection(node, collection, *rest, **named)
+        if own and scheduler.node2pending[node]:
+            scheduler.node2collection[node] = collection
+            scheduler._started.remove(node)
+
+    scheduler.add_node, scheduler.add_node_collection = held_back, taking_over

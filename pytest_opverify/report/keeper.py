@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import pickle
 import queue
 import signal
@@ -73,7 +72,6 @@ class Keeper:
 def serve() -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     start = time.monotonic()
-    run: Run
     run, paths = pickle.load(sys.stdin.buffer)
     inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(inbox,)).start()
@@ -86,7 +84,7 @@ def serve() -> None:
 
     def so_far(state: State) -> Run:
         seconds, errors = round(time.monotonic() - start, 2), tuple(sorted(progress.errors))
-        return dataclasses.replace(run, state=state, seconds=seconds, errors=errors)
+        return Run(**vars(run) | {"state": state, "seconds": seconds, "errors": errors})
 
     due, has_news = 0.0, False
     while True:

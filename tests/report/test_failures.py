@@ -97,9 +97,8 @@ def test_a_wrong_gradient(project):
         """
     ).run(SAVE)
     (failure,) = saved()
-    (actual,), (expected,) = failure.actual.values(), failure.expected.values()
     product = failure.args[0] * np.ravel(failure.grad_output)
-    assert np.allclose(actual, 3 * product) and np.allclose(expected, 2 * product)
+    assert np.allclose(failure.actual, 3 * product) and np.allclose(failure.expected, 2 * product)
 
 
 def test_explore_saves_the_shrunk_sample_of_each_family(project):

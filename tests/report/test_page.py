@@ -187,7 +187,7 @@ def test_text_stays_text(project, visit, text):
     project.write(
         f"""
         def kernel(x): raise AssertionError({text!r})
-        kernel.__name__ = {text!r}
+        kernel.__name__ = "f" + {text!r}
 
         @op_case(kernel, places="cpu", dtypes="int8")
         @pytest.mark.parametrize("text", [{text!r}])
@@ -195,7 +195,7 @@ def test_text_stays_text(project, visit, text):
         """
     ).run("--op-report=r.html", "--op-report=r.json")
     page, (case,) = visit("r.html"), project.report()["cases"]
-    assert texts(page, "tbody .name") == [text] == [case["operator"]]
+    assert texts(page, "tbody .name") == [f"f{text}"] == [case["operator"]]
     assert texts(page, "#cases bdi, #cases pre") == [case["id"], case["message"], case["rerun"]]
     assert page.locator("img").count() == 0 and page.locator("script").count() == 2
 

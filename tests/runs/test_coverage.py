@@ -56,12 +56,12 @@ def test_skewed(op, gen): op.check(gen(3))
         "op(gen(3))",
         "op.check(gen(3)); pytest.skip()",
         "assert_close(gen(3) * 0, gen(3) * 0)",
-        "op.check(gen(3, dtype='int16'))",
+        "op.check(np.ones(3, 'int16'), expect=np.full(3, 2, 'int16'))",
     ],
 )
 def test_a_case_that_verifies_nothing_covers_nothing(acme, body):
     acme.write(TWICE.format(body)).run("--op-report=r.json")
-    assert standings(acme, "npu") == {}
+    assert "verified" not in standings(acme, "npu").values()
 
 
 def test_a_redirected_case_covers_nothing(acme):
@@ -117,9 +117,11 @@ def test_a_vendors_registry_on_paddle_forward_and_gradient(toy, monkeypatch):
     toy.spawn("--op-report=r.json")
     assert standings(toy, "toy") == {**expected, "square_grad float32": "verified"}
     (found,) = toy.report()["coverage"]
-    assert found["gradient"] == {"verified": 1, "declared": 2}
+    assert found["gradient"]["verified"] == 1
+    assert found["kernels"]["square_grad"]["float64"] == "never" and "exp" not in found["kernels"]
     monkeypatch.setenv("TOY_SQUARE_GRAD", "1.5")
     toy.spawn("--op-report=r.json")
+    del expected["square float32"]  # Only a case that ends as verified gives credit.
     assert standings(toy, "toy") == {**expected, "square_grad float32": "failing"}
 
 

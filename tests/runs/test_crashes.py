@@ -109,8 +109,10 @@ def test_every_way_of_distributing(project, dist):
 
 
 def test_each_worker_runs_all_cases_and_outlives_its_crashes(project):
-    project.write(suite(["fine", "abort", "fine"])).spawn(*XDIST, "-n2", "--dist=each")
-    assert project.report()["totals"] == {"crashed": 2, "verified": 4}
+    project.write(suite(["abort", "fine", "abort", "fine", "fine", "abort"]))
+    run = project.spawn(*XDIST, "-n2", "--dist=each")
+    assert project.report()["totals"] == {"crashed": 6, "verified": 6}
+    assert "6 failed, 6 passed" in run.text
 
 
 def test_a_stated_restart_limit_holds_and_the_rest_is_not_run(project):

@@ -49,15 +49,18 @@ socketserver.startserver(listener, loop=True)
 
 
 @pytest.fixture
-def server(background, wait_for):
-    """Starts execnet's socket server on loopback, and gives its address as xdist spells it."""
+def server(project, background, wait_for, tmp_path_factory):
+    """Starts execnet's socket server on loopback. That machine has the Python files alone."""
     ports = []
 
     def start():
         background("-c", SERVER)
         output = Path(f"output{len(ports)}.txt")
         ports.append(wait_for(lambda: re.search(r"port (\d+)\n", output.read_text()))[1])
-        return f"socket=127.0.0.1:{ports[-1]}"
+        checkout = tmp_path_factory.mktemp("remote")
+        for path in project.path.glob("*.py"):
+            shutil.copy(path, checkout)
+        return f"socket=127.0.0.1:{ports[-1]}//chdir={checkout}"
 
     return start
 
