@@ -96,14 +96,12 @@ def search(page, text, pager):
 
 
 def test_the_matrix_shows_the_worst_outcome_and_the_share_of_tolerance(page):
-    share = cells(page)[-1].pop()
     assert cells(page) == [
         ["tail on numpy cpu float32: 1 failed", "failed", "\N{MULTIPLICATION SIGN}"],
         ["twice on acme npu int8: 1 skipped, 1 verified", "skipped", "s"],
         ["twice on acme npu float32: 2 verified", "verified step0", "0"],
-        ["close on numpy cpu float32: 1 verified", "verified step2", share],
+        ["close on numpy cpu float32: 1 verified", "verified step2", "75"],
     ]
-    assert share in ("74", "75")
     colours = page.eval_on_selector_all(
         ".matrix td button", "all => all.map(b => getComputedStyle(b).backgroundColor)"
     )

@@ -26,8 +26,7 @@ const worstFirst = (a, b) =>
   RANKS.get(a.outcome) - RANKS.get(b.outcome) || (b.share ?? 0) - (a.share ?? 0);
 const byDtype = (a, b) => terms.dtypes.indexOf(a) - terms.dtypes.indexOf(b);
 const stepOf = (share) => SHARE_STEPS.filter((step) => share >= step).length;
-// Rounded down, so that 100 is never shown for a case that had room.
-const percent = (share) => Math.floor(100 * share + 1e-9);
+const percent = (share) => Math.round(100 * share);
 const placeOf = (one) => (one.redirect ? `${one.place} on ${one.redirect}` : one.place);
 const backendOf = (one) => (one.mode === terms.eager ? one.backend : `${one.backend} ${one.mode}`);
 const whereOf = (one) => `${backendOf(one)} ${placeOf(one)}`.trim();

@@ -25,7 +25,8 @@ function drawRuns() {
   const runs = report.runs;
   const seeds = [...new Set(runs.map((run) => run.seed))].join(", ");
   const title = runs.length === 1 ? nameOfRun(runs[0]) : counted(runs.length, "run");
-  const size = `${counted(report.cases.length, "case")}, ${counted(report.devices.length, "device")}`;
+  const hardware = new Set(report.devices.map((device) => `${device.place} ${device.name}`));
+  const size = `${counted(report.cases.length, "case")}, ${counted(hardware.size, "device")}`;
   const about = runs.map((run) =>
     facts([
       ["run", `${nameOfRun(run)}, ${run.state} after ${number(run.seconds)} s`],

@@ -28,7 +28,7 @@ function drawCoverage(filter) {
       "table",
       { class: "matrix kernels" },
       make("thead", {}, make("tr", {}, make("th", { class: "name" }, "kernel"),
-        make("th", {}, "place"), dtypes.map(drawDtype))),
+        make("th", { class: "first" }, "place"), dtypes.map(drawDtype))),
       make("tbody", {}, page.map((row) => drawKernel(row, dtypes))),
     );
   return [drawCoverageTotals(places), paged(shown, MOST_ROWS, "kernel", draw)];
