@@ -51,6 +51,8 @@ class Crashes:
     @pytest.hookimpl(optionalhook=True, wrapper=True)
     def pytest_handlecrashitem(self, report: Any) -> Generator[None, object, object]:
         answer = yield
+        if xdist_repairs.has_ended_in_order(report):
+            return answer
         config, node = self._config, report.node
         worker = self._relay.worker_of(node)
         case = worker.latest.get("case", {})

@@ -9,6 +9,7 @@ from typing import Any
 import pytest
 
 from pytest_opverify.plugin.relay import Relay, Worker, brief
+from pytest_opverify.plugin.xdist_repairs import has_ended_in_order
 from pytest_opverify.report.model import Progress
 from pytest_opverify.report.record import FAILING, FATAL, Result, results_on
 
@@ -65,6 +66,8 @@ class Gathering:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._relay.catch_up()
+        if has_ended_in_order(report):
+            return
         test = report.nodeid
         key = (test, self._lane(self._relay.worker_of(getattr(report, "node", None))))
         before = self.progress.by_test.get(key, ())

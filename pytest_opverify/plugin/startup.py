@@ -18,11 +18,12 @@ from pytest_opverify.plugin import (
     runner,
     selection,
     unittests,
+    xdist_repairs,
 )
 from pytest_opverify.plugin.gathering import Gathering
 from pytest_opverify.plugin.header import Header
 from pytest_opverify.plugin.marker import MARK
-from pytest_opverify.plugin.relay import Relay
+from pytest_opverify.plugin.relay import Relay, briefing
 from pytest_opverify.plugin.summary import Summary
 
 
@@ -86,6 +87,8 @@ def pytest_configure(config: pytest.Config) -> None:
         register(Watchdog(config))
     if is_worker:
         register(health.Retirement(config))
+        if not config.getoption("forked", False):  # There the child runs the case, and reports.
+            xdist_repairs.keep_pipe_from_children(briefing(config).get("channel"))
     else:
         _start_controller(config)
 
@@ -96,7 +99,6 @@ def _start_controller(config: pytest.Config) -> None:
     gathering = Gathering(config, relay)
     plugins: list[object] = [relay, gathering, Summary(config, gathering, relay)]
     if config.getoption("dist", "no") != "no":
-        from pytest_opverify.plugin import xdist_repairs
         from pytest_opverify.plugin.crashes import Crashes
         from pytest_opverify.plugin.termination import Termination
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
 from collections.abc import Generator
 from typing import Any
@@ -16,6 +17,25 @@ def allow_another_restart(config: pytest.Config) -> None:
     is_default = config.getoption("maxworkerrestart", None) is None
     if is_default and getattr(session, "_max_worker_restart", None) is not None:
         session._max_worker_restart += 1
+
+
+def keep_pipe_from_children(channel: Any) -> None:
+    """In a worker. xdist learns of its death by the pipe's end, which a forked pool would delay."""
+
+    def let_go() -> None:
+        with (
+            contextlib.suppress(AttributeError, OSError, ValueError),
+            open(os.devnull, "wb") as null,
+        ):
+            os.dup2(null.fileno(), channel.gateway._io.outfile.fileno(), inheritable=False)
+
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=let_go)
+
+
+def has_ended_in_order(report: pytest.TestReport) -> bool:
+    """xdist reports a worker that was interrupted as one that crashed."""
+    return str(report.when) == "???" and hasattr(getattr(report, "node", None), "workeroutput")
 
 
 @pytest.hookimpl(optionalhook=True)

@@ -77,7 +77,7 @@ def test_the_picture_shows_where_the_errors_lie(project, shape, where, rows):
     project.write(
         f"""
         def flawed(x):
-            out = np.array(x * 2)
+            out = np.array(x + x)
             out[{where}] += 100
             return out
 

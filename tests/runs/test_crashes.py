@@ -123,6 +123,27 @@ def test_a_stated_restart_limit_holds_and_the_rest_is_not_run(project):
     assert project.report()["runs"][0]["state"] == "interrupted"
 
 
+def test_a_forked_helper_that_lives_on_does_not_hold_up_the_run(project):
+    project.write(
+        """
+        import os, time
+
+        @op_case(places="cpu", dtypes="int8")
+        def test_it():
+            if os.fork():
+                os.abort()
+            for _ in range(1200):
+                time.sleep(0.1)
+                if os.path.exists("over"):
+                    os._exit(0)
+            open("outwaited", "w")
+            os._exit(0)
+        """
+    ).spawn(*XDIST, "-n1")
+    (project.path / "over").touch()
+    assert project.outcomes() == ["crashed"] and not (project.path / "outwaited").exists()
+
+
 def test_a_crash_is_no_expected_failure(project):
     project.write(
         suite(["abort", "fine"]).replace("def test_it", "@pytest.mark.xfail\ndef test_it")

@@ -65,6 +65,11 @@ def test_stopping_at_the_first_failure(project):
     assert state(project) == "interrupted"
 
 
+def test_an_interrupted_worker_has_not_crashed(project):
+    project.write(SUITE.format("raise KeyboardInterrupt")).spawn(*PYTEST[4:], "-n1")
+    assert (state(project), project.outcomes()) == ("interrupted", KEPT)
+
+
 def test_an_early_exit_with_status_zero_is_not_green(project):
     run = project.write(SUITE.format("pytest.exit('enough', 0)")).run()
     assert run.code == 1
