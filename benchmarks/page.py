@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import math
 import shutil
 import subprocess
 import sys
@@ -11,7 +12,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from playwright.sync_api import Page, sync_playwright
+from playwright.sync_api import Error, Page, sync_playwright
 
 DTYPES = ["int8", "int32", "float16", "float32", "float64"]
 CASES_PER_OPERATOR = 10 * len(DTYPES)
@@ -37,6 +38,7 @@ globals().update((f"test_op{{number}}", make(number)) for number in range(OPERAT
 """
 # Each page's switch for showing the failures and not the passes.
 FILTERS = {"ours.html": "#totals .failed", "peer.html": "[data-test-result=passed]"}
+PATIENCE = 120
 PAINTED = "new Promise((done) => requestAnimationFrame(() => setTimeout(done)))"
 
 
@@ -51,9 +53,13 @@ def measure(page: Page, path: Path) -> tuple[float, float, float]:
     def toggle() -> None:
         page.evaluate("(switch_) => document.querySelector(switch_).click()", FILTERS[path.name])
 
-    page.set_default_timeout(0)
-    opening = seconds(page, lambda: page.goto(path.as_uri()))
-    return path.stat().st_size / 2**20, opening, seconds(page, toggle) + seconds(page, toggle)
+    size = path.stat().st_size / 2**20
+    try:
+        opening = seconds(page, lambda: page.goto(path.as_uri(), timeout=1000 * PATIENCE))
+    except Error:
+        print(f"{path.name} did not open in {PATIENCE} s")
+        return size, math.inf, math.inf
+    return size, opening, seconds(page, toggle) + seconds(page, toggle)
 
 
 def main() -> None:

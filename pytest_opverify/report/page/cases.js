@@ -57,7 +57,8 @@ function drawPicture(picture) {
   const [height, width] = [picture.rows.length, picture.rows[0]?.length ?? 0];
   const what = `${picture.output}${picture.family ? ` (${picture.family})` : ""}`;
   const wrong = `${picture.complete ? "" : "at least "}${number(picture.wrong)} wrong`;
-  const caption = `${what}, shape (${picture.shape.join(", ")}): ${wrong}.`;
+  const shape = `(${picture.shape.join(", ")}${picture.shape.length === 1 ? "," : ""})`;
+  const caption = `${what}, shape ${shape}: ${wrong}.`;
   const canvas = make("canvas", { width, height, role: "img", "aria-label": caption });
   const context = canvas.getContext("2d");
   picture.rows.forEach((row, y) => {
