@@ -76,7 +76,8 @@ def main() -> None:
         ours, peer = (measure(browser.new_page(), Path(folder, name)) for name in FILTERS)
     rows = ("size, MB", "opening, s", "a filter on and off, s")
     for row, own, other in zip(rows, ours, peer, strict=True):
-        print(f"{row}: {own:.2f}, pytest-html {other:.2f}: {other / own:.1f}x")
+        beside = f", pytest-html {other:.2f}: {other / own:.1f}x" if math.isfinite(other) else ""
+        print(f"{row}: {own:.2f}{beside}")
 
 
 if __name__ == "__main__":

@@ -206,3 +206,25 @@ def test_an_old_optest_that_crashes_is_named_by_operator(project, paddle):
 def test_a_bad_time_limit_is_refused(project, value):
     project.write("").run(f"--op-timeout={value}").assert_refused("a number of seconds")
     project.ini(f"op_timeout = {value}").run().assert_refused("op_timeout: write a number")
+
+
+def test_a_new_worker_takes_the_device_of_the_one_it_replaces(project):
+    project.conftest("Acme.device_count = lambda self, kind: 2", acme=True).write(
+        """
+        import os
+
+        @op_case("twice", ref=lambda x: 2 * x, backends="acme", places="npu", dtypes="int8")
+        @pytest.mark.parametrize("n", range(2))
+        def test_it(op, gen, n, worker_id):
+            if worker_id == "gw1":
+                os.abort()
+            op.check(gen(3))
+        """
+    ).spawn(*XDIST, "-n2", "--dist=each")
+    report = project.report()
+    assert [(report["devices"][c["device"]]["place"], c["outcome"]) for c in report["cases"]] == [
+        ("npu", "verified"),
+        ("npu:1", "crashed"),
+        ("npu", "verified"),
+        ("npu:1", "verified"),
+    ]
