@@ -89,6 +89,24 @@ def test_fail_under(acme):
         acme.run(f"--op-coverage-fail-under={value}").assert_refused("0 to 100")
 
 
+def test_a_backend_of_ones_own_lists_gradients_and_the_hook_declares_dtypes(project):
+    project.conftest(
+        """
+        Acme.operator_names = lambda self: ["twice", "twice_grad", "skewed"]
+
+        def pytest_opverify_dtypes(op):
+            return {"twice": ["float32", "int8"], "twice_grad": "fp32"}.get(op)
+        """,
+        acme=True,
+    )
+    body = "op.check_grad(gen(3), backward=lambda grad, x: type(x)(2 * grad.data, x.kind))"
+    project.write(TWICE.format(body)).run("--op-dtype=float32", "--op-report=r.json")
+    assert project.report()["coverage"][0]["kernels"] == {
+        "twice": {"int8": "never", "float32": "verified"},
+        "twice_grad": {"float32": "verified"},
+    }
+
+
 def test_a_vendors_registry_on_paddle_forward_and_gradient(toy, monkeypatch):
     toy.write(
         """
