@@ -6,6 +6,13 @@ import time
 
 import pytest
 
+# A shell starts its background jobs with SIGINT ignored, and their children inherit that.
+INTERRUPTIBLE = """
+import os, signal, sys
+signal.signal(signal.SIGINT, signal.SIG_DFL)
+os.execv(sys.argv[1], sys.argv[1:])
+"""
+
 
 @pytest.fixture(autouse=True)
 def no_core_dumps():
@@ -30,13 +37,11 @@ def background(project):
         with (project.path / f"output{len(started)}.txt").open("w") as output:
             started.append(
                 subprocess.Popen(
-                    [sys.executable, *args],
+                    [sys.executable, "-c", INTERRUPTIBLE, sys.executable, *args],
                     stdin=subprocess.DEVNULL,
                     stdout=output,
                     stderr=subprocess.STDOUT,
                     start_new_session=True,
-                    # A shell starts its background jobs with this signal ignored.
-                    preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
                 )
             )
         return started[-1]

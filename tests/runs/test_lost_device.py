@@ -59,4 +59,4 @@ def test_an_ordinary_failure_keeps_its_worker(project):
         """
     )
     run = project.spawn("-p", "xdist.plugin", "-n1")
-    assert "2 failed" in run.text and "gw1" not in run.text
+    assert "2 failed" in run.text and "node down" not in run.text
