@@ -196,7 +196,9 @@ class Ledger:
             self.absent.append(case)
             return None
         key = (case.operator, case.place_name, dtype.name)
-        return self.entries.setdefault(key, self._new_entry(case, names))
+        if key not in self.entries:
+            self.entries[key] = self._new_entry(case, names)
+        return self.entries[key]
 
     def is_selected(self, case: Case) -> bool:
         """For a test that made no check. One that never got as far as a dtype counts as float32."""

@@ -47,8 +47,9 @@ class Gathering:
         self._planned.add(lane)
         if deselected:
             self.gaps.append("some cases were deselected")
-        plan = {(test, lane): [Result(**kinds[kind] | {"id": test})] for test, kind in tests}
-        self.note(Progress(dict(plan.items())))
+        self.note(
+            Progress({(test, lane): [Result(**kinds[kind] | {"id": test})] for test, kind in tests})
+        )
 
     def _take_registry(self, worker: Worker, message: Any) -> None:
         backend, kind, registry, fault = message

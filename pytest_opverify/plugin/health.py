@@ -109,10 +109,6 @@ def _examine(item: pytest.Item) -> str:
     return damage
 
 
-def damage_by(item: pytest.Item) -> str:
-    return item.stash.get(_DAMAGE, "")
-
-
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(
     item: pytest.Item, call: pytest.CallInfo[None]
@@ -120,7 +116,7 @@ def pytest_runtest_makereport(
     report = yield
     if call.excinfo is not None and not call.excinfo.errisinstance(pytest.skip.Exception):
         item.stash[_WENT_WRONG] = True
-    if call.when == "teardown" and (damage := damage_by(item)):
+    if call.when == "teardown" and (damage := item.stash.get(_DAMAGE, "")):
         vars(report)["opverify_damage"] = damage
     return report
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, get_args
@@ -13,7 +12,7 @@ from pytest_opverify.report.coverage import measure
 from pytest_opverify.report.merging import worst
 from pytest_opverify.report.model import Report
 from pytest_opverify.report.record import FAILING, Result
-from pytest_opverify.report.terminal import Line, describe_devices
+from pytest_opverify.report.terminal import Line, describe_devices, grouped
 
 Kind = Literal["broke", "no longer verified", "fixed", "changed", "new", "gone"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
@@ -44,10 +43,7 @@ def find_changes(old: Report, new: Report) -> list[Change]:
 
 
 def _by_key(report: Report) -> dict[tuple[str, ...], Result]:
-    found = defaultdict(list)
-    for result in report.results:
-        found[result.key].append(result)
-    return {key: worst(results) for key, results in found.items()}
+    return {key: worst(results) for key, results in grouped(report.results, lambda r: r.key)}
 
 
 def _kind(before: Result | None, after: Result | None) -> Kind | None:

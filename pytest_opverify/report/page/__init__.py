@@ -10,7 +10,7 @@ import string
 from collections.abc import Sequence
 from typing import Any
 
-from pytest_opverify.core.names import EAGER, GRADIENT_SUFFIX
+from pytest_opverify.core.names import EAGER
 from pytest_opverify.report.changes import KINDS, Change
 from pytest_opverify.report.record import FAILING, NOT_RUN, WORST_FIRST
 from pytest_opverify.report.terminal import dtype_order
@@ -33,7 +33,6 @@ def render(document: dict[str, Any], changes: Sequence[Change] | None) -> str:
             "notRun": NOT_RUN,
             "dtypes": sorted(dtypes, key=dtype_order),
             "eager": EAGER,
-            "gradient": GRADIENT_SUFFIX,
         },
     }
     style, script = _asset("page.css"), "\n".join(['"use strict";', *map(_asset, _SCRIPTS)])
