@@ -33,6 +33,16 @@ def pytest_opverify_results(config: pytest.Config, report: dict[str, Any]) -> No
     """
 
 
+@pytest.hookspec
+def pytest_opverify_spellings(backend: str) -> Mapping[str, object] | None:
+    """Return how the backend of that name spells the operators of the catalog.
+
+    A value is a name, a function, a `pytest_opverify.catalog.Spelling`, or None for an operator
+    that the backend lacks. These entries replace those of the built-in table. It is called once
+    the backend is loaded. Return None for a backend that is not yours.
+    """
+
+
 @pytest.hookspec(firstresult=True)
 def pytest_opverify_dtypes(op: str | Callable[..., Any], place: Place) -> Iterable[object] | None:
     """Return the dtypes in which `op` has a kernel on `place`, in place of the backend's answer.

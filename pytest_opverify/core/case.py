@@ -20,6 +20,8 @@ class Kernel:
 
     function: Callable[..., Any] | None = None
     slots: SlotOperator | None = None
+    adapt: Callable[..., Any] | None = None
+    """Takes the operator and then the case's arguments, where those are not the operator's own."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,8 @@ class Case:
     obstacle: Obstacle | None = None
     aliases: tuple[str, ...] = ()
     """The other names by which `--op-name` selects it."""
+    differences: tuple[str, ...] = ()
+    """How the backend is documented to depart from the usual meaning, which the case allows for."""
     known: KnownFamilies = KnownFamilies()
     variant: str = ""
     """Ends the id where a test has several markers that would otherwise share it."""

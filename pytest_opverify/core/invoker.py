@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -41,15 +42,19 @@ class Invoker:
 
     @property
     def parameters(self) -> tuple[str, ...]:
+        if self.kernel.adapt is not None:
+            return positional_names(self.case.oracle.ref)
         if self.kernel.function is None and self.kernel.slots is not None:
             return tuple(slot.name for slot in self.kernel.slots.inputs)
         return positional_names(self.kernel.function) or positional_names(self.case.oracle.ref)
 
     def bound(self, function: Callable[..., Any] | None = None) -> Callable[..., Any]:
         """The kernel as it runs on tensors. In a compiled mode it keeps what it has compiled."""
+        adapt = None if function else self.kernel.adapt
         function = function or self.kernel.function
         assert function is not None
-        return self.place._backend._bind(function, self.place, self.mode)
+        bound = self.place._backend._bind(function, self.place, self.mode)
+        return functools.partial(adapt, bound) if adapt else bound
 
     def counted(self, call: Callable[..., T], *arguments: Any, by_slots: bool = False) -> T:
         """Make one call of the kernel under test, watching for a fallback."""
@@ -141,13 +146,29 @@ class Invoker:
 
     def _run_slots(self, arguments: Arguments) -> Any:
         assert self.kernel.slots is not None
+        if self.kernel.adapt is not None:
+            return self._observe_slots(arguments).result
         with slot_call(self.kernel.slots, self.place, self.mode, arguments) as call:
             return call.run()
 
     def _observe_slots(self, arguments: Arguments) -> Observation:
-        assert self.kernel.slots is not None
-        with slot_call(self.kernel.slots, self.place, self.mode, arguments) as call:
-            return Observation(call.run(), call.inputs_now())
+        slots, adapt = self.kernel.slots, self.kernel.adapt
+        assert slots is not None
+        # An object for each array, by which it is found again among those that `adapt` passes on.
+        own = arguments.with_arrays(array.view() for array in arguments.arrays)
+        after = {id(array): array for array in own.arrays}
+
+        def run(*args: Any, **attrs: Any) -> Any:
+            given = Arguments(args, attrs)
+            with slot_call(slots, self.place, self.mode, given) as call:
+                result = call.run()
+                for array, now in zip(given.arrays, call.inputs_now(), strict=True):
+                    if id(array) in after:
+                        after[id(array)] = now
+            return result
+
+        result = (functools.partial(adapt, run) if adapt else run)(*own.args, **own.attrs)
+        return Observation(result, list(after.values()))
 
     def call(
         self, function: Callable[..., Any], args: tuple[Any, ...], attrs: dict[str, Any]

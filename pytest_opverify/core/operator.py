@@ -14,7 +14,7 @@ from pytest_opverify.checks.gradient.backward import Backward
 from pytest_opverify.checks.gradient.check import check_gradient
 from pytest_opverify.checks.outputs import Standard
 from pytest_opverify.checks.tolerance import Tolerance
-from pytest_opverify.core.arguments import Arguments, parse_keys
+from pytest_opverify.core.arguments import Arguments, Key, parse_keys
 from pytest_opverify.core.case import Case
 from pytest_opverify.core.data import Gen
 from pytest_opverify.core.dtypes import Array, in_precision_of, rounded
@@ -120,6 +120,19 @@ class Op:
         example = self._host_arguments(args, attrs)
         options = parse_options(example, domain, skip, only, budget)
         explore(self._subject, example, options, _callable(backward))
+
+    def _explore_gradient(
+        self,
+        args: tuple[Any, ...],
+        attrs: dict[str, Any],
+        domain: object,
+        no_grad: Sequence[Key],
+        backward: Callable[..., Any] | None,
+    ) -> None:
+        """`explore` has no `no_grad`: that keyword is the operator's."""
+        example = self._host_arguments(args, attrs)
+        options = parse_options(example, domain, (), "gradients", None)
+        explore(self._subject, example, options, backward, no_grad)
 
     def run(
         self,

@@ -87,6 +87,7 @@ def marks_of(case: Case | None) -> list[pytest.MarkDecorator]:
 
 
 def _expand(test: pytest.Function) -> list[Case]:
+    from pytest_opverify.plugin.backend_cases import BackendCases
     from pytest_opverify.plugin.expansion import Expander
     from pytest_opverify.plugin.machine import machine_of
     from pytest_opverify.plugin.spec import read_specs
@@ -95,9 +96,13 @@ def _expand(test: pytest.Function) -> list[Case]:
     hooks = hooks_of(test)
     machine = machine_of(config, hooks)
     cases: dict[str, Case] = {}
-    for number, spec in enumerate(read_specs(test), start=1):
+    # A class may know its operator on each backend only once that backend is loaded.
+    own = getattr(test.cls, "_op_case_expansion", None)
+    specs, on_backend = own(test) if own else (read_specs(test), BackendCases)
+    selection = config.stash[SELECTION]
+    for number, spec in enumerate(specs, start=1):
         config.stash.setdefault(OPERATOR_NAMES, set()).update(spec.names)
-        expander = Expander(spec, config.stash[SELECTION], machine, hooks.pytest_opverify_dtypes)
+        expander = Expander(spec, selection, machine, hooks.pytest_opverify_dtypes, on_backend)
         for case in expander.cases():
             # Stacked markers may overlap. Where they then differ, as in tolerance, both run.
             if cases.setdefault(case.id, case).terms != case.terms:

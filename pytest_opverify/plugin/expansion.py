@@ -24,13 +24,18 @@ _LOST = "no backend has this name; it may belong to the plugin that failed"
 
 class Expander:
     def __init__(
-        self, spec: Spec, selection: Selection, machine: Machine, dtypes_hook: Callable[..., Any]
+        self,
+        spec: Spec,
+        selection: Selection,
+        machine: Machine,
+        dtypes_hook: Callable[..., Any],
+        on_backend: Callable[..., BackendCases] = BackendCases,
     ) -> None:
         self._spec = spec
         self._selection = selection
         self._machine = machine
         self._known = {
-            name: BackendCases(spec, selection, installation, dtypes_hook)
+            name: on_backend(spec, selection, installation, dtypes_hook)
             for name, installation in machine.by_name().items()
         }
         self._faults: dict[str, str] = {}

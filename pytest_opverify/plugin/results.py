@@ -96,6 +96,7 @@ def result_of(case: Case, outcome: Outcome, reason: str = "", ran: bool = False)
         ran=ran,
         device=tuple(case.device or ()),
         aliases=case.aliases,
+        differences=case.differences,
     )
 
 

@@ -20,9 +20,7 @@ def pytest_collection_modifyitems(
     session: pytest.Session, config: pytest.Config, items: list[pytest.Item]
 ) -> None:
     selection = config.stash[SELECTION]
-    if not (selection.filters or selection.redirects):
-        return
-    problem = _check_selection(session)
+    problem = _check_selection(session) if selection.filters or selection.redirects else None
     if problem and hasattr(config, "workeroutput"):
         # Raised in an xdist worker it would be an internal error, so the controller raises it.
         config.workeroutput["opverify_error"] = problem

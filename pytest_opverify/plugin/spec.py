@@ -54,6 +54,7 @@ class Spec:
     allow_fallback: bool | None
     allow_tf32: bool | None
     variant: str = ""
+    aliases: tuple[str, ...] = ()
 
     def op_on(self, backend: str) -> Operator | None:
         return self.op[backend] if isinstance(self.op, Mapping) else self.op
@@ -77,7 +78,7 @@ class Spec:
 
     @property
     def names(self) -> set[str]:
-        return operator_names(self.labels)
+        return operator_names([*self.labels, *self.aliases])
 
 
 def read_specs(test: pytest.Function) -> list[Spec]:
@@ -158,7 +159,7 @@ def _parse(options: Options, test: pytest.Function) -> Spec:
         )
     oracle = Oracle(
         ref,
-        _parse_out_dtype(options.get("out_dtype")),
+        parse_out_dtype(options.get("out_dtype")),
         stated_tolerance(options.get("rtol"), options.get("atol")),
         _parse_in_place(options.get("inplace")),
     )
@@ -207,7 +208,7 @@ def _parse_operator(op: Any, folder: Path) -> Operator:
     )
 
 
-def _parse_out_dtype(value: Any) -> tuple[str | None, ...] | str | None:
+def parse_out_dtype(value: Any) -> tuple[str | None, ...] | str | None:
     if isinstance(value, (list, tuple)):
         return tuple(None if item is None else parse_dtype(item).name for item in value)
     return None if value is None else parse_dtype(value).name

@@ -79,6 +79,8 @@ class Result:
     """What is amiss in an OpTest, though the old harness lets it pass."""
     aliases: tuple[str, ...] = ()
     """The other names by which `--op-name` selects it."""
+    differences: tuple[str, ...] = ()
+    """How the backend is documented to depart from the usual meaning, which the case allows for."""
     id: str = ""
     """The test's node id."""
     kernels: tuple[str, ...] = ()

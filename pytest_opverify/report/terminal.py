@@ -100,8 +100,10 @@ def _could_not_run(results: Sequence[Result]) -> Iterator[Line]:
     for backend, cases in grouped(having("not installed", "broken"), lambda r: r.backend):
         text = f"{backend}: {counted(len(cases), 'case')} not run ({why_none_ran(cases)})"
         yield Line(text, _COLOURS.get(cases[0].outcome, "yellow"))
-    for (operator, reason), _ in grouped(having("empty"), lambda r: (r.operator, r.reason)):
-        yield Line(f"{printable(operator)}: expands to nothing ({reason})", "yellow")
+    for reason, cases in grouped(having("empty"), lambda r: r.reason):
+        names = sorted({printable(case.operator) for case in cases})
+        verb = "expand" if names[1:] else "expands"
+        yield Line(f"{', '.join(names)}: {verb} to nothing ({reason})", "yellow")
     if left := having("not run"):
         yield Line(f"{counted(len(left), 'case')} not run (the run ended early)", "yellow")
 
@@ -135,6 +137,8 @@ def _remarks(heading: str, found: Iterable[tuple[str, Result]]) -> Iterator[Line
 def _caveats(results: Sequence[Result]) -> Iterator[Line]:
     yield from _remarks("proves nothing", [(t, r) for r in results for t in r.weaknesses])
     yield from _remarks("overlooked", [(t, r) for r in results for t in r.overlooked])
+    allowed = [(text, r) for r in results if r.ran for text in r.differences]
+    yield from _remarks("documented difference", allowed)
     moved = [r for r in results if r.redirect and r.outcome not in NOT_RUN]
     for (place, target), cases in grouped(moved, lambda r: (r.place, r.redirect)):
         count = counted(len(cases), "case")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ from pytest_opverify.checks.gradient.backward import Backward
 from pytest_opverify.checks.gradient.check import against_differences
 from pytest_opverify.checks.reference import quietly
 from pytest_opverify.checks.verdict import explain
-from pytest_opverify.core.arguments import Arguments
+from pytest_opverify.core.arguments import Arguments, Key
 
 __tracebackhide__ = True
 
@@ -28,13 +28,14 @@ _LENIENCE, _GROSS = 8, 1e-3
 class GradientTrial:
     subject: Subject
     own: Callable[..., Any] | None
+    no_grad: Sequence[Key] = ()
 
     def __call__(self, arguments: Arguments) -> Verdict:
         fallbacks = self.subject.invoker.place._evidence.fallbacks
         before = list(fallbacks)
         try:
             with quietly():
-                backward = Backward(self.subject, arguments, (), self.own)
+                backward = Backward(self.subject, arguments, self.no_grad, self.own)
                 if explain(self.subject.against_reference(Exhibit(arguments, backward.result))[0]):
                     return Verdict(NO_GRADIENT)
                 precision = backward.precision

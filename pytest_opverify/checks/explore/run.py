@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 import textwrap
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from pytest_opverify.checks.compare import Finding
@@ -25,7 +25,7 @@ from pytest_opverify.checks.forward import Subject
 from pytest_opverify.checks.precision import precision_of
 from pytest_opverify.checks.reference import Probe, quietly
 from pytest_opverify.checks.verdict import require_agreement, take_note
-from pytest_opverify.core.arguments import Arguments
+from pytest_opverify.core.arguments import Arguments, Key
 from pytest_opverify.core.errors import UsageError
 from pytest_opverify.core.names import COMPILED
 from pytest_opverify.core.text import counted
@@ -44,7 +44,11 @@ Failure = tuple[Sample, Verdict]
 
 
 def explore(
-    subject: Subject, arguments: Arguments, options: Options, backward: Callable[..., Any] | None
+    subject: Subject,
+    arguments: Arguments,
+    options: Options,
+    backward: Callable[..., Any] | None,
+    no_grad: Sequence[Key] = (),
 ) -> None:
     place = subject.invoker.place
     if not arguments.arrays:
@@ -60,7 +64,7 @@ def explore(
     with place._unwatched(), quietly():
         example = Example(arguments, probe.reference, subject.standard.conditions.dtype, options)
         is_exact = _only_moves(probe)
-    gradients = GradientTrial(subject, backward)
+    gradients = GradientTrial(subject, backward, no_grad)
     trial = Trial(subject, example, is_exact, gradients)
     _Exploration(gradients, example, trial).run(call, findings)
 
@@ -129,9 +133,10 @@ class _Exploration:
         is_costly = invoker.mode == COMPILED or invoker.place._backend._compiles_each_shape
         compiles = is_costly and example.options.is_hasty
         given = example.arguments
-        call = self._plain_call(_BODY_AND_TAIL) or given
-        long_call = (None if call is given else self._plain_call(_LONG)) or call
         is_small = max(array.size for array in given.arrays) <= MOST_ELEMENTS
+        is_enough = is_small and example.options.families == {"gradients"}
+        call = (None if is_enough else self._plain_call(_BODY_AND_TAIL)) or given
+        long_call = (None if call is given else self._plain_call(_LONG)) or call
         own = [given] if is_small or call is given else []
         by_family: dict[str, list[Sample]] = {family: [] for family in FAMILIES}
         values = Values(example, call, long_call)

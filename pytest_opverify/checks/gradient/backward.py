@@ -129,6 +129,8 @@ class Backward:
     def _by_slots(self, incoming: Sequence[Array]) -> Observation:
         invoker = self.subject.invoker
         assert invoker.kernel.slots is not None
+        if invoker.kernel.adapt is not None:
+            raise Unsupported("the operator runs by slots, with other arguments than the call's")
         by_output = dict(zip(self.sources, incoming, strict=True))
         with slot_call(invoker.kernel.slots, invoker.place, invoker.mode, self.arguments) as call:
             gradients, incoming_after = call.differentiate(self.wanted, by_output)

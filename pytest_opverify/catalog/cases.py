@@ -1,0 +1,105 @@
+"""The cases of one operator on one backend: its spelling, its dtypes and its standard."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from pytest_opverify.backends.protocol import Backend
+from pytest_opverify.catalog.declaration import Operator
+from pytest_opverify.catalog.spelling import Difference, Spelling, is_among
+from pytest_opverify.catalog.tables import Tables
+from pytest_opverify.checks.tolerance import stated_tolerance
+from pytest_opverify.core.case import Case, Oracle
+from pytest_opverify.core.dtypes import NUMPY_NAMES, DType, is_inexact, parse_dtype
+from pytest_opverify.core.names import listed
+from pytest_opverify.core.place import Place
+from pytest_opverify.plugin.backend_cases import BackendCases, empty
+from pytest_opverify.plugin.spec import parse_out_dtype
+
+# Eight-bit floats are storage for a few operators, and no operator's arithmetic.
+_DTYPES = (*NUMPY_NAMES, "bfloat16")
+# Where each dtype and shape is a compilation, these run unless `--op-dtype` chooses.
+_FEW_DTYPES = ("bool", "int32", "bfloat16", "float32", "complex64")
+
+
+@dataclass(frozen=True)
+class SpelledCases(BackendCases):
+    """Its spec names no operator: the backend's name for it is known only once that is loaded."""
+
+    operator: Operator
+    tables: Tables
+    of_gradient: bool
+
+    def cases(self) -> Iterator[Case]:
+        if self.installation.obstacle is not None:
+            yield from super().cases()
+            return
+        spelling = self.tables.spelling(self.installation, self.operator.name)
+        if self.of_gradient and not (spelling and self._has_gradients(spelling)):
+            return
+        if spelling is None:
+            case = Case(self.operator.name, self.name, aliases=self.spec.aliases)
+            yield empty(case, f"{self.name} has no such operator")
+            return
+        spec = dataclasses.replace(self.spec, op=spelling.operator)
+        dtypes = functools.partial(self._dtypes_at, spelling)
+        for case in BackendCases(spec, self.selection, self.installation, dtypes).cases():
+            yield self._spelled(case, spelling)
+
+    def _has_gradients(self, spelling: Spelling) -> bool:
+        own = type(self.installation.backend)._differentiate
+        return spelling.backward is not None or own is not Backend._differentiate
+
+    def _dtypes_at(self, spelling: Spelling, op: Any, place: Place) -> list[DType]:
+        found = self.dtypes_hook(op=op, place=place)
+        if found is None:
+            found = self._declared(spelling, place)
+        return [
+            dtype
+            for dtype in map(parse_dtype, listed(found))
+            if dtype.name in _DTYPES
+            and is_among(dtype, self.operator.dtypes)
+            and (is_inexact(dtype) or not self.of_gradient)
+        ]
+
+    def _declared(self, spelling: Spelling, place: Place) -> list[DType]:
+        backend = self.installation.backend
+        found = backend.operator_dtypes(spelling.kernel or spelling.operator, place)
+        dtypes = map(parse_dtype, listed(backend.place_dtypes(place) if found is None else found))
+        is_hasty = backend._compiles_each_shape and not self.selection.dtypes
+        return [
+            dtype
+            for dtype in dtypes
+            if not is_among(dtype, spelling.lacks) and (dtype.name in _FEW_DTYPES or not is_hasty)
+        ]
+
+    def _spelled(self, case: Case, spelling: Spelling) -> Case:
+        case = dataclasses.replace(case, operator=self.operator.name, aliases=self.spec.aliases)
+        if case.dtype is None or case.kernel is None:
+            return case
+        differences = differences_in(spelling, case.dtype)
+        return dataclasses.replace(
+            case,
+            kernel=dataclasses.replace(case.kernel, adapt=spelling.adapt),
+            oracle=_oracle(self.operator, differences, case.dtype),
+            differences=tuple(map(str, differences)),
+        )
+
+
+def differences_in(spelling: Spelling, dtype: DType) -> list[Difference]:
+    return [found for found in spelling.differences if is_among(dtype, found.dtypes)]
+
+
+def _oracle(operator: Operator, differences: list[Difference], dtype: DType) -> Oracle:
+    ref, out_dtypes, tolerance = operator.ref, None, None
+    for difference in differences:
+        ref = difference.ref or ref
+        out_dtypes = parse_out_dtype(difference.out_dtype) or out_dtypes
+        tolerance = stated_tolerance(difference.rtol, difference.atol) or tolerance
+    if operator.steps:
+        ref, tolerance = functools.partial(ref, dtype=dtype), tolerance or stated_tolerance(0, 0)
+    return Oracle(ref, out_dtypes, tolerance, in_place=())

@@ -1,0 +1,96 @@
+"""How one backend spells an operator of the catalog, and where it is documented to differ."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from pytest_opverify.checks.explore.options import parse_families
+from pytest_opverify.checks.tolerance import stated_tolerance
+from pytest_opverify.core.dtypes import DType, matches, parse_dtype, parse_dtype_or_group
+from pytest_opverify.core.errors import UsageError
+from pytest_opverify.core.names import listed
+
+Function = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Difference:
+    """A documented departure from the reference. The case is held to what is documented."""
+
+    what: str
+    source: str
+    """Where it is documented."""
+    _: KW_ONLY
+    ref: Function | None = None
+    """In place of the catalog's."""
+    out_dtype: object = None
+    rtol: float | None = None
+    atol: float | None = None
+    skip: object = ()
+    """The families of `op.explore` for which the documentation promises nothing."""
+    dtypes: object = "all"
+    """The dtypes or groups in which it holds."""
+
+    def __post_init__(self) -> None:
+        if not all(isinstance(text, str) and text.strip() for text in (self.what, self.source)):
+            raise UsageError("a Difference needs two texts: what differs, and its source.")
+        if self.ref is not None and not callable(self.ref):
+            raise UsageError(f"a Difference's ref is a function of arrays, not {self.ref!r}.")
+        # So that a misspelt word is refused at the line that has it.
+        parse_families(self.skip)
+        stated_tolerance(self.rtol, self.atol)
+        [parse_dtype_or_group(word) for word in listed(self.dtypes)]
+        [parse_dtype(word) for word in listed(self.out_dtype) if word is not None]
+
+    def __str__(self) -> str:
+        return f"{self.what}; see {self.source}"
+
+
+@dataclass(frozen=True)
+class Spelling:
+    operator: str | Function
+    """The backend's own, as `op_case` takes it."""
+    adapt: Function | None = None
+    """`adapt(operator, *args, **attrs)` makes the catalog's call, if the signatures differ."""
+    _: KW_ONLY
+    kernel: str = ""
+    """The operator whose dtypes it has, if that is another."""
+    lacks: object = ()
+    """The dtypes or groups that it refuses, where no registry tells."""
+    backward: Function | None = None
+    """As for `op.check_grad`, with the catalog's arguments."""
+    differs: Difference | Sequence[Difference] = ()
+
+    def __post_init__(self) -> None:
+        if not (callable(self.operator) or (isinstance(self.operator, str) and self.operator)):
+            raise UsageError(f"an operator is a name or a function, not {self.operator!r}.")
+        for name, value in (("adapt", self.adapt), ("backward", self.backward)):
+            if value is not None and not callable(value):
+                raise UsageError(f"a Spelling's {name} is a function, not {value!r}.")
+        if not all(isinstance(item, Difference) for item in listed(self.differs)):
+            raise UsageError(f"differs takes one Difference or a list, not {self.differs!r}.")
+        [parse_dtype_or_group(word) for word in listed(self.lacks)]
+
+    @property
+    def differences(self) -> list[Difference]:
+        return listed(self.differs)
+
+
+def is_among(dtype: DType, words: object) -> bool:
+    return any(matches(dtype, parse_dtype_or_group(word)) for word in listed(words))
+
+
+def renamed(**names: str) -> Function:
+    """An `adapt` for an operator that has other names for some keywords."""
+
+    def adapt(operator: Function, /, *args: Any, **attrs: Any) -> Any:
+        return operator(*args, **{names.get(name, name): value for name, value in attrs.items()})
+
+    return adapt
+
+
+def having(**fixed: Any) -> Function:
+    """An `adapt` for an operator that needs further keywords."""
+    return lambda operator, /, *args, **attrs: operator(*args, **attrs, **fixed)

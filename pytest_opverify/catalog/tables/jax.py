@@ -1,0 +1,146 @@
+"""JAX's API. It has no layers or losses, so those are put together as its libraries do."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+from jax import lax
+from jax import numpy as jnp
+
+from pytest_opverify.catalog.operators.normalisation import EPSILON
+from pytest_opverify.catalog.spelling import Difference, Function, Spelling, having, renamed
+
+
+def _composed(function: Function) -> Spelling:
+    """As one program, as it would run in a model. Numbers among the arguments are static."""
+    code = function.__code__
+    static = {"axis", "groups", "size", "stride", "padding"} & {*code.co_varnames[: code.co_argcount]}
+    return Spelling(jax.jit(function, static_argnames=sorted(static)))
+
+
+def _single(x: Any) -> Any:
+    """Statistics are taken in float32 at least."""
+    return x.astype(jnp.promote_types(x.dtype, "float32"))
+
+
+def _standardized(x: Any, axis: int | tuple[int, ...]) -> Any:
+    return jax.nn.standardize(_single(x), axis, epsilon=EPSILON, algorithm="stable")
+
+
+def _affine(x: Any, weight: Any, bias: Any) -> Any:
+    return (x * weight[:, None] + bias[:, None]).astype(weight.dtype)
+
+
+def _rms_norm(x: Any, weight: Any) -> Any:
+    squares = jnp.mean(jnp.square(_single(x)), -1, keepdims=True)
+    return (x * lax.rsqrt(squares + EPSILON) * weight).astype(x.dtype)
+
+
+def _batch_norm_inference(x: Any, mean: Any, var: Any, weight: Any, bias: Any) -> Any:
+    scale = lax.rsqrt(_single(var) + EPSILON)
+    return _affine((_single(x) - mean[:, None]) * scale[:, None], weight, bias)
+
+
+def _group_norm(x: Any, weight: Any, bias: Any, groups: int) -> Any:
+    grouped = x.reshape(len(x), groups, x.shape[1] // groups, x.shape[2])
+    return _affine(_standardized(grouped, (2, 3)).reshape(x.shape), weight, bias)
+
+
+def _huber_loss(x: Any, target: Any) -> Any:
+    size = jnp.abs(x - target)
+    inner = jnp.minimum(size, 1)
+    return inner * (size - inner / 2)
+
+
+def _binary_cross_entropy(x: Any, target: Any) -> Any:
+    return -jax.scipy.special.xlogy(target, x) - jax.scipy.special.xlog1py(1 - target, -x)
+
+
+def _nll_loss(x: Any, target: Any) -> Any:
+    return -jnp.take_along_axis(x, target[:, None], 1)[:, 0]
+
+
+def _conv(
+    f: Function, x: Any, weight: Any,
+    stride: int = 1, padding: int = 0, dilation: int = 1, groups: int = 1,
+) -> Any:  # fmt: skip
+    rank = x.ndim - 2
+    edges, dilations = [(padding, padding)] * rank, [dilation] * rank
+    return f(x, weight, [stride] * rank, edges, None, dilations, feature_group_count=groups)
+
+
+def _conv_transpose2d(f: Function, x: Any, weight: Any, stride: int) -> Any:
+    edges, layout = [(n - 1, n - 1) for n in weight.shape[2:]], ("NCHW", "OIHW", "NCHW")
+    return f(x, weight, (stride, stride), edges, dimension_numbers=layout, transpose_kernel=True)
+
+
+def _pool(x: Any, start: float, step: Function, size: int, stride: int, padding: int) -> Any:
+    rank = x.ndim - 2
+    window, strides = ((1, 1, *[length] * rank) for length in (size, stride))
+    edges = [(0, 0)] * 2 + [(padding, padding)] * rank
+    return lax.reduce_window(x, start, step, window, strides, edges)
+
+
+def _max_pool(x: Any, size: int, stride: int, padding: int) -> Any:
+    return _pool(x, -jnp.inf, lax.max, size, stride, padding)
+
+
+def _avg_pool2d(x: Any, size: int, stride: int, padding: int) -> Any:
+    return (_pool(_single(x), 0.0, lax.add, size, stride, padding) / size**2).astype(x.dtype)
+
+
+def _scatter_add(x: Any, index: Any, values: Any, axis: int) -> Any:
+    grid = list(jnp.indices(index.shape, sparse=True))
+    grid[axis] = index
+    return x.at[tuple(grid)].add(values)
+
+
+SPELLINGS = {
+    "cummax": "lax.cummax",
+    "logcumsumexp": "lax.cumlogsumexp",
+    "top_k": Spelling("lax.top_k", lambda f, x, k: f(x, k)[0]),
+    "broadcast_to": Spelling("broadcast_to", lambda f, x, copies: f(x, (copies, *x.shape[:-1], 5))),
+    "permute_dims": "transpose",
+    "gather_nd": _composed(lambda x, index: x[index[:, 0], index[:, 1]]),
+    "put_along_axis": Spelling("put_along_axis", having(inplace=False)),
+    "scatter_add": _composed(_scatter_add),
+    "index_add": _composed(lambda x, index, values: x.at[index].add(values)),
+    "embedding": Spelling("take", lambda f, index, table: f(table, index, 0)),
+    "bmm": "lax.batch_matmul",
+    "linear": _composed(lambda x, weight, bias: x @ weight + bias),
+    "prelu": "leaky_relu",
+    "gelu": Spelling("gelu", having(approximate=False)),
+    "gelu_tanh": "gelu",
+    "softsign": "soft_sign",
+    "hardsigmoid": "hard_sigmoid",
+    "hardswish": "hard_swish",
+    "hardtanh": "hard_tanh",
+    "attention": Spelling("dot_product_attention", renamed(causal="is_causal")),
+    "layer_norm": _composed(lambda x, w, b: (_standardized(x, -1) * w + b).astype(x.dtype)),
+    "rms_norm": _composed(_rms_norm),
+    "batch_norm": _composed(lambda x, w, b: _affine(_standardized(x, (0, 2)), w, b)),
+    "batch_norm_inference": _composed(_batch_norm_inference),
+    "instance_norm": _composed(lambda x, w, b: _affine(_standardized(x, 2), w, b)),
+    "group_norm": _composed(_group_norm),
+    "mse_loss": _composed(lambda x, target: jnp.square(x - target)),
+    "l1_loss": _composed(lambda x, target: jnp.abs(x - target)),
+    "huber_loss": _composed(_huber_loss),
+    "kl_div": _composed(lambda x, target: jax.scipy.special.xlogy(target, target) - target * x),
+    "binary_cross_entropy": _composed(_binary_cross_entropy),
+    "binary_cross_entropy_with_logits": _composed(
+        lambda x, target: (1 - target) * x - jax.nn.log_sigmoid(x)
+    ),
+    "nll_loss": _composed(_nll_loss),
+    "cross_entropy": _composed(lambda x, target: _nll_loss(jax.nn.log_softmax(x), target)),
+    **{f"conv{rank}d": Spelling("lax.conv_general_dilated", _conv) for rank in (1, 2, 3)},
+    "conv_transpose2d": Spelling("lax.conv_transpose", _conv_transpose2d),
+    "max_pool1d": _composed(_max_pool),
+    "max_pool2d": _composed(_max_pool),
+    "avg_pool2d": _composed(_avg_pool2d),
+    "global_avg_pool2d": Spelling("mean", having(axis=(2, 3), keepdims=True)),
+    "assign": "copy",
+    "assign_value": Spelling("array", lambda f, x: f(x.tolist(), x.dtype).reshape(x.shape)),
+    "meshgrid": Spelling("meshgrid", having(indexing="ij")),
+    "tensor_array_to_tensor": "concatenate",
+}

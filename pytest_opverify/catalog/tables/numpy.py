@@ -1,0 +1,44 @@
+"""NumPy's names, which also stand for those of CuPy and dpnp."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pytest_opverify.catalog.spelling import Function, Spelling, having
+
+
+def _unique(*extras: str) -> Spelling:
+    wanted = {f"return_{extra}": True for extra in extras}
+    return Spelling("unique", having(equal_nan=False, **wanted))
+
+
+def _put_along_axis(put: Function, x: Any, index: Any, values: Any, axis: int) -> Any:
+    result = x.copy()
+    put(result, index, values, axis)
+    return result
+
+
+SPELLINGS = {
+    **{name: f"arc{name[1:]}" for name in ("asin", "acos", "atan", "asinh", "acosh", "atanh")},
+    "atan2": "arctan2",
+    "pow": "power",
+    "round": "rint",
+    "bitwise_invert": "invert",
+    "bitwise_left_shift": "left_shift",
+    "bitwise_right_shift": "right_shift",
+    "clip": Spelling("clip", lambda f, x, min, max: f(x, min, max)),
+    "vector_norm": "linalg.norm",
+    "argsort": Spelling("argsort", having(kind="stable")),
+    "unique_values": _unique(),
+    "unique_counts": _unique("counts"),
+    "unique_inverse": _unique("inverse"),
+    "unique_all": _unique("index", "inverse", "counts"),
+    "broadcast_to": Spelling("broadcast_to", lambda f, x, copies: f(x, (copies, *x.shape[:-1], 5))),
+    "concat": "concatenate",
+    "reshape": Spelling("reshape", lambda f, x, shape: f(x, shape)),
+    "permute_dims": "transpose",
+    "put_along_axis": Spelling("put_along_axis", _put_along_axis),
+    "bmm": "matmul",
+    "assign": "copy",
+    "meshgrid": Spelling("meshgrid", having(indexing="ij")),
+}
