@@ -17,6 +17,10 @@ class UsageError(ValueError):
     """The test or the command line asks for something impossible. The kernel is not at fault."""
 
 
+class Unwritten(AssertionError):
+    """A variable exists, and no kernel has given it a value."""
+
+
 class ReferenceFault(UsageError):
     """The reference is broken, so there is no verdict on the kernel."""
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from pytest_opverify.core.arguments import Arguments
 from pytest_opverify.core.dtypes import Array, is_inexact, parse_dtype, rounded
-from pytest_opverify.core.errors import Unsupported, UsageError
+from pytest_opverify.core.errors import Unsupported, Unwritten, UsageError
 from pytest_opverify.core.place import Place
 from pytest_opverify.core.scope import Scope, TensorArray
 from pytest_opverify.core.slots import (
@@ -61,11 +61,19 @@ class SlotCall:
 
     def run(self) -> Any:
         self._operator.run(self._scope, self._mode, self._inputs, self._outputs, self._attrs)
-        values = (self._scope[str(name)] for name in self._outputs.values())
+        first, *others = map(str, self._outputs.values())
+        values = [self._scope[first], *map(self._side_output, others)]
         arrays = [list(value) if isinstance(value, TensorArray) else value for value in values]
         if len(arrays) == 1:
             return arrays[0]
         return namedtuple("Outputs", list(self._outputs), rename=True)(*arrays)
+
+    def _side_output(self, name: str) -> Any:
+        """None if the kernel left it empty, which passes only where the reference says None."""
+        try:
+            return self._scope[name]
+        except Unwritten:
+            return None
 
     def differentiate(
         self, wanted: Sequence[int], incoming: Mapping[int, Array]

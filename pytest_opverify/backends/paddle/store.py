@@ -8,6 +8,7 @@ from paddle.base import core
 
 from pytest_opverify.backends.paddle import tensors
 from pytest_opverify.core.dtypes import Array
+from pytest_opverify.core.errors import Unwritten
 from pytest_opverify.core.place import Place
 
 __tracebackhide__ = True
@@ -58,5 +59,5 @@ class PaddleStore:
 
     def unpack(self, tensor: Any, name: str) -> Array:
         if not tensors.holds_data(tensor):
-            raise AssertionError(f"the variable {name!r} holds no data: nothing has written to it.")
+            raise Unwritten(f"the variable {name!r} holds no data: nothing has written to it.")
         return self._place._backend.to_numpy(tensor, self._place)

@@ -66,7 +66,9 @@ OPERATORS = [
         _PROBABILITIES,
         {0: (0, 1), 1: (0, 1)},
     ),
-    _pointwise("binary_cross_entropy_with_logits", _with_logits, _SCORES, _PROBABILITIES, {1: (0, 1)}),
+    _pointwise(
+        "binary_cross_entropy_with_logits", _with_logits, _SCORES, _PROBABILITIES, {1: (0, 1)}
+    ),
     Operator("nll_loss", _nll_loss, _CLASSES),
     Operator("cross_entropy", _cross_entropy, _CLASSES),
 ]

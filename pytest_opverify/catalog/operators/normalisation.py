@@ -29,7 +29,9 @@ def _layer_norm(x: Array, weight: Array, bias: Array) -> Array:
 
 
 def _rms_norm(x: Array, weight: Array) -> Array:
-    return np.asarray(x / np.sqrt((x * x).mean(-1, keepdims=True) + EPSILON) * _along(-1, x, weight))
+    return np.asarray(
+        x / np.sqrt((x * x).mean(-1, keepdims=True) + EPSILON) * _along(-1, x, weight)
+    )
 
 
 def _batch_norm(x: Array, weight: Array, bias: Array) -> Array:

@@ -5,6 +5,7 @@ A table lists only what departs from the catalog's own name and signature.
 
 from __future__ import annotations
 
+import dataclasses
 import importlib
 from collections.abc import Mapping
 from typing import Any
@@ -15,19 +16,23 @@ from pytest_opverify.backends.installation import Installation
 from pytest_opverify.catalog.operators import OPERATORS
 from pytest_opverify.catalog.spelling import Spelling
 from pytest_opverify.core.errors import UsageError, unknown
-
-Table = Mapping[str, Any]
+from pytest_opverify.core.names import listed
 
 _TABLES = pytest.StashKey["Tables"]()
 
 
-def built_in_table(backend: str) -> Table:
-    """Importing one may import its framework."""
-    table: Table = importlib.import_module(f"{__name__}.{backend}").SPELLINGS
-    return table
+def built_in_table(backend: str) -> dict[str, Spelling | None]:
+    """With every operator. Reading it may import the framework."""
+    module = importlib.import_module(f"{__name__}.{backend}")
+    table = {name: _parse(module.SPELLINGS.get(name, name)) for name in OPERATORS}
+    shared = listed(getattr(module, "EVERYWHERE", ()))
+    return {
+        name: own and dataclasses.replace(own, differs=[*own.differences, *shared])
+        for name, own in table.items()
+    }
 
 
-def parse_entry(entry: Any) -> Spelling | None:
+def _parse(entry: Any) -> Spelling | None:
     return entry if entry is None or isinstance(entry, Spelling) else Spelling(entry)
 
 
@@ -50,10 +55,10 @@ class Tables:
         return found
 
     def _read(self, installation: Installation) -> dict[str, Spelling | None]:
-        table = {name: parse_entry(name) for name in OPERATORS}
         if installation.backend._builtin:
-            own = built_in_table(installation.name)
-            table.update((name, parse_entry(entry)) for name, entry in own.items())
+            table = built_in_table(installation.name)
+        else:
+            table = {name: Spelling(name) for name in OPERATORS}
         # pluggy calls the last plugin first, and that one is to win.
         for answer in reversed(self._hook(backend=installation.name)):
             if not isinstance(answer, Mapping):
@@ -61,7 +66,7 @@ class Tables:
             for name, entry in answer.items():
                 if name not in OPERATORS:
                     raise unknown("operator of the catalog", name, OPERATORS)
-                table[name] = spelling = parse_entry(entry)
+                table[name] = spelling = _parse(entry)
                 if spelling and not installation.kernel(spelling.operator):
                     known = installation.backend.operator_names()
                     hint = f"It is to spell {name}. If there is no such operator, write None."

@@ -9,13 +9,22 @@ from jax import lax
 from jax import numpy as jnp
 
 from pytest_opverify.catalog.operators.normalisation import EPSILON
-from pytest_opverify.catalog.spelling import Difference, Function, Spelling, having, renamed
+from pytest_opverify.catalog.spelling import (
+    Difference,
+    Function,
+    Spelling,
+    having,
+    keeps_dtype,
+    renamed,
+)
 
 
 def _composed(function: Function) -> Spelling:
     """As one program, as it would run in a model. Numbers among the arguments are static."""
     code = function.__code__
-    static = {"axis", "groups", "size", "stride", "padding"} & {*code.co_varnames[: code.co_argcount]}
+    static = {"axis", "groups", "size", "stride", "padding"} & {
+        *code.co_varnames[: code.co_argcount]
+    }
     return Spelling(jax.jit(function, static_argnames=sorted(static)))
 
 
@@ -96,7 +105,23 @@ def _scatter_add(x: Any, index: Any, values: Any, axis: int) -> Any:
     return x.at[tuple(grid)].add(values)
 
 
+EVERYWHERE = Difference(
+    "subnormal numbers are flushed to zero",
+    '"JAX - The Sharp Bits", under "Miscellaneous divergences from NumPy"',
+    skip="subnormals",
+    # It computes float16 in float32, where those values are normal.
+    dtypes=["bfloat16", "float32", "float64", "complex"],
+)
+
 SPELLINGS = {
+    "cumsum": Spelling("cumsum", differs=keeps_dtype("help(jax.numpy.cumsum)")),
+    "cumprod": Spelling("cumprod", differs=keeps_dtype("help(jax.numpy.cumprod)")),
+    "searchsorted": Spelling(
+        "searchsorted",
+        differs=Difference(
+            "the indices are int32", "the source of jax.numpy.searchsorted", out_dtype="int32"
+        ),
+    ),
     "cummax": "lax.cummax",
     "logcumsumexp": "lax.cumlogsumexp",
     "top_k": Spelling("lax.top_k", lambda f, x, k: f(x, k)[0]),

@@ -6,11 +6,21 @@ from typing import Any
 
 import numpy as np
 
-from pytest_opverify.catalog.spelling import Difference, Function, Spelling, having, renamed
+from pytest_opverify.catalog.spelling import (
+    Function,
+    Spelling,
+    having,
+    keeps_dtype,
+    renamed,
+)
 
 
 def _reduce(f: Function, x: Any, axis: int | None) -> Any:
     return f(x, None if axis is None else [axis], keepdims=0)
+
+
+def _total(name: str, adapt: Function | None = None) -> Spelling:
+    return Spelling(name, adapt, differs=keeps_dtype(f"ONNX's schema of {name}"))
 
 
 def _conv(
@@ -71,15 +81,15 @@ SPELLINGS = {
     "all": Spelling("ReduceMin", _reduce),
     "any": Spelling("ReduceMax", _reduce),
     "expit": "Sigmoid",
-    "sum": Spelling("ReduceSum", _reduce),
-    "prod": Spelling("ReduceProd", _reduce),
+    "sum": _total("ReduceSum", _reduce),
+    "prod": _total("ReduceProd", _reduce),
     "mean": Spelling("ReduceMean", _reduce),
     "max": Spelling("ReduceMax", _reduce),
     "min": Spelling("ReduceMin", _reduce),
     "logsumexp": Spelling("ReduceLogSumExp", _reduce),
     "vector_norm": Spelling("ReduceL2", _reduce),
-    "cumsum": "CumSum",
-    "cumprod": "CumProd",
+    "cumsum": _total("CumSum"),
+    "cumprod": _total("CumProd"),
     "argmax": Spelling("ArgMax", having(keepdims=0)),
     "argmin": Spelling("ArgMin", having(keepdims=0)),
     "nonzero": Spelling("NonZero", lambda f, x: tuple(f(x))),

@@ -5,7 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 from pytest_opverify.catalog.operators.normalisation import EPSILON
-from pytest_opverify.catalog.spelling import Difference, Function, Spelling, having, renamed
+from pytest_opverify.catalog.spelling import (
+    Function,
+    Spelling,
+    having,
+    keeps_dtype,
+    renamed,
+    signed_total,
+)
 
 
 def _fmod(remainder: Function, x: Any, y: Any) -> Any:
@@ -43,14 +50,17 @@ SPELLINGS = {
     "hypot": Spelling("hypot", kernel="sqrt"),
     "gcd": Spelling("gcd", kernel="remainder"),
     "lcm": Spelling("lcm", kernel="remainder"),
-    "logaddexp": Spelling("logaddexp", kernel="log1p"),
+    "logaddexp": Spelling("logaddexp", kernel="maximum"),
     "bitwise_invert": "bitwise_not",
     "less": "less_than",
     "greater": "greater_than",
-    "signbit": Spelling("signbit", kernel="copysign"),
+    "signbit": Spelling("signbit", kernel="sign"),
     "gammainc": Spelling("gammainc", kernel="gammaincc"),
     "expit": "sigmoid",
     "sinc": Spelling("sinc", kernel="sin"),
+    "sum": Spelling("sum", differs=keeps_dtype("help(paddle.sum)", "int8 int16 uint8")),
+    "prod": Spelling("prod", differs=keeps_dtype("help(paddle.prod)", "int32")),
+    "cumsum": Spelling("cumsum", differs=signed_total("the source of paddle.cumsum")),
     "var": Spelling("var", having(unbiased=False), kernel="mean"),
     "std": Spelling("std", having(unbiased=False), kernel="mean"),
     "max": "amax",
@@ -58,7 +68,9 @@ SPELLINGS = {
     "nansum": Spelling("nansum", kernel="mean"),
     "nanmean": Spelling("nanmean", kernel="mean"),
     "vector_norm": Spelling("linalg.vector_norm", kernel="p_norm"),
-    "cumprod": Spelling("cumprod", renamed(axis="dim")),
+    "cumprod": Spelling(
+        "cumprod", renamed(axis="dim"), differs=keeps_dtype("help(paddle.cumprod)", "int32")
+    ),
     "cummax": Spelling("cummax", lambda f, x, axis: f(x, axis)[0]),
     "diff": Spelling("diff", kernel="subtract"),
     "nonzero": Spelling("nonzero", having(as_tuple=True)),
@@ -100,9 +112,7 @@ SPELLINGS = {
         "scaled_dot_product_attention", renamed(causal="is_causal"), kernel="softmax"
     ),
     "layer_norm": Spelling("layer_norm", lambda f, x, w, b: f(x, x.shape[-1:], w, b)),
-    "rms_norm": Spelling(
-        "rms_norm", lambda f, x, w: f(x, x.shape[-1:], w, EPSILON), kernel="layer_norm"
-    ),
+    "rms_norm": Spelling("rms_norm", lambda f, x, w: f(x, x.shape[-1:], w, EPSILON)[0]),
     "batch_norm": Spelling("batch_norm", _batch_norm),
     "batch_norm_inference": Spelling("batch_norm", having(data_format="NCL")),
     "instance_norm": Spelling("instance_norm", lambda f, x, w, b: f(x, weight=w, bias=b)),
@@ -134,7 +144,8 @@ SPELLINGS = {
     ),
     "argwhere": "where_index",
     "tensor_array_to_tensor": Spelling(
-        "registry.tensor_array_to_tensor", lambda f, arrays, axis: f(arrays, axis=axis)[0],
+        "registry.tensor_array_to_tensor",
+        lambda f, arrays, axis: f(arrays, axis=axis)[0],
         kernel="array_to_tensor",
     ),
 }

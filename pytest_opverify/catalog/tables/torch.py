@@ -7,7 +7,14 @@ from typing import Any
 import numpy as np
 
 from pytest_opverify.catalog.operators.normalisation import EPSILON
-from pytest_opverify.catalog.spelling import Difference, Function, Spelling, having, renamed
+from pytest_opverify.catalog.spelling import (
+    Difference,
+    Function,
+    Spelling,
+    having,
+    renamed,
+    signed_total,
+)
 
 
 def _lower_median(x: Any, axis: int) -> Any:
@@ -37,6 +44,7 @@ def _loss(name: str) -> Spelling:
 
 
 _DIM, _POOL = renamed(axis="dim"), renamed(size="kernel_size")
+_PROMOTED = signed_total("the note in help(torch.sum)")
 _LOSSES = (
     *("mse_loss", "l1_loss", "huber_loss", "kl_div", "nll_loss", "cross_entropy"),
     *("binary_cross_entropy", "binary_cross_entropy_with_logits"),
@@ -46,7 +54,10 @@ SPELLINGS = {
     "conj": "conj_physical",
     "bitwise_invert": "bitwise_not",
     "equal": "eq",
-    "prod": Spelling("prod", lambda f, x, axis: f(x) if axis is None else f(x, axis)),
+    **{name: Spelling(name, differs=_PROMOTED) for name in ("sum", "cumsum", "cumprod")},
+    "prod": Spelling(
+        "prod", lambda f, x, axis: f(x) if axis is None else f(x, axis), differs=_PROMOTED
+    ),
     "max": "amax",
     "min": "amin",
     "var": Spelling("var", having(correction=0)),
