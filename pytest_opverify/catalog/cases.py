@@ -68,8 +68,13 @@ class SpelledCases(BackendCases):
 
     def _declared(self, spelling: Spelling, place: Place) -> list[DType]:
         backend = self.installation.backend
-        found = backend.operator_dtypes(spelling.kernel or spelling.operator, place)
-        dtypes = map(parse_dtype, listed(backend.place_dtypes(place) if found is None else found))
+        if spelling.kernel:
+            answers = [backend.operator_dtypes(k, place) or () for k in spelling.kernel.split()]
+        else:
+            found = backend.operator_dtypes(spelling.operator, place)
+            answers = [backend.place_dtypes(place) if found is None else found]
+        first, *others = ([parse_dtype(word) for word in listed(words)] for words in answers)
+        dtypes = [dtype for dtype in first if all(dtype in other for other in others)]
         is_hasty = backend._compiles_each_shape and not self.selection.dtypes
         return [
             dtype

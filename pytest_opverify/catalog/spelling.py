@@ -56,7 +56,7 @@ class Spelling:
     """`adapt(operator, *args, **attrs)` makes the catalog's call, if the signatures differ."""
     _: KW_ONLY
     kernel: str = ""
-    """The operator whose dtypes it has, if that is another."""
+    """The registry's kernels that it needs, if their names are not its own. Spaces part them."""
     lacks: object = ()
     """The dtypes or groups that it refuses, where no registry tells."""
     backward: Function | None = None
@@ -80,18 +80,6 @@ class Spelling:
 
 def is_among(dtype: DType, words: object) -> bool:
     return any(matches(dtype, parse_dtype_or_group(word)) for word in listed(words))
-
-
-def keeps_dtype(
-    source: str, dtypes: str = "int8 int16 int32 uint8 uint16 uint32"
-) -> list[Difference]:
-    """For a sum or a product, which NumPy takes in 64 bits."""
-    what = "an integer total has its input's dtype"
-    return [Difference(what, source, out_dtype=name, dtypes=name) for name in dtypes.split()]
-
-
-def signed_total(source: str) -> Difference:
-    return Difference("the total of uint8 is int64", source, out_dtype="int64", dtypes="uint8")
 
 
 def renamed(**names: str) -> Function:

@@ -11,6 +11,7 @@ import pytest
 
 from pytest_opverify.core.errors import UsageError, argument_type
 from pytest_opverify.core.names import parse_percent
+from pytest_opverify.plugin.catalog_run import CATALOG_TIMEOUT, is_catalog_run
 
 # faulthandler takes no longer one on every system.
 _LONGEST_TIMEOUT = 2_000_000
@@ -55,7 +56,7 @@ def add_options(parser: pytest.Parser) -> None:
         metavar="SECONDS",
         help="Stop a case that takes longer, also in native code. Under xdist, the run goes on.",
     )
-    parser.addini("op_timeout", "The default for --op-timeout.", default="0")
+    parser.addini("op_timeout", "The default for --op-timeout.", default=None)
     files("--op-expect", "Expect or skip the known failures in this TOML file.")
     parser.addini("op_expect", "The default for --op-expect.", type="paths", default=[])
     switch("--op-expect-write", "Add this run's failures to the last file of --op-expect.")
@@ -102,7 +103,9 @@ def read_run_options(config: pytest.Config) -> RunOptions:
 
     timeout = option("op_timeout")
     try:
-        timeout = _parse_seconds(config.getini("op_timeout")) if timeout is None else timeout
+        if timeout is None:
+            stated, usual = config.getini("op_timeout"), CATALOG_TIMEOUT * is_catalog_run(config)
+            timeout = usual if stated is None else _parse_seconds(stated)
     except (TypeError, UsageError, pytest.UsageError) as error:
         raise pytest.UsageError(f"op_timeout: {error}.") from None
     expect = paths("--op-expect", option("op_expect") or []) or tuple(config.getini("op_expect"))

@@ -8,6 +8,7 @@ from pytest_opverify import hookspecs
 from pytest_opverify.backends import builtin
 from pytest_opverify.plugin import (
     announcing,
+    catalog_run,
     collection,
     faults,
     fixtures,
@@ -51,6 +52,8 @@ def pytest_cmdline_main(config: pytest.Config) -> int | None:
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     # Already now, since a conftest may import what the legacy plugin supplies.
     _start_legacy(early_config)
+    if catalog_run.is_catalog_run(early_config):
+        early_config.pluginmanager.register(catalog_run)
 
 
 def _start_legacy(config: pytest.Config) -> None:

@@ -78,8 +78,10 @@ class PaddleBackend(Backend):
         place: Place,
     ) -> Any:
         # Paddle packs a view for each kernel that takes none, so a place must be able to.
-        if parse_dtype(tensor.dtype).name not in (self._registry.dtypes("contiguous", place) or ()):
-            return None
+        dtype = parse_dtype(tensor.dtype).name
+        for kernel in ("as_strided", "contiguous"):
+            if dtype not in (self._registry.dtypes(kernel, place) or ()):
+                return None
         return self._runtime.view(tensor, shape, strides, offset)
 
     def operator(self, name: str) -> Callable[..., Any] | None:

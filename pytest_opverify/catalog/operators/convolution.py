@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import sys
+
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from pytest_opverify.catalog.declaration import Call, Operator, X
+from pytest_opverify.catalog.declaration import Call, Operator, Range, X
 from pytest_opverify.core.dtypes import Array
 
 # The references hold a copy of every window.
@@ -61,11 +63,15 @@ def _avg_pool(x: Array, size: int, stride: int, padding: int) -> Array:
     return np.asarray(_windows(x, (size,) * (x.ndim - 2), stride, padding).mean(-1))
 
 
+# Whether the zeros of a padding or a stride are multiplied is left open, and 0 * inf would show it.
+_FINITE_FILTER: dict[int, Range] = {1: (-sys.float_info.max, sys.float_info.max)}
 _IMAGES = X(2, 4, 6, 9)
 _POOLS = [Call(_IMAGES, size=3, stride=2, padding=1), Call(_IMAGES, size=2, stride=2, padding=0)]
 
 OPERATORS = [
-    Operator("conv1d", _conv, [Call(X(2, 4, 13), X(5, 4, 3), stride=2, padding=1)]),
+    Operator(
+        "conv1d", _conv, [Call(X(2, 4, 13), X(5, 4, 3), stride=2, padding=1)], domain=_FINITE_FILTER
+    ),
     Operator(
         "conv2d",
         _conv,
@@ -74,9 +80,15 @@ OPERATORS = [
             Call(_IMAGES, X(6, 2, 2, 3), stride=2, dilation=2, groups=2),
             Call(_IMAGES, X(4, 1, 3, 3), padding=1, groups=4),
         ],
+        domain=_FINITE_FILTER,
     ),
     Operator("conv3d", _conv, [Call(X(1, 4, 5, 6, 7), X(3, 4, 2, 2, 2), stride=1, padding=0)]),
-    Operator("conv_transpose2d", _conv_transpose2d, [Call(_IMAGES, X(4, 5, 3, 3), stride=2)]),
+    Operator(
+        "conv_transpose2d",
+        _conv_transpose2d,
+        [Call(_IMAGES, X(4, 5, 3, 3), stride=2)],
+        domain=_FINITE_FILTER,
+    ),
     Operator("max_pool1d", _max_pool, [Call(X(2, 4, 13), size=3, stride=2, padding=1)]),
     Operator("max_pool2d", _max_pool, _POOLS),
     Operator("avg_pool2d", _avg_pool, _POOLS),

@@ -14,8 +14,9 @@ _GAMMA = {"x": _POSITIVE, "y": _POSITIVE, "domain": {0: (0, None), 1: (0, None)}
 
 
 def _gammaln(x: Array) -> Array:
-    # At minus infinity, SciPy departs from C and from its own definition.
-    return np.where(np.isinf(x), np.inf, special.gammaln(x))
+    """SciPy overflows at subnormal numbers, and departs from C at minus infinity."""
+    finite = np.where(np.abs(x) < 1e-300, -np.log(np.abs(x)), special.gammaln(x))
+    return np.where(np.isinf(x), np.inf, finite)
 
 
 def _bessel(x: Array, scaled: Array) -> Array:

@@ -8,21 +8,14 @@ import jax
 from jax import lax
 from jax import numpy as jnp
 
-from pytest_opverify.catalog.operators.normalisation import EPSILON
-from pytest_opverify.catalog.spelling import (
-    Difference,
-    Function,
-    Spelling,
-    having,
-    keeps_dtype,
-    renamed,
-)
+from pytest_opverify.catalog.spelling import Difference, Function, Spelling, having, renamed
+from pytest_opverify.catalog.tables.shared import keeps_dtype
 
 
 def _composed(function: Function) -> Spelling:
     """As one program, as it would run in a model. Numbers among the arguments are static."""
     code = function.__code__
-    static = {"axis", "groups", "size", "stride", "padding"} & {
+    static = {"axis", "eps", "groups", "size", "stride", "padding"} & {
         *code.co_varnames[: code.co_argcount]
     }
     return Spelling(jax.jit(function, static_argnames=sorted(static)))
@@ -33,27 +26,27 @@ def _single(x: Any) -> Any:
     return x.astype(jnp.promote_types(x.dtype, "float32"))
 
 
-def _standardized(x: Any, axis: int | tuple[int, ...]) -> Any:
-    return jax.nn.standardize(_single(x), axis, epsilon=EPSILON, algorithm="stable")
+def _standardized(x: Any, axis: int | tuple[int, ...], eps: float) -> Any:
+    return jax.nn.standardize(_single(x), axis, epsilon=eps, algorithm="stable")
 
 
 def _affine(x: Any, weight: Any, bias: Any) -> Any:
     return (x * weight[:, None] + bias[:, None]).astype(weight.dtype)
 
 
-def _rms_norm(x: Any, weight: Any) -> Any:
+def _rms_norm(x: Any, weight: Any, eps: float) -> Any:
     squares = jnp.mean(jnp.square(_single(x)), -1, keepdims=True)
-    return (x * lax.rsqrt(squares + EPSILON) * weight).astype(x.dtype)
+    return (x * lax.rsqrt(squares + eps) * weight).astype(x.dtype)
 
 
-def _batch_norm_inference(x: Any, mean: Any, var: Any, weight: Any, bias: Any) -> Any:
-    scale = lax.rsqrt(_single(var) + EPSILON)
+def _batch_norm_inference(x: Any, mean: Any, var: Any, weight: Any, bias: Any, eps: float) -> Any:
+    scale = lax.rsqrt(_single(var) + eps)
     return _affine((_single(x) - mean[:, None]) * scale[:, None], weight, bias)
 
 
-def _group_norm(x: Any, weight: Any, bias: Any, groups: int) -> Any:
+def _group_norm(x: Any, weight: Any, bias: Any, groups: int, eps: float) -> Any:
     grouped = x.reshape(len(x), groups, x.shape[1] // groups, x.shape[2])
-    return _affine(_standardized(grouped, (2, 3)).reshape(x.shape), weight, bias)
+    return _affine(_standardized(grouped, (2, 3), eps).reshape(x.shape), weight, bias)
 
 
 def _huber_loss(x: Any, target: Any) -> Any:
@@ -142,11 +135,13 @@ SPELLINGS = {
     "hardswish": "hard_swish",
     "hardtanh": "hard_tanh",
     "attention": Spelling("dot_product_attention", renamed(causal="is_causal")),
-    "layer_norm": _composed(lambda x, w, b: (_standardized(x, -1) * w + b).astype(x.dtype)),
+    "layer_norm": _composed(
+        lambda x, w, b, eps: (_standardized(x, -1, eps) * w + b).astype(x.dtype)
+    ),
     "rms_norm": _composed(_rms_norm),
-    "batch_norm": _composed(lambda x, w, b: _affine(_standardized(x, (0, 2)), w, b)),
+    "batch_norm": _composed(lambda x, w, b, eps: _affine(_standardized(x, (0, 2), eps), w, b)),
     "batch_norm_inference": _composed(_batch_norm_inference),
-    "instance_norm": _composed(lambda x, w, b: _affine(_standardized(x, 2), w, b)),
+    "instance_norm": _composed(lambda x, w, b, eps: _affine(_standardized(x, 2, eps), w, b)),
     "group_norm": _composed(_group_norm),
     "mse_loss": _composed(lambda x, target: jnp.square(x - target)),
     "l1_loss": _composed(lambda x, target: jnp.abs(x - target)),

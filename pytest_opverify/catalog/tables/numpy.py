@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from pytest_opverify.catalog.spelling import Function, Spelling, having
+import numpy as np
+
+from pytest_opverify.catalog.spelling import Difference, Function, Spelling, having
 
 
 def _unique(*extras: str) -> Spelling:
@@ -18,6 +20,28 @@ def _put_along_axis(put: Function, x: Any, index: Any, values: Any, axis: int) -
     return result
 
 
+def _summed_in_half(x: Any, axis: int) -> Any:
+    totals = np.moveaxis(x, axis, 0).copy()
+    for position in range(1, len(totals)):
+        totals[position] = (totals[position - 1] + totals[position]).astype(np.float16)
+    return np.moveaxis(totals, 0, axis)
+
+
+_HALF_SCAN = Difference(
+    "each partial sum is rounded to float16",
+    "`dtype` in help(numpy.cumsum)",
+    ref=_summed_in_half,
+    rtol=0,
+    atol=0,
+    dtypes="float16",
+)
+_HALF_SUM = Difference(
+    "across memory, each partial sum is rounded to float16",
+    "the notes in help(numpy.sum)",
+    skip="transposed",
+    dtypes="float16",
+)
+
 SPELLINGS = {
     **{name: f"arc{name[1:]}" for name in ("asin", "acos", "atan", "asinh", "acosh", "atanh")},
     "atan2": "arctan2",
@@ -27,6 +51,8 @@ SPELLINGS = {
     "bitwise_left_shift": "left_shift",
     "bitwise_right_shift": "right_shift",
     "clip": Spelling("clip", lambda f, x, min, max: f(x, min, max)),
+    **{name: Spelling(name, differs=_HALF_SUM) for name in ("sum", "nansum")},
+    "cumsum": Spelling("cumsum", differs=_HALF_SCAN),
     "vector_norm": "linalg.norm",
     "argsort": Spelling("argsort", having(kind="stable")),
     "unique_values": _unique(),

@@ -6,13 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from pytest_opverify.catalog.spelling import (
-    Function,
-    Spelling,
-    having,
-    keeps_dtype,
-    renamed,
-)
+from pytest_opverify.catalog.spelling import Difference, Function, Spelling, having, renamed
+from pytest_opverify.catalog.tables.shared import keeps_dtype
 
 
 def _reduce(f: Function, x: Any, axis: int | None) -> Any:
@@ -46,6 +41,9 @@ def _attention(f: Function, query: Any, key: Any, value: Any, causal: bool) -> A
     return f(*heads_first, is_causal=int(causal)).swapaxes(1, 2)
 
 
+_EPSILON = renamed(eps="epsilon")
+# Their kernels are registered for these, and refuse to add them.
+_HALF = ("float16", "bfloat16")
 _CAPITALIZED = (
     *("abs", "sign", "reciprocal", "sqrt", "add", "pow", "ceil", "floor", "round", "exp", "log"),
     *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh"),
@@ -94,7 +92,15 @@ SPELLINGS = {
     "argmin": Spelling("ArgMin", having(keepdims=0)),
     "nonzero": Spelling("NonZero", lambda f, x: tuple(f(x))),
     "top_k": Spelling("TopK", lambda f, x, k: f(x, [k])[0]),
-    "unique_values": "Unique",
+    "unique_values": Spelling(
+        "Unique",
+        differs=Difference(
+            "all NaNs count as one value",
+            "Unique in onnx.reference",
+            ref=np.unique,
+            dtypes="floating",
+        ),
+    ),
     "broadcast_to": Spelling("Expand", lambda f, x, copies: f(x, [copies, *x.shape[:-1], 5])),
     "expand_dims": Spelling("Unsqueeze", lambda f, x, axis: f(x, [axis])),
     "squeeze": Spelling("Squeeze", lambda f, x, axis: f(x, [axis])),
@@ -109,9 +115,11 @@ SPELLINGS = {
     "take_along_axis": "GatherElements",
     "gather_nd": "GatherND",
     "put_along_axis": "ScatterElements",
-    "scatter_add": Spelling("ScatterElements", having(reduction="add")),
+    "scatter_add": Spelling("ScatterElements", having(reduction="add"), lacks=_HALF),
     "index_add": Spelling(
-        "ScatterND", lambda f, x, index, values: f(x, index[:, None], values, reduction="add")
+        "ScatterND",
+        lambda f, x, index, values: f(x, index[:, None], values, reduction="add"),
+        lacks=_HALF,
     ),
     "extract": Spelling("Compress", lambda f, condition, x: f(x, condition.ravel())),
     "embedding": Spelling("Gather", lambda f, index, table: f(table, index)),
@@ -126,13 +134,13 @@ SPELLINGS = {
     "hardswish": "HardSwish",
     "log_softmax": "LogSoftmax",
     "attention": Spelling("Attention", _attention),
-    "layer_norm": "LayerNormalization",
-    "rms_norm": "RMSNormalization",
+    "layer_norm": Spelling("LayerNormalization", _EPSILON),
+    "rms_norm": Spelling("RMSNormalization", _EPSILON),
     "batch_norm_inference": Spelling(
-        "BatchNormalization", lambda f, x, mean, var, w, b: f(x, w, b, mean, var)
+        "BatchNormalization", lambda f, x, mean, var, w, b, eps: f(x, w, b, mean, var, epsilon=eps)
     ),
-    "instance_norm": "InstanceNormalization",
-    "group_norm": Spelling("GroupNormalization", renamed(groups="num_groups")),
+    "instance_norm": Spelling("InstanceNormalization", _EPSILON),
+    "group_norm": Spelling("GroupNormalization", renamed(groups="num_groups", eps="epsilon")),
     "nll_loss": Spelling("NegativeLogLikelihoodLoss", having(reduction="none")),
     "cross_entropy": Spelling("SoftmaxCrossEntropyLoss", having(reduction="none")),
     **{f"conv{rank}d": Spelling("Conv", _conv) for rank in (1, 2, 3)},

@@ -4,22 +4,21 @@ from __future__ import annotations
 
 from typing import Any
 
-from pytest_opverify.catalog.operators.normalisation import EPSILON
-from pytest_opverify.catalog.spelling import (
-    Function,
-    Spelling,
-    having,
-    keeps_dtype,
-    renamed,
-    signed_total,
-)
+import numpy as np
+
+from pytest_opverify.catalog.spelling import Difference, Function, Spelling, having, renamed
+from pytest_opverify.catalog.tables.shared import keeps_dtype, linear_softplus, signed_total
 
 
 def _fmod(remainder: Function, x: Any, y: Any) -> Any:
     """Paddle has no `fmod`. It is the remainder by a divisor of the dividend's sign."""
     import paddle
 
-    return remainder(x, paddle.where((x < 0) == (y < 0), y, -y))
+    is_alike = (x < 0) == (y < 0)
+    if x.is_floating_point():
+        return remainder(x, paddle.where(is_alike, y, -y))
+    rest = remainder(x, y)  # The least integer has no negative.
+    return paddle.where(is_alike | (rest == 0), rest, rest - y)
 
 
 def _unique(*extras: str) -> Spelling:
@@ -36,8 +35,17 @@ def _statistics(x: Any) -> Any:
     return paddle.ones([x.shape[1]], x.dtype)
 
 
-def _batch_norm(f: Function, x: Any, weight: Any, bias: Any) -> Any:
-    return f(x, _statistics(x), _statistics(x), weight, bias, training=True, data_format="NCL")
+def _batch_norm(f: Function, x: Any, weight: Any, bias: Any, eps: float) -> Any:
+    return f(
+        x,
+        _statistics(x),
+        _statistics(x),
+        weight,
+        bias,
+        training=True,
+        epsilon=eps,
+        data_format="NCL",
+    )
 
 
 _POOL = renamed(size="kernel_size")
@@ -50,11 +58,11 @@ SPELLINGS = {
     "hypot": Spelling("hypot", kernel="sqrt"),
     "gcd": Spelling("gcd", kernel="remainder"),
     "lcm": Spelling("lcm", kernel="remainder"),
-    "logaddexp": Spelling("logaddexp", kernel="maximum"),
+    "logaddexp": Spelling("logaddexp", kernel="abs exp log1p maximum"),
     "bitwise_invert": "bitwise_not",
     "less": "less_than",
     "greater": "greater_than",
-    "signbit": Spelling("signbit", kernel="sign"),
+    "signbit": Spelling("signbit", kernel="copysign sign"),
     "gammainc": Spelling("gammainc", kernel="gammaincc"),
     "expit": "sigmoid",
     "sinc": Spelling("sinc", kernel="sin"),
@@ -106,18 +114,34 @@ SPELLINGS = {
     "linear": Spelling("linear", kernel="matmul"),
     "prelu": Spelling("prelu", having(data_format="NC")),
     "gelu_tanh": Spelling("gelu", having(approximate=True)),
+    "softplus": Spelling("softplus", differs=linear_softplus("help(paddle.nn.Softplus)")),
+    "hardsigmoid": Spelling(
+        "hardsigmoid",
+        differs=Difference(
+            "its slope is 0.1666667",
+            "help(paddle.nn.functional.hardsigmoid)",
+            ref=lambda x: np.clip(0.1666667 * x + 0.5, 0, 1),
+            dtypes="float64",
+        ),
+    ),
     "log_sigmoid": Spelling("log_sigmoid", kernel="logsigmoid"),
     "glu": Spelling("glu", kernel="sigmoid"),
     "attention": Spelling(
         "scaled_dot_product_attention", renamed(causal="is_causal"), kernel="softmax"
     ),
-    "layer_norm": Spelling("layer_norm", lambda f, x, w, b: f(x, x.shape[-1:], w, b)),
-    "rms_norm": Spelling("rms_norm", lambda f, x, w: f(x, x.shape[-1:], w, EPSILON)[0]),
+    "layer_norm": Spelling("layer_norm", lambda f, x, w, b, eps: f(x, x.shape[-1:], w, b, eps)),
+    "rms_norm": Spelling(
+        "rms_norm", lambda f, x, w, eps: f(x, x.shape[-1:], w, eps)[0], kernel="rms_norm"
+    ),
     "batch_norm": Spelling("batch_norm", _batch_norm),
-    "batch_norm_inference": Spelling("batch_norm", having(data_format="NCL")),
-    "instance_norm": Spelling("instance_norm", lambda f, x, w, b: f(x, weight=w, bias=b)),
+    "batch_norm_inference": Spelling(
+        "batch_norm", lambda f, *args, eps: f(*args, epsilon=eps, data_format="NCL")
+    ),
+    "instance_norm": Spelling(
+        "instance_norm", lambda f, x, w, b, eps: f(x, weight=w, bias=b, eps=eps)
+    ),
     "group_norm": Spelling(
-        "group_norm", lambda f, x, w, b, groups: f(x, groups, EPSILON, w, b, "NCL")
+        "group_norm", lambda f, x, w, b, groups, eps: f(x, groups, eps, w, b, "NCL")
     ),
     "mse_loss": _loss("mse_loss", "square"),
     "l1_loss": _loss("l1_loss", "abs"),

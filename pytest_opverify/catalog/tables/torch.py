@@ -6,19 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from pytest_opverify.catalog.operators.normalisation import EPSILON
-from pytest_opverify.catalog.spelling import (
-    Difference,
-    Function,
-    Spelling,
-    having,
-    renamed,
-    signed_total,
-)
+from pytest_opverify.catalog.spelling import Difference, Function, Spelling, having, renamed
+from pytest_opverify.catalog.tables.shared import linear_softplus, signed_total
 
 
 def _lower_median(x: Any, axis: int) -> Any:
     return np.quantile(x, 0.5, axis, method="lower")
+
+
+def _bounded_cross_entropy(x: Any, target: Any) -> Any:
+    if x.shape != target.shape:
+        raise ValueError("each element needs a target")
+    return (target - 1) * np.maximum(np.log1p(-x), -100) - target * np.maximum(np.log(x), -100)
 
 
 def _unique_all(unique: Function, x: Any) -> Any:
@@ -47,7 +46,7 @@ _DIM, _POOL = renamed(axis="dim"), renamed(size="kernel_size")
 _PROMOTED = signed_total("the note in help(torch.sum)")
 _LOSSES = (
     *("mse_loss", "l1_loss", "huber_loss", "kl_div", "nll_loss", "cross_entropy"),
-    *("binary_cross_entropy", "binary_cross_entropy_with_logits"),
+    "binary_cross_entropy_with_logits",
 )
 
 SPELLINGS = {
@@ -101,17 +100,29 @@ SPELLINGS = {
     "tensordot": Spelling("tensordot", renamed(axes="dims")),
     "linear": Spelling("linear", lambda f, x, weight, bias: f(x, weight.T, bias)),
     "gelu_tanh": Spelling("gelu", having(approximate="tanh")),
+    "softplus": Spelling("softplus", differs=linear_softplus("help(torch.nn.functional.softplus)")),
     "log_sigmoid": "logsigmoid",
     "softmax": Spelling("softmax", _DIM),
     "log_softmax": Spelling("log_softmax", _DIM),
     "attention": Spelling("scaled_dot_product_attention", _attention),
-    "layer_norm": Spelling("layer_norm", lambda f, x, w, b: f(x, x.shape[-1:], w, b)),
-    "rms_norm": Spelling("rms_norm", lambda f, x, w: f(x, x.shape[-1:], w, EPSILON)),
-    "batch_norm": Spelling("batch_norm", lambda f, x, w, b: f(x, None, None, w, b, training=True)),
+    "layer_norm": Spelling("layer_norm", lambda f, x, w, b, eps: f(x, x.shape[-1:], w, b, eps)),
+    "rms_norm": Spelling("rms_norm", lambda f, x, w, eps: f(x, x.shape[-1:], w, eps)),
+    "batch_norm": Spelling(
+        "batch_norm", lambda f, x, w, b, eps: f(x, None, None, w, b, training=True, eps=eps)
+    ),
     "batch_norm_inference": "batch_norm",
-    "instance_norm": Spelling("instance_norm", lambda f, x, w, b: f(x, weight=w, bias=b)),
-    "group_norm": Spelling("group_norm", lambda f, x, w, b, groups: f(x, groups, w, b)),
+    "instance_norm": Spelling(
+        "instance_norm", lambda f, x, w, b, eps: f(x, weight=w, bias=b, eps=eps)
+    ),
+    "group_norm": Spelling("group_norm", lambda f, x, w, b, groups, eps: f(x, groups, w, b, eps)),
     **{name: _loss(name) for name in _LOSSES},
+    "binary_cross_entropy": Spelling(
+        "binary_cross_entropy",
+        having(reduction="none"),
+        differs=Difference(
+            "its logarithms stop at -100", "help(torch.nn.BCELoss)", ref=_bounded_cross_entropy
+        ),
+    ),
     "max_pool1d": Spelling("max_pool1d", _POOL),
     "max_pool2d": Spelling("max_pool2d", _POOL),
     "avg_pool2d": Spelling("avg_pool2d", _POOL),

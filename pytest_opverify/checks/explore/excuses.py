@@ -182,7 +182,7 @@ class Excuses:
     def _reordered(self) -> list[Array]:
         """Next to the largest number, whether something overflows depends on the order of work.
 
-        So does `inf - inf`, once an infinite factor is multiplied out over a sum.
+        So does `inf - inf`, once a factor that is infinite, or overflows, is multiplied out.
         """
         arguments = self.probe.arguments
         if self.is_elementwise or not all(is_inexact(pair.actual.dtype) for pair in self.pairs):
@@ -192,9 +192,11 @@ class Excuses:
             largest = float(limits_of(arguments.arrays[index].dtype).max)
             if ((sizes > largest / 2) & (sizes <= largest)).any():
                 return [~(np.isfinite(p.actual) & np.isfinite(p.expected)) for p in self.pairs]
-        if len(arguments.floating) > 1 and self._has_input(np.isinf):
+        if len(arguments.floating) < 2:
+            return []
+        if self._has_input(np.isinf):
             return [np.isnan(pair.actual) & np.isinf(pair.expected) for pair in self.pairs]
-        return []
+        return [~np.isfinite(pair.actual) & np.isinf(pair.expected) for pair in self.pairs]
 
     def _at_nan_inputs(self, shape: tuple[int, ...]) -> Array:
         mask = np.zeros(shape, bool)

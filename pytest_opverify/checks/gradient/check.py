@@ -74,6 +74,9 @@ def against_differences(
             with place._unwatched(), quietly():
                 search = Search(screen, weights, gradient, smooth_only)
                 outcome = search.run()
+                if outcome.unexplained and not outcome.wrong and screen.regroup():
+                    search = Search(screen, weights, gradient, smooth_only)
+                    outcome = search.run()
             name = f"the gradient of {backward.arguments.name(index)}"
             if outcome.wrong:
                 hint = "\nThe operator gives it none. If it should not, use no_grad=."

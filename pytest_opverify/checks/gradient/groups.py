@@ -46,21 +46,23 @@ def _summing(labels: Array, count: int) -> Callable[[Array], Array]:
     return lambda values: np.bincount(labels, values.reshape(-1), count)
 
 
-def find_groups(differences: Differences, index: int) -> Groups:
-    """Two calls for each axis of the input."""
+def find_groups(differences: Differences, index: int, thorough: bool = False) -> Groups:
+    """Two calls for each axis of the input, or if `thorough`, for each bit of its length.
+
+    On a short axis, a random half may happen to keep slices together that belong together.
+    """
     shape = differences.probe.inputs[index].shape
     base = differences.outputs
     axes: list[int] = []
     # For each output, which of its axes runs along which of the input's.
     partners: list[dict[int, int]] = [{} for _ in base]
     for axis in (axis for axis, size in enumerate(shape) if size > 1):
-        half = differences.rng.permutation(shape[axis]) % 2 == 0
-        changes = [_changes(differences, index, base, axis, part) for part in (half, ~half)]
-        found = [
-            _partner(both, half, taken, len(shape) - axis)
-            for *both, taken in zip(*changes, partners, strict=True)
-        ]
-        if all(partner is not None for partner in found):
+        ranks = differences.rng.permutation(shape[axis])
+        bits = range((shape[axis] - 1).bit_length() if thorough else 1)
+        found, *others = (
+            _partners(differences, index, axis, (ranks >> bit) % 2 == 0, partners) for bit in bits
+        )
+        if None not in found and all(other == found for other in others):
             axes.append(axis)
             for taken, partner in zip(partners, found, strict=True):
                 taken.update({axis: partner} if partner is not None and partner >= 0 else {})
@@ -70,11 +72,17 @@ def find_groups(differences: Differences, index: int) -> Groups:
     return Groups(math.prod(sizes.values()), of_input, np.concatenate(of_output))
 
 
-def _changes(
-    differences: Differences, index: int, base: list[Array], axis: int, part: Array
-) -> list[Array]:
+def _partners(
+    differences: Differences, index: int, axis: int, half: Array, taken: list[dict[int, int]]
+) -> list[int | None]:
+    changes = [_changes(differences, index, axis, part) for part in (half, ~half)]
+    depth = differences.probe.inputs[index].ndim - axis
+    return [_partner(both, half, own, depth) for *both, own in zip(*changes, taken, strict=True)]
+
+
+def _changes(differences: Differences, index: int, axis: int, part: Array) -> list[Array]:
     """Which elements of each output change when `part` of the input's slices do."""
-    inputs = list(differences.probe.inputs)
+    inputs, base = list(differences.probe.inputs), differences.outputs
     mask = part.reshape([-1 if other == axis else 1 for other in range(inputs[index].ndim)])
     inputs[index] = inputs[index] + mask * differences.direction(index) / 4096
     moved = differences.outputs_at(inputs)

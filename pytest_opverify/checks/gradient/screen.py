@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from pytest_opverify.checks.gradient.differences import Differences
-from pytest_opverify.checks.gradient.groups import find_groups
+from pytest_opverify.checks.gradient.groups import Groups, find_groups
 from pytest_opverify.checks.precision import limits_of, typical
 from pytest_opverify.checks.tolerance import Tolerance
 from pytest_opverify.core.dtypes import Array, DType
@@ -23,15 +23,29 @@ class Screen:
 
     def __init__(self, differences: Differences, index: int, tolerance: Tolerance | None) -> None:
         self.differences, self.index, self.tolerance = differences, index, tolerance
-        self.groups = find_groups(differences, index)
-        self.whole = self.groups.as_one()
-        self.size = self.groups.of_input.size
-        self.is_elementwise = self.groups.count == self.size
+        groups = find_groups(differences, index)
+        self.whole = groups.as_one()
+        self.size = groups.of_input.size
         self.slopes = [
             differences.along(index, differences.direction(index)) for _ in range(_DIRECTIONS)
         ]
         self.kinked = np.any([slopes.kinked for slopes in self.slopes], axis=0)
         self.undefined = np.any([slopes.undefined for slopes in self.slopes], axis=0)
+        self.usual_size = 0.0
+        """The largest typical size of a gradient so far. That of a sum's may be all rounding."""
+        self._split_into(groups)
+
+    def regroup(self) -> bool:
+        """Whether a closer look joins some of the groups."""
+        groups = find_groups(self.differences, self.index, thorough=True)
+        is_coarser = groups.count < self.groups.count
+        if is_coarser:
+            self._split_into(groups)
+        return is_coarser
+
+    def _split_into(self, groups: Groups) -> None:
+        differences, self.groups = self.differences, groups
+        self.is_elementwise = groups.count == self.size
         self.has_slope = self.groups.sum_outputs(~self.undefined) > 0
         """For each group. One that no output depends on has the slope zero."""
         self.has_slope |= self.groups.sum_outputs(self.undefined) == 0
@@ -40,8 +54,6 @@ class Screen:
         self.drift = min(differences.precision.drift(terms), _MOST_DRIFT)
         """Gradients often sum equal terms, whose roundings all go one way."""
         self.unsaturated = self._slope_near_zero()
-        self.usual_size = 0.0
-        """The largest typical size of a gradient so far. That of a sum's may be all rounding."""
 
     def _slope_near_zero(self) -> float:
         """The typical size of the gradient with the input scaled down, for an incoming one of 1."""

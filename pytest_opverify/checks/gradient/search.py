@@ -18,7 +18,7 @@ from pytest_opverify.checks.gradient.bounds import element_bounds
 from pytest_opverify.checks.gradient.differences import Slopes, inner
 from pytest_opverify.checks.gradient.groups import Groups
 from pytest_opverify.checks.gradient.screen import Screen
-from pytest_opverify.checks.precision import typical
+from pytest_opverify.checks.precision import SINGLE, typical
 from pytest_opverify.core.dtypes import Array, widened
 
 # A bound is several times the usual error, so a sum of many errors stays far below that of bounds.
@@ -30,6 +30,7 @@ _MOST_SEARCHES = 8
 _SATURATES = 8
 # A suspicion this many times its limit, with no element to blame, is no pass.
 _UNEXPLAINED = 4
+_INNER_ROUNDOFFS = 64
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,8 @@ class Search:
         self._gradient = gradient.astype(widened(gradient.dtype)).reshape(-1)
         self._weight = typical(incoming) or 1
         self._resolution = self._weight * screen.differences.resolution
+        if smooth_only:
+            self._resolution += self._weight * self._inner_rounding()
         self._is_finite = np.isfinite(self._gradient)
         self._finite = np.where(self._is_finite, self._gradient, 0)
         screen.usual_size = max(screen.usual_size, typical(self._finite))
@@ -71,6 +74,16 @@ class Search:
         self._tight = np.minimum(tight, self._full)
         self._open = np.ones(screen.size, bool)
         """The elements that have not been judged singly."""
+
+    def _inner_rounding(self) -> float:
+        """Products of large inputs saturate what follows, as in attention. Their rounding stays."""
+        differences = self._differences
+        inputs = (differences.probe.inputs[i] for i in differences.probe.arguments.floating)
+        sizes = sorted(typical(array) for array in inputs)[-2:]
+        if self._screen.is_elementwise or len(sizes) < 2 or sizes[0] < _SATURATES:
+            return 0
+        roundoff = min(differences.precision.roundoff, SINGLE.roundoff)
+        return _INNER_ROUNDOFFS * roundoff * sizes[0] * sizes[1] * typical(differences.center)
 
     def _saturation(self) -> Array:
         """A backward that starts from the output, as `1 - y * y` does, inherits its rounding."""
@@ -211,7 +224,28 @@ class Search:
         length = float(self._differences.scale(index).flat[position])
         own = abs(self._differences.probe.inputs[index].flat[position])
         found = self._judge_at(position, length) if length else None
-        return found if found and self._judge_at(position, 0.77 * max(own, length / 256)) else None
+        if not (found and self._judge_at(position, 0.77 * max(own, length / 256))):
+            return None
+        return None if self._hides_a_kink(position, length) else found
+
+    def _hides_a_kink(self, position: int, length: float) -> bool:
+        """The median of three equal values has no slope along any one, but has along two."""
+        differences, index = self._differences, self._screen.index
+        values, labels = differences.probe.inputs[index], self._screen.groups.of_input
+        tied = (values.reshape(-1) == values.flat[position]) & (labels == labels[position])
+        if tied.sum() < 3:
+            return False
+        own = np.zeros_like(values)
+        own.flat[position], tied[position] = length, False
+        others = differences.direction(index) * tied.reshape(values.shape) / 2
+        alone, rest = differences.along(index, own), differences.along(index, others)
+        for sign in () if alone.kinked.any() else (1, -1):
+            both = differences.along(index, others + sign * own)
+            excess = np.abs(both.value - rest.value - sign * alone.value)
+            doubt = 2 * (both.doubt + rest.doubt + alone.doubt)
+            if (excess > doubt + 1e-3 * (np.abs(both.value) + np.abs(rest.value))).any():
+                return True
+        return False
 
     def true_element(self, position: int) -> complex:
         """NaN where the differences cannot tell."""
