@@ -2,23 +2,38 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import Any
 
 import jax
+import numpy as np
 from jax import lax
 from jax import numpy as jnp
 
-from pytest_opverify.catalog.spelling import Difference, Function, Spelling, having, renamed
+from pytest_opverify.catalog.spelling import Difference, Function, Spelling, having
 from pytest_opverify.catalog.tables.shared import keeps_dtype
 
+_STATIC = ("axis", "causal", "eps", "groups", "padding", "size", "stride")
 
-def _composed(function: Function) -> Spelling:
-    """As one program, as it would run in a model. Numbers among the arguments are static."""
-    code = function.__code__
-    static = {"axis", "eps", "groups", "size", "stride", "padding"} & {
-        *code.co_varnames[: code.co_argcount]
-    }
-    return Spelling(jax.jit(function, static_argnames=sorted(static)))
+
+def _program(function: Function, adapt: Function | None = None) -> Spelling:
+    """Compiled whole, as in a model. Step by step, each step of each shape is a compilation."""
+    static = [name for name in inspect.signature(function).parameters if name in _STATIC]
+    return Spelling(jax.jit(function, static_argnames=static), adapt)
+
+
+def _told_the_count(f: Function, x: Any, *others: Any) -> Any:
+    """A program must know how many elements it finds."""
+    return f(x, *others, size=int(np.count_nonzero(np.asarray(x))))
+
+
+def _unique(function: Function) -> Spelling:
+    """With too small a `size` it would lose values, and with too large a one it pads them."""
+
+    def adapt(f: Function, x: Any) -> Any:
+        return f(x, size=len(set(np.asarray(x).tolist())))
+
+    return _program(lambda x, size: function(x, size=size), adapt)
 
 
 def _single(x: Any) -> Any:
@@ -115,49 +130,67 @@ SPELLINGS = {
             "the indices are int32", "the source of jax.numpy.searchsorted", out_dtype="int32"
         ),
     ),
-    "cummax": "lax.cummax",
-    "logcumsumexp": "lax.cumlogsumexp",
+    **{
+        name: _program(getattr(jax.scipy.special, name))
+        for name in ("gammainc", "gammaincc", "i1", "i1e", "i0e", "digamma", "logit", "erfinv")
+    },
+    "logsumexp": _program(lambda x, axis: jax.nn.logsumexp(x, axis)),
+    "vector_norm": _program(lambda x, axis: jnp.linalg.vector_norm(x, axis=axis)),
+    "cummax": _program(lax.cummax),
+    "logcumsumexp": _program(lax.cumlogsumexp),
+    "nonzero": _program(jnp.nonzero, _told_the_count),
+    "argwhere": _program(jnp.argwhere, _told_the_count),
+    "extract": _program(jnp.extract, _told_the_count),
+    **{
+        name: _unique(getattr(jnp, name))
+        for name in ("unique_values", "unique_counts", "unique_inverse", "unique_all")
+    },
+    "isin": _program(lambda x, members: jnp.isin(x, members)),
     "top_k": Spelling("lax.top_k", lambda f, x, k: f(x, k)[0]),
     "broadcast_to": Spelling("broadcast_to", lambda f, x, copies: f(x, (copies, *x.shape[:-1], 5))),
     "permute_dims": "transpose",
-    "gather_nd": _composed(lambda x, index: x[index[:, 0], index[:, 1]]),
+    "gather_nd": _program(lambda x, index: x[index[:, 0], index[:, 1]]),
     "put_along_axis": Spelling("put_along_axis", having(inplace=False)),
-    "scatter_add": _composed(_scatter_add),
-    "index_add": _composed(lambda x, index, values: x.at[index].add(values)),
+    "scatter_add": _program(_scatter_add),
+    "index_add": _program(lambda x, index, values: x.at[index].add(values)),
     "embedding": Spelling("take", lambda f, index, table: f(table, index, 0)),
+    "vecdot": _program(lambda x, y: jnp.vecdot(x, y)),
     "bmm": "lax.batch_matmul",
-    "linear": _composed(lambda x, weight, bias: x @ weight + bias),
+    "linear": _program(lambda x, weight, bias: x @ weight + bias),
     "prelu": "leaky_relu",
-    "gelu": Spelling("gelu", having(approximate=False)),
-    "gelu_tanh": "gelu",
+    "gelu": _program(lambda x: jax.nn.gelu(x, approximate=False)),
+    "gelu_tanh": _program(lambda x: jax.nn.gelu(x, approximate=True)),
     "softsign": "soft_sign",
     "hardsigmoid": "hard_sigmoid",
     "hardswish": "hard_swish",
     "hardtanh": "hard_tanh",
-    "attention": Spelling("dot_product_attention", renamed(causal="is_causal")),
-    "layer_norm": _composed(
+    "softmax": _program(jax.nn.softmax),
+    "attention": _program(
+        lambda q, k, v, causal: jax.nn.dot_product_attention(q, k, v, is_causal=causal)
+    ),
+    "layer_norm": _program(
         lambda x, w, b, eps: (_standardized(x, -1, eps) * w + b).astype(x.dtype)
     ),
-    "rms_norm": _composed(_rms_norm),
-    "batch_norm": _composed(lambda x, w, b, eps: _affine(_standardized(x, (0, 2), eps), w, b)),
-    "batch_norm_inference": _composed(_batch_norm_inference),
-    "instance_norm": _composed(lambda x, w, b, eps: _affine(_standardized(x, 2, eps), w, b)),
-    "group_norm": _composed(_group_norm),
-    "mse_loss": _composed(lambda x, target: jnp.square(x - target)),
-    "l1_loss": _composed(lambda x, target: jnp.abs(x - target)),
-    "huber_loss": _composed(_huber_loss),
-    "kl_div": _composed(lambda x, target: jax.scipy.special.xlogy(target, target) - target * x),
-    "binary_cross_entropy": _composed(_binary_cross_entropy),
-    "binary_cross_entropy_with_logits": _composed(
+    "rms_norm": _program(_rms_norm),
+    "batch_norm": _program(lambda x, w, b, eps: _affine(_standardized(x, (0, 2), eps), w, b)),
+    "batch_norm_inference": _program(_batch_norm_inference),
+    "instance_norm": _program(lambda x, w, b, eps: _affine(_standardized(x, 2, eps), w, b)),
+    "group_norm": _program(_group_norm),
+    "mse_loss": _program(lambda x, target: jnp.square(x - target)),
+    "l1_loss": _program(lambda x, target: jnp.abs(x - target)),
+    "huber_loss": _program(_huber_loss),
+    "kl_div": _program(lambda x, target: jax.scipy.special.xlogy(target, target) - target * x),
+    "binary_cross_entropy": _program(_binary_cross_entropy),
+    "binary_cross_entropy_with_logits": _program(
         lambda x, target: (1 - target) * x - jax.nn.log_sigmoid(x)
     ),
-    "nll_loss": _composed(_nll_loss),
-    "cross_entropy": _composed(lambda x, target: _nll_loss(jax.nn.log_softmax(x), target)),
+    "nll_loss": _program(_nll_loss),
+    "cross_entropy": _program(lambda x, target: _nll_loss(jax.nn.log_softmax(x), target)),
     **{f"conv{rank}d": Spelling("lax.conv_general_dilated", _conv) for rank in (1, 2, 3)},
     "conv_transpose2d": Spelling("lax.conv_transpose", _conv_transpose2d),
-    "max_pool1d": _composed(_max_pool),
-    "max_pool2d": _composed(_max_pool),
-    "avg_pool2d": _composed(_avg_pool2d),
+    "max_pool1d": _program(_max_pool),
+    "max_pool2d": _program(_max_pool),
+    "avg_pool2d": _program(_avg_pool2d),
     "global_avg_pool2d": Spelling("mean", having(axis=(2, 3), keepdims=True)),
     "assign": "copy",
     "assign_value": Spelling("array", lambda f, x: f(x.tolist(), x.dtype).reshape(x.shape)),
