@@ -6,6 +6,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
+from pytest_opverify.catalog import command as catalog
 from pytest_opverify.legacy.migrate import command as migrate
 from pytest_opverify.report import command as report
 
@@ -15,6 +16,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     report.add_command(commands)
     migrate.add_command(commands)
+    catalog.add_command(commands)
     options = parser.parse_args(argv)
     return int(options.run(options))
 

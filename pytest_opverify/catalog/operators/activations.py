@@ -20,7 +20,7 @@ def _gelu_tanh(x: Array) -> Array:
 
 
 def _hardsigmoid(x: Array) -> Array:
-    return np.clip(x + 3, 0, 6) / 6
+    return np.asarray(np.clip(x + 3, 0, 6) / 6)
 
 
 def _glu(x: Array) -> Array:
@@ -41,7 +41,7 @@ def _attention(query: Array, key: Array, value: Array, causal: bool) -> Array:
     query, key, value = (x.swapaxes(1, 2) for x in (query, key, value))
     scores = query @ key.swapaxes(2, 3) / np.sqrt(query.shape[-1])
     if causal:
-        scores = np.where(np.tri(*scores.shape[2:], dtype=bool), scores, -np.inf)
+        scores = np.where(np.tril(np.ones(scores.shape[2:], bool)), scores, -np.inf)
     return np.asarray(special.softmax(scores, -1) @ value).swapaxes(1, 2)
 
 

@@ -24,7 +24,8 @@ def _windows(
     padded = np.pad(x, [(0, 0)] * 2 + [(padding, padding)] * rank, constant_values=fill)
     spans = tuple((length - 1) * dilation + 1 for length in size)
     every = sliding_window_view(padded, spans, tuple(range(2, 2 + rank)))
-    kept = every[(..., *[slice(None, None, stride)] * rank, *[slice(None, None, dilation)] * rank)]
+    steps = [1, 1, *[stride] * rank, *[dilation] * rank]
+    kept = every[tuple(slice(None, None, step) for step in steps)]
     return kept.reshape(*kept.shape[: 2 + rank], np.prod(size))
 
 

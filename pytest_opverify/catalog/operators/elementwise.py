@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from pytest_opverify.catalog.declaration import (
@@ -27,6 +29,12 @@ _SHIFT = {"ints": (0, 4)}
 def _shifts(dtype: DType) -> dict[int, Range]:
     """C leaves a shift by the type's width or more undefined."""
     return {1: (0, 8 * dtype.itemsize - 1)}
+
+
+def _lcm(x: Array, y: Array) -> Array:
+    """It takes floats too, by which `op.explore` tells where the result overflows."""
+    exact = np.vectorize(lambda a, b: math.lcm(int(a), int(b)), [np.float64])
+    return np.asarray((exact if x.dtype.kind == "f" else np.lcm)(x, y))
 
 
 def _nextafter(x: Array, y: Array, dtype: DType) -> Array:
@@ -58,7 +66,7 @@ OPERATORS = [
     binary("fmax", np.fmax, REAL),
     binary("fmin", np.fmin, REAL),
     binary("gcd", np.gcd, INTEGER),
-    binary("lcm", np.lcm, INTEGER, _SMALL, _SMALL),
+    binary("lcm", _lcm, INTEGER, _SMALL, _SMALL),
     Operator(
         "clip",
         lambda x, min, max: np.clip(x, min, max),

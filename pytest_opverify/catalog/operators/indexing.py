@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from pytest_opverify.catalog.declaration import (
@@ -16,7 +18,7 @@ from pytest_opverify.catalog.declaration import (
 )
 from pytest_opverify.core.dtypes import Array
 
-_TERMS = {"ints": (-9, 10)}
+_TERMS: dict[str, Any] = {"ints": (-9, 10)}
 
 
 def _require_lines(x: Array, index: Array, axis: int) -> None:
@@ -46,7 +48,7 @@ def _targets(x: Array, index: Array, values: Array, axis: int) -> tuple[Array, .
     _require_lines(x, index, axis)
     if index.shape != values.shape:
         raise ValueError("each value needs an index")
-    grid = list(np.indices(index.shape))
+    grid: list[Array] = list(np.indices(index.shape))
     grid[axis] = index
     return tuple(grid)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
 from typing import Any
 
 import numpy as np
@@ -20,13 +20,13 @@ def _sorted(x: Array) -> Array:
 
 
 _ALONG = [Call(X(4, 13), axis=1), Call(X(4, 13), axis=0)]
-_FEW_VALUES = {"low": -2, "high": 2, "ints": (-2, 3), "then": _whole}
+_FEW_VALUES: dict[str, Any] = {"low": -2, "high": 2, "ints": (-2, 3), "then": _whole}
 
 
-def _searchsorted(x: Array, values: Array, side: str) -> Array:
+def _searchsorted(x: Array, values: Array, side: Any) -> Array:
     if not (x[:-1] <= x[1:]).all() or (x != x).any():
         raise ValueError("the first argument must be sorted")
-    return np.searchsorted(x, values, side)  # type: ignore[call-overload, no-any-return]
+    return np.asarray(np.searchsorted(x, values, side))
 
 
 def _top_k(x: Array, k: int) -> Array:
@@ -39,7 +39,7 @@ def _top_k(x: Array, k: int) -> Array:
 def _unique(name: str, *extras: str, aliases: str = "") -> Operator:
     """The values are sorted, and as in the array API no NaN equals another."""
     wanted = {f"return_{extra}": True for extra in extras}
-    ref: Callable[..., Any] = lambda x: np.unique(x, equal_nan=False, **wanted)  # type: ignore[call-overload]  # noqa: E731
+    ref = functools.partial(np.unique, equal_nan=False, **wanted)
     return Operator(name, ref, [Call(X(37, **_FEW_VALUES))], REAL, smooth=False, aliases=aliases)
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from pytest_opverify.catalog.declaration import binary, unary
@@ -10,7 +12,7 @@ from pytest_opverify.core.dtypes import Array
 
 _POSITIVE = {"low": 0.5, "high": 4}
 # Below zero, the integral that defines them diverges.
-_GAMMA = {"x": _POSITIVE, "y": _POSITIVE, "domain": {0: (0, None), 1: (0, None)}, "no_grad": (0,)}
+_GAMMA: dict[str, Any] = {"domain": {0: (0, None), 1: (0, None)}, "no_grad": (0,)}
 
 
 def _gammaln(x: Array) -> Array:
@@ -30,8 +32,8 @@ OPERATORS = [
     unary("erfinv", special.erfinv, low=-0.9, high=0.9),
     unary("gammaln", _gammaln, low=0.2, high=6, aliases="lgamma"),
     unary("digamma", special.digamma, low=0.2, high=6, aliases="psi"),
-    binary("gammainc", special.gammainc, **_GAMMA),  # type: ignore[arg-type]
-    binary("gammaincc", special.gammaincc, **_GAMMA),  # type: ignore[arg-type]
+    binary("gammainc", special.gammainc, x=_POSITIVE, y=_POSITIVE, **_GAMMA),
+    binary("gammaincc", special.gammaincc, x=_POSITIVE, y=_POSITIVE, **_GAMMA),
     unary("expit", special.expit, aliases="sigmoid"),
     unary("logit", special.logit, low=0.1, high=0.9),
     unary("i0", lambda x: _bessel(x, special.i0e(x))),

@@ -12,7 +12,7 @@ from pytest_opverify.catalog.operators.scipy_special import special
 from pytest_opverify.core.dtypes import Array
 
 # Products of these neither vanish nor overflow.
-_FACTORS = {"low": 0.7, "high": 1.3, "ints": (1, 3)}
+_FACTORS: dict[str, Any] = {"low": 0.7, "high": 1.3, "ints": (1, 3)}
 
 
 def _reduction(

@@ -28,12 +28,21 @@ def _told_the_count(f: Function, x: Any, *others: Any) -> Any:
 
 
 def _unique(function: Function) -> Spelling:
-    """With too small a `size` it would lose values, and with too large a one it pads them."""
+    """One program for each shape, whose results have room for every element."""
 
     def adapt(f: Function, x: Any) -> Any:
-        return f(x, size=len(set(np.asarray(x).tolist())))
+        count = len(set(np.asarray(x).tolist()))
 
-    return _program(lambda x, size: function(x, size=size), adapt)
+        def trimmed(part: Any, name: str = "") -> Any:
+            kept = np.asarray(part)[: None if name == "inverse_indices" else count]
+            return jax.device_put(kept, part.sharding)
+
+        found = f(x)
+        if hasattr(found, "_fields"):
+            return tuple(map(trimmed, found, found._fields))
+        return trimmed(found)
+
+    return _program(lambda x: function(x, size=x.size), adapt)
 
 
 def _single(x: Any) -> Any:

@@ -196,7 +196,8 @@ class Excuses:
             return []
         if self._has_input(np.isinf):
             return [np.isnan(pair.actual) & np.isinf(pair.expected) for pair in self.pairs]
-        return [~np.isfinite(pair.actual) & np.isinf(pair.expected) for pair in self.pairs]
+        overflows = any(np.isinf(pair.expected).any() for pair in self.pairs)
+        return [~np.isfinite(pair.actual) for pair in self.pairs] if overflows else []
 
     def _at_nan_inputs(self, shape: tuple[int, ...]) -> Array:
         mask = np.zeros(shape, bool)

@@ -80,10 +80,13 @@ class Search:
         differences = self._differences
         inputs = (differences.probe.inputs[i] for i in differences.probe.arguments.floating)
         sizes = sorted(typical(array) for array in inputs)[-2:]
-        if self._screen.is_elementwise or len(sizes) < 2 or sizes[0] < _SATURATES:
-            return 0
         roundoff = min(differences.precision.roundoff, SINGLE.roundoff)
-        return _INNER_ROUNDOFFS * roundoff * sizes[0] * sizes[1] * typical(differences.center)
+        rounding = roundoff * typical(differences.center)
+        # Where no output moves at all, any operator looks elementwise.
+        is_flat = (np.abs(self._screen.slopes[0].value) <= rounding).all()
+        if (self._screen.is_elementwise and not is_flat) or len(sizes) < 2 or sizes[0] < _SATURATES:
+            return 0
+        return _INNER_ROUNDOFFS * rounding * sizes[0] * sizes[1]
 
     def _saturation(self) -> Array:
         """A backward that starts from the output, as `1 - y * y` does, inherits its rounding."""
