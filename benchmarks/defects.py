@@ -1,122 +1,126 @@
-"""Faults that `op.explore` finds in the frameworks' own kernels, each shown without the plugin.
-
-Such a kernel is right on ordinary data. In the families named here it is not counted as right.
-"""
+"""Runs the reproducers of `docs/defects.md`, in processes that never import the plugin."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import argparse
+import functools
+import json
+import math
+import re
+import signal
+import subprocess
+import sys
 from dataclasses import dataclass
-from math import inf, isclose, isnan, nan
+from pathlib import Path
 from typing import Any
 
-import paddle
-import torch
-
-F, P = torch.nn.functional, paddle.nn.functional
+PAGE = Path(__file__).parent.parent / "docs" / "defects.md"
+_ROW = re.compile(r"^\| `([\w-]+)`( †)? \| .* \| `(.*)` \| (.*) \| (.*) \|$", re.MULTILINE)
+CRASHES, HANGS, GARBAGE = "crashes", "hangs", "garbage"
+_HANG_SECONDS = 5
+_RUNNER = """
+import json, signal, sys
+setup, seconds, *calls = sys.argv[1:]
+names = {}
+exec(setup, names)
+assert "pytest_opverify" not in sys.modules
+for call in calls:
+    signal.alarm(int(seconds))
+    try:
+        value = eval(call, names)
+        value = value.item() if hasattr(value, "item") else value
+    except Exception as error:
+        value = f"raises {type(error).__name__}"
+    print("\\nobserved", json.dumps(value), flush=True)
+"""
 
 
 @dataclass(frozen=True)
 class Defect:
-    families: str
+    backend: str
+    name: str
+    depends_on_processor: bool
+    setup: str
     call: str
-    run: Callable[[], Any]
-    right: float
+    gives: str
+    right: str
 
-    def observed(self) -> Any:
-        try:
-            return float(self.run())
-        except Exception as error:
-            return type(error).__name__
+    @property
+    def is_fatal(self) -> bool:
+        return self.gives in (CRASHES, HANGS)
 
-    def is_present(self) -> bool:
-        found = self.observed()
-        if isinstance(found, str):
-            return True
-        return not (isclose(found, self.right, rel_tol=0.1) or (isnan(found) and isnan(self.right)))
-
-
-def vector(value: float) -> Any:
-    return paddle.full([16], value)
-
-
-def paddle_slope(function: Callable[..., Any], values: list[float]) -> Any:
-    x = paddle.to_tensor(values, stop_gradient=False)
-    return paddle.grad(function(x), x)[0][0]
+    def is_shown_by(self, observed: Any) -> bool:
+        """A number must be the page's to two digits, and nearer to that than to the right one."""
+        if isinstance(observed, str):
+            return observed == self.gives
+        if self.gives == GARBAGE:
+            return _distance(observed, self.right) > 0
+        if self.is_fatal or self.gives.startswith("raises"):
+            return False
+        off = _distance(observed, self.gives)
+        is_near = off == 0 or off <= abs(observed) / 20 < math.inf
+        return is_near and off < _distance(observed, self.right)
 
 
-def logcumsumexp_slope() -> Any:
-    x = torch.tensor([96.0, 1, 1, 1, 1, 1, 1], dtype=torch.bfloat16, requires_grad=True)
-    incoming = torch.tensor([1, -1, 1, -1, 1, -1, 0.5], dtype=torch.bfloat16)
-    return torch.autograd.grad(x.logcumsumexp(0), x, incoming)[0][0]
+def _distance(observed: float, text: str) -> float:
+    value = json.loads(text.lower().replace("nan", "NaN").replace("inf", "Infinity"))
+    if observed == value or (math.isnan(observed) and math.isnan(value)):
+        return 0
+    return abs(observed - value) if math.isfinite(observed - value) else math.inf
 
 
-def empty_bmm() -> int:
-    wrong = 0
-    for size in range(1, 33):
-        paddle.full([1, size, size], 7.0)  # Freed at once, for the result to reuse.
-        wrong += int(
-            (paddle.bmm(paddle.zeros([1, size, 0]), paddle.zeros([1, 0, size])) != 0).any()
-        )
-    return wrong
+def read_page() -> list[Defect]:
+    """A section's first import names its backend."""
+    defects = []
+    for section in PAGE.read_text("utf-8").split("\n## ")[1:]:
+        if found := re.search(r"```py\n(import (\w+).*?)```", section, re.DOTALL):
+            setup, backend = found.groups()
+            defects += [
+                Defect(backend, name, bool(dagger), setup, *rest)
+                for name, dagger, *rest in _ROW.findall(section)
+            ]
+    return defects
 
 
-DEFECTS = {
-    ("bmm", "paddle"): Defect(
-        "empty", "the count of nonzero results among 32 bmm with K = 0", empty_bmm, 0
-    ),
-    ("cube", "paddle"): Defect("inf", "(-inf) ** 3", lambda: (vector(-inf) ** 3)[0], -inf),
-    ("softmax", "paddle"): Defect("nan", "softmax of NaN", lambda: P.softmax(vector(nan))[0], nan),
-    ("relu", "paddle"): Defect("nan", "relu(NaN)", lambda: P.relu(vector(nan))[0], nan),
-    ("logsumexp", "paddle"): Defect("inf", "logsumexp(inf)", lambda: vector(inf).logsumexp(), inf),
-    ("log_sigmoid", "paddle"): Defect(
-        "inf", "log_sigmoid(-inf)", lambda: P.log_sigmoid(vector(-inf))[0], -inf
-    ),
-    ("logcumsumexp", "paddle"): Defect(
-        "nan", "logcumsumexp of NaN", lambda: vector(nan).logcumsumexp()[0], nan
-    ),
-    ("silu", "paddle"): Defect(
-        "gradients", "slope of silu at -99", lambda: paddle_slope(P.silu, [-99.0]).round(), 0
-    ),
-    ("prod", "paddle"): Defect(
-        "gradients", "slope of prod([0, 2, 3])", lambda: paddle_slope(paddle.prod, [0.0, 2, 3]), 6
-    ),
-    ("conv1d", "paddle"): Defect(
-        "empty",
-        "channels of a conv1d from 0 to 2",
-        lambda: P.conv1d(paddle.zeros([1, 0, 4]), paddle.zeros([2, 0, 1])).shape[1],
-        2,
-    ),
-    ("conv1d", "torch"): Defect(
-        "empty",
-        "channels of a conv1d from 0 to 2",
-        lambda: len(F.conv1d(torch.zeros(0, 4), torch.zeros(2, 0, 1))),
-        2,
-    ),
-    ("batch_norm", "torch"): Defect(
-        "empty",
-        "size of a batch_norm of 0 channels",
-        lambda: torch.batch_norm(
-            torch.zeros(2, 0), torch.zeros(0), torch.zeros(0), None, None, True, 0, 1e-3, False
-        ).numel(),
-        0,
-    ),
-    ("logcumsumexp", "torch"): Defect(
-        "gradients", "bfloat16 slope of logcumsumexp at 96", logcumsumexp_slope, 0.5
-    ),
-    ("erf", "torch"): Defect(
-        "small, subnormals",
-        "bfloat16 erf(1e-20)",
-        lambda: torch.full([64], 1e-20).bfloat16().erf()[0],
-        1.128e-20,
-    ),
-    ("sinh", "torch"): Defect(
-        "large", "sinh(89)", lambda: torch.full([64], 89.0).sinh()[0], 2.245e38
-    ),
-    ("sign", "torch"): Defect("nan", "sign(NaN)", lambda: torch.tensor(nan).sign(), nan),
-}
+def _observe(defects: list[Defect], seconds: int) -> list[Any]:
+    calls = [defect.call for defect in defects]
+    command = [sys.executable, "-W", "ignore", "-c", _RUNNER, defects[0].setup, str(seconds)]
+    run = subprocess.run([*command, *calls], capture_output=True, text=True)
+    values = [json.loads(text) for text in re.findall(r"^observed (.*)", run.stdout, re.MULTILINE)]
+    if run.returncode > 0:
+        raise RuntimeError(run.stderr)
+    if len(values) == len(defects):
+        return values
+    values.append(HANGS if run.returncode == -signal.SIGALRM else CRASHES)
+    return values + (_observe(defects[len(values) :], seconds) if defects[len(values) :] else [])
+
+
+@functools.cache
+def observations(backend: str) -> dict[Defect, Any]:
+    """What each reproducer gives here. One that may damage its process has one of its own."""
+    own = [defect for defect in read_page() if defect.backend == backend]
+    safe = [defect for defect in own if not defect.is_fatal]
+    found = dict(zip(safe, _observe(safe, 120), strict=True))
+    return {d: _observe([d], _HANG_SECONDS)[0] if d.is_fatal else found[d] for d in own}
+
+
+def is_present(backend: str, name: str) -> bool:
+    return any(d.name == name and d.is_shown_by(seen) for d, seen in observations(backend).items())
+
+
+def main() -> int:
+    backends = list(dict.fromkeys(defect.backend for defect in read_page()))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--backends", nargs="+", choices=backends, default=backends)
+    absent = []
+    for backend in parser.parse_args().backends:
+        for defect, observed in observations(backend).items():
+            is_shown = defect.is_shown_by(observed)
+            absent += [defect] * (not is_shown and not defect.depends_on_processor)
+            state = "confirmed" if is_shown else f"NOT SHOWN (the page says {defect.gives})"
+            print(f"{backend} {defect.name}: {observed}, where {defect.right} is right: {state}")
+    return 1 if absent else 0
+
 
 if __name__ == "__main__":
-    for (_, backend), defect in DEFECTS.items():
-        state = "" if defect.is_present() else " (not on this machine)"
-        print(f"{backend}: {defect.call} is {defect.observed()}, not {defect.right}{state}")
+    sys.exit(main())
