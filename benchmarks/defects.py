@@ -62,8 +62,12 @@ class Defect:
         return is_near and off < _distance(observed, self.right)
 
 
+def value_of(text: str) -> Any:
+    return json.loads(text.lower().replace("nan", "NaN").replace("inf", "Infinity"))
+
+
 def _distance(observed: float, text: str) -> float:
-    value = json.loads(text.lower().replace("nan", "NaN").replace("inf", "Infinity"))
+    value = value_of(text)
     if observed == value or (math.isnan(observed) and math.isnan(value)):
         return 0
     return abs(observed - value) if math.isfinite(observed - value) else math.inf

@@ -7,12 +7,32 @@ import statistics
 import time
 from typing import NamedTuple
 
-from defects import DEFECTS
+from defects import is_present
 from harness import failure_of, inputs, run_each
 from kernels import Kernel
 from parts import CALIBRATION, RIGHT, SCORING, WRONG
 
 from pytest_opverify import Gen, Op
+
+# Kernels that are right on ordinary data: their row of docs/defects.md, and where it shows.
+DEFECTS = {
+    ("paddle", "bmm"): ("bmm-empty", "empty"),
+    ("paddle", "cube"): ("pow-inf", "inf"),
+    ("paddle", "softmax"): ("softmax-nan", "nan"),
+    ("paddle", "relu"): ("relu-nan", "nan"),
+    ("paddle", "logsumexp"): ("logsumexp-inf", "inf"),
+    ("paddle", "log_sigmoid"): ("log_sigmoid-inf", "inf"),
+    ("paddle", "logcumsumexp"): ("logcumsumexp-nan", "nan"),
+    ("paddle", "silu"): ("silu-gradient", "gradients"),
+    ("paddle", "prod"): ("prod-gradient", "gradients"),
+    ("paddle", "conv1d"): ("conv-channels", "empty"),
+    ("torch", "conv1d"): ("conv-channels", "empty"),
+    ("torch", "batch_norm"): ("norm-channels", "empty"),
+    ("torch", "logcumsumexp"): ("logcumsumexp-gradient", "gradients"),
+    ("torch", "erf"): ("erf-small", "small, subnormals"),
+    ("torch", "sinh"): ("sinh-large", "large"),
+    ("torch", "sign"): ("sign-nan", "nan"),
+}
 
 
 class Exploration(NamedTuple):
@@ -27,11 +47,9 @@ def explore(kernel: Kernel, op: Op, gen: Gen) -> Exploration:
     start = time.perf_counter()
     failure = failure_of(op.explore, *example)
     seconds = time.perf_counter() - start
-    defect = DEFECTS.get((kernel.operator, kernel.backend))
-    if failure and defect and defect.is_present():
-        return Exploration(
-            failure, seconds, not failure_of(op.explore, *example, skip=defect.families)
-        )
+    name, families = DEFECTS.get((kernel.backend, kernel.operator), ("", ""))
+    if failure and name and is_present(kernel.backend, name):
+        return Exploration(failure, seconds, not failure_of(op.explore, *example, skip=families))
     return Exploration(failure, seconds, False)
 
 

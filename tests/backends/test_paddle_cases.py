@@ -237,3 +237,16 @@ def test_tf32_is_off_unless_the_case_asks_and_is_restored(project, paddle):
         """
     )
     project.run().assert_green(3)
+
+
+@op_case("registry.tensor_array_to_tensor", dtypes="float32", places="cpu", modes="eager")
+def test_an_output_that_the_kernel_leaves_empty_is_none(op, gen):
+    parts = [gen((2, 3)), gen((1, 3))]
+    op.check(parts, axis=0, expect=(np.concatenate(parts), None))
+    with pytest.raises(AssertionError, match="None"):
+        op.check(parts, axis=0, expect=(np.concatenate(parts), np.array([2, 1], "int32")))
+
+
+@op_case(lambda x: x, ref=np.copy, dtypes="uint32", places="cpu", modes="eager")
+def test_a_dtype_that_paddle_has_no_views_of_is_explored_without(op, gen):
+    op.explore(gen((3, 4)), only="layouts, sizes")

@@ -378,3 +378,49 @@ def test_a_frameworks_operator_in_every_mode(op, gen):
 @op_case("Sub", ref=np.subtract, backends="onnxruntime")
 def test_an_operator_by_slots(op, gen):
     op.explore(gen((2, 5)), gen(5), budget=40)
+
+
+@op_case(
+    lambda x, mean, weight: x * weight[:, None] - (mean * weight)[:, None],
+    ref=lambda x, mean, weight: (x - mean[:, None]) * weight[:, None],
+)
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_where_the_result_overflows_a_factor_may_be_multiplied_out(op, gen):
+    op.explore(gen((4, 13)), gen(4), gen(4), only="large")
+
+
+def attend(query, keys):
+    return softmax(query @ keys.T) @ keys
+
+
+def attend_backward(grad, query, keys):
+    weights = softmax(query @ keys.T)
+    outer = grad @ keys.T
+    # As a fused kernel has it: the two terms are rounded apart.
+    inner = weights * (outer - (grad * (weights @ keys)).sum(-1, keepdims=True))
+    return inner @ keys, inner.T @ query + weights.T @ grad
+
+
+@op_case(attend, ref=attend)
+@pytest.mark.parametrize("draw", range(3))
+def test_a_saturated_attention_keeps_the_rounding_of_its_products(op, gen, draw):
+    def lost(grad, query, keys):
+        slopes = attend_backward(grad, query, keys)
+        return [np.where(np.abs(query).max() > 20, np.nan, slope) for slope in slopes]
+
+    example = gen((5, 8)), gen((7, 8))
+    op.explore(*example, only="gradients", backward=attend_backward)
+    assert families(failure(op, *example, only="gradients", backward=lost)) == ["gradients"]
+
+
+def picked_median(grad, x, axis):
+    middle = np.argsort(x, axis)[:, [(x.shape[1] - 1) // 2, x.shape[1] // 2]]
+    slopes = np.zeros_like(x)
+    np.add.at(slopes, (np.arange(len(x))[:, None], middle), grad[:, None] / 2)
+    return slopes
+
+
+@op_case(np.median, ref=np.median)
+@pytest.mark.parametrize("draw", range(6))
+def test_the_median_of_equal_values_may_pick_any_one(op, gen, draw):
+    op.explore(gen((4, 6)), axis=1, only="gradients", backward=picked_median)

@@ -325,3 +325,15 @@ def test_a_gradient_that_cannot_be_checked_is_no_pass(project, marker, call, rea
     assert set(run.outcomes.values()) == {"skipped"}, run.text
     assert "the gradient cannot be checked: " in run.text and reason in run.text
     assert "cases: 0 verified, 1 uncompared" in run.summary
+
+
+def grouped(x):
+    halves = x.reshape(len(x), 2, -1)
+    return (halves - halves.mean(-1, keepdims=True)).reshape(x.shape)
+
+
+@op_case(grouped, ref=grouped)
+@pytest.mark.parametrize("draw", range(3))
+def test_slices_of_a_short_axis_that_belong_together_get_a_verdict(op, gen, draw):
+    op.check_grad(gen((3, 4, 13)), backward=lambda grad, x: grouped(grad))
+    assert not op.place._evidence.gap

@@ -58,6 +58,7 @@ OPERATORS = [
     binary("remainder", np.remainder, REAL, y=_DIVISOR, aliases="mod"),
     binary("fmod", np.fmod, REAL, y=_DIVISOR),
     binary("pow", np.power, REAL, {"low": 0.25, "ints": (-4, 5)}, _SHIFT, aliases="power"),
+    Operator("pow_scalar", np.power, [Call(X(4, 37), 3), Call(X(4, 37, low=0.25), -1.5)]),
     binary("hypot", np.hypot),
     binary("copysign", np.copysign),
     binary("nextafter", _nextafter, smooth=False, steps=True),

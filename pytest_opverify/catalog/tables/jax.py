@@ -131,6 +131,7 @@ EVERYWHERE = Difference(
 )
 
 SPELLINGS = {
+    "pow_scalar": "power",
     "cumsum": Spelling("cumsum", differs=keeps_dtype("help(jax.numpy.cumsum)")),
     "cumprod": Spelling("cumprod", differs=keeps_dtype("help(jax.numpy.cumprod)")),
     "searchsorted": Spelling(

@@ -46,6 +46,7 @@ SPELLINGS = {
     **{name: f"arc{name[1:]}" for name in ("asin", "acos", "atan", "asinh", "acosh", "atanh")},
     "atan2": "arctan2",
     "pow": "power",
+    "pow_scalar": "power",
     "round": "rint",
     "bitwise_invert": "invert",
     "bitwise_left_shift": "left_shift",

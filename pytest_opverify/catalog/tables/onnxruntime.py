@@ -59,6 +59,7 @@ SPELLINGS = {
     "divide": "Div",
     "remainder": Spelling("Mod"),
     "fmod": Spelling("Mod", having(fmod=1)),
+    "pow_scalar": Spelling("Pow", lambda f, x, exponent: f(x, np.array(exponent, x.dtype))),
     "maximum": "Max",
     "minimum": "Min",
     "clip": "Clip",

@@ -55,6 +55,7 @@ SPELLINGS = {
     "positive": Spelling("positive", kernel="scale"),
     "fmod": Spelling("remainder", _fmod),
     "pow": Spelling("pow", kernel="elementwise_pow"),
+    "pow_scalar": "pow",
     "hypot": Spelling("hypot", kernel="sqrt"),
     "gcd": Spelling("gcd", kernel="remainder"),
     "lcm": Spelling("lcm", kernel="remainder"),

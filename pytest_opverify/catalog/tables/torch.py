@@ -50,6 +50,7 @@ _LOSSES = (
 )
 
 SPELLINGS = {
+    "pow_scalar": "pow",
     "conj": "conj_physical",
     "bitwise_invert": "bitwise_not",
     "equal": "eq",

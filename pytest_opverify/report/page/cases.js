@@ -37,6 +37,7 @@ function drawDetails(one) {
       ["failed families", list(one.failed_families)],
       ["proves nothing", list(one.weaknesses)],
       ["overlooked", list(one.overlooked)],
+      ["documented difference", list(one.differences)],
       ["saved as", list(one.saved)],
       ["run", report.runs.length > 1 && nameOfRun(report.runs[one.run])],
     ]),

@@ -1,0 +1,110 @@
+"""The page of defects, the shipped expectations and the frameworks agree."""
+
+import importlib
+import sys
+from pathlib import Path
+
+import pytest
+
+from benchmarks import defects
+from pytest_opverify import catalog as package
+from pytest_opverify.__main__ import main
+from pytest_opverify.catalog.operators import FAMILIES, OPERATORS
+from pytest_opverify.report.expectations.reading import parse, read_source
+
+FILES = {
+    path.name.partition("-")[0]: path
+    for path in sorted((Path(package.__file__).parent / "expectations").glob("*.toml"))
+}
+PAGE = defects.read_page()
+
+
+@pytest.fixture(params=FILES)
+def backend(request):
+    """A backend in the version whose defects are recorded."""
+    name = request.param
+    module = importlib.import_module(name) if name == "numpy" else request.getfixturevalue(name)
+    if not module.__version__.startswith(FILES[name].stem.partition("-")[2] + "."):
+        pytest.skip(f"no defects are recorded for {name} {module.__version__}")
+    return name
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_each_entry_names_a_defect_of_the_page_and_excuses_the_cpu_alone(name):
+    entries = parse(read_source(FILES[name], name))
+    listed = {defect.name for defect in PAGE if defect.backend == name}
+    assert {entry.reason.partition(":")[0] for entry in entries} == listed
+    for entry in entries:
+        assert (entry.written["backend"], entry.written["place"]) == ((name,), ("cpu",))
+        assert set(entry.written["operator"]) <= set(OPERATORS)
+
+
+def test_the_manual_states_their_number(root):
+    for page in ("README.md", "docs/defects.md"):
+        assert f"{len(PAGE)} defects" in (root / page).read_text("utf-8")
+
+
+def test_each_reproducer_shows_its_defect_without_the_plugin(backend):
+    for defect, observed in defects.observations(backend).items():
+        assert defect.is_shown_by(observed) or defect.depends_on_processor, (defect, observed)
+
+
+def test_a_reproducer_that_gives_the_right_value_shows_nothing():
+    assert not [defect for defect in PAGE if defect.is_shown_by(defects.value_of(defect.right))]
+
+
+# A defect that each backend has on any processor, and the case that finds it.
+FOUND = {
+    "numpy": "i0::test_explore",
+    "paddle": "prod::test_check_grad",
+    "torch": "kron::test_explore",
+    "jax": "digamma::test_explore",
+    "onnxruntime": "elu::test_explore",
+}
+
+
+def test_a_defect_fails_unless_it_is_expected(backend, catalog, capsys):
+    assert main(["catalog", "--expectations", backend]) == 0
+    path = capsys.readouterr().out.strip()
+    operator, _, test = FOUND[backend].partition("::")
+    flags = (f"--op-backend={backend}", "--op-place=cpu", "--op-dtype=float32", "-k", test)
+    case = f"{FOUND[backend]}[{backend}-cpu-float32]"
+    assert catalog(*flags, f"--op-name={operator}").outcomes == {case: "failed"}
+    run = catalog(*flags, f"--op-name={operator}", f"--op-expect={path}")
+    assert (run.code, run.outcomes) == (0, {case: "xfail"})
+
+
+def test_every_operator_is_right_on_its_examples_and_some_everywhere(backend, project):
+    """Every spelling runs. Of each family, the first and the last operator get all their cases."""
+    ends = {family[end].name for family in FAMILIES.values() for end in (0, -1)}
+    project.conftest(
+        f"""
+        def pytest_collection_modifyitems(items):
+            items[:] = [i for i in items if "test_check[" in i.name or i.cls.__name__ in {ends}]
+        """
+    )
+    flags = (f"--op-backend={backend}", "--op-place=cpu", "--op-dtype=float32,int32,bool,complex64")
+    expect = f"--op-expect={FILES[backend]}"
+    run = project.spawn("--pyargs", "pytest_opverify.catalog", *flags, expect, "--op-report=r.json")
+    assert run.code == 0, run.text
+    cases = project.report()["cases"]
+    assert {case["outcome"] for case in cases} <= {"verified", "xfailed", "skipped", "empty"}
+    verified = {case["operator"] for case in cases if case["outcome"] == "verified"}
+    lacking = {"paddle": 4, "torch": 0, "jax": 0, "numpy": 66, "onnxruntime": 78}[backend]
+    assert len(OPERATORS) - len(verified) <= lacking, set(OPERATORS) - verified
+
+
+@pytest.mark.parametrize(
+    ("name", "version", "phrase"),
+    [
+        ("nunpy", None, "unknown backend 'nunpy'. Did you mean 'numpy'?"),
+        ("numpy", "9.1.0", "no defects are recorded for numpy 9.1.0. Start from a copy"),
+        ("torch", None, "torch cannot be imported"),
+    ],
+)
+def test_no_file_is_named_for_another_version(monkeypatch, capsys, name, version, phrase):
+    monkeypatch.setattr("numpy.__version__", version)
+    monkeypatch.setitem(sys.modules, "torch", None)
+    assert main(["catalog", "--expectations", name]) == 2
+    out, error = capsys.readouterr()
+    assert not out and phrase in error

@@ -1,0 +1,110 @@
+"""`pytest --pyargs pytest_opverify.catalog`, as a user runs it."""
+
+import re
+
+import pytest
+
+CATALOG = ("--pyargs", "pytest_opverify.catalog")
+NUMPY = ("--op-backend=numpy", "--op-place=cpu")
+
+
+def test_an_operator_is_selected_by_any_of_its_names(catalog):
+    run = catalog(*NUMPY, "--op-name=arcsin,logical_not", "--op-dtype=bool,float32")
+    assert run.outcomes == {
+        "asin::test_check[numpy-cpu-float32]": "passed",
+        "asin::test_explore[numpy-cpu-float32]": "passed",
+        "logical_not::test_check[numpy-cpu-bool]": "passed",
+        "logical_not::test_explore[numpy-cpu-bool]": "passed",
+    }
+    assert run.rows["asin numpy cpu"] == "verified float32"
+
+
+def test_a_misspelt_operator_gets_the_near_one(catalog):
+    catalog(*NUMPY, "--op-name=logsumexpp").assert_refused("Did you mean 'logsumexp'")
+
+
+def test_what_a_backend_lacks_is_named_and_not_green(catalog):
+    run = catalog(*NUMPY, "--op-name=gelu,mish")
+    assert set(run.outcomes.values()) == {"skipped"} and run.code == 1
+    assert "gelu, mish: expand to nothing (numpy has no such operator)" in run.summary
+
+
+@pytest.mark.usefixtures("torch")
+def test_the_gradient_is_a_case_of_its_own_where_there_is_one(catalog):
+    run = catalog("--op-backend=torch", "--op-place=cpu", "--op-name=square,floor", "-k", "32")
+    assert run.having("passed") == run.ids
+    assert [name for name in run.ids if "grad" in name] == [
+        "square::test_check_grad[torch-cpu-float32]"
+    ]
+    assert "square::test_explore[torch-cpu-int32]" in run.ids
+
+
+@pytest.mark.usefixtures("torch")
+def test_a_documented_difference_passes_and_is_told(catalog, project):
+    flags = ("--op-backend=torch", "--op-place=cpu", "--op-name=median", "--op-dtype=float32")
+    run = catalog(*flags, "-k", "not explore", "--op-report=r.json")
+    run.assert_green(2)
+    told = "of two middle values it is the lower; see help(torch.median)"
+    assert f"documented difference: median ({told})" in run.summary
+    assert {tuple(case["differences"]) for case in project.report()["cases"]} == {(told,)}
+
+
+@pytest.mark.usefixtures("jax")
+def test_jax_runs_a_dtype_of_each_kind_unless_asked(catalog):
+    def dtypes(*flags):
+        flags = ("--op-backend=jax", "--op-place=cpu", "--op-name=add", "--co", *flags)
+        return set(re.findall(r"test_check\[jax-cpu-(\w+)", catalog(*flags).text))
+
+    assert dtypes() == {"int32", "bfloat16", "float32", "complex64"}
+    assert dtypes("--op-dtype=floating") == {"float16", "bfloat16", "float32", "float64"}
+
+
+@pytest.mark.usefixtures("paddle")
+def test_other_modes_run_when_asked_for(catalog):
+    flags = ("--op-backend=paddle", "--op-place=cpu", "--op-dtype=float32", "--op-name=cumprod")
+    run = catalog(*flags, "--op-mode=static", "-k", "not explore")
+    run.assert_green(2)
+    assert run.rows == {"cumprod paddle static cpu": "verified float32"}
+
+
+def test_it_tells_a_vendor_which_kernel_is_wrong(toy):
+    run = toy.spawn(*CATALOG, "--op-backend=paddle", "--op-place=toy", "--op-name=abs,relu,exp")
+    assert run.code == 1
+    assert run.rows["relu paddle toy"] == "FAILED float32"
+    assert run.outcomes["abs::test_check[paddle-toy-float32]"] == "passed"
+    assert run.outcomes["abs::test_explore[paddle-toy-float32]"] == "passed"
+    assert any(line.startswith("exp: expands to nothing") for line in run.summary)
+
+
+CRASHING = """
+import os
+
+def pytest_opverify_spellings(backend):
+    return {"sin": lambda x: os.abort()}
+"""
+
+
+def test_by_default_a_crash_costs_one_case_and_a_hang_has_a_limit(project):
+    pytest.importorskip("xdist")
+    project.without_frameworks(CRASHING)
+    flags = (*NUMPY, "--op-name=sin,cos", "--op-dtype=float32", "-k", "not explore")
+    run = project.spawn("-p", "xdist.plugin", *CATALOG, *flags, "--op-report=r.json")
+    assert project.outcomes() == ["verified", "crashed"], run.text
+    assert "created: 1/1 worker" in run.text
+
+    project.conftest(
+        """
+        from pytest_opverify.plugin.run_options import read_run_options
+
+        def pytest_report_header(config):
+            return f"workers {config.option.numprocesses}, limit {read_run_options(config).timeout}"
+        """
+    )
+    project.write("def test_own(): pass")
+    for own, header in [
+        ((*CATALOG, *flags, "-n0", "--op-timeout=0"), "workers 0, limit 0"),
+        ((*CATALOG, *flags, "-s"), "workers None, limit 120"),
+        ((*CATALOG, *flags, "-s", "-o", "op_timeout=7"), "workers None, limit 7"),
+        ((), "workers None, limit 0"),
+    ]:
+        assert header in project.run("-p", "xdist.plugin", *own).text

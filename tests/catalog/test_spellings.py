@@ -1,0 +1,111 @@
+"""A vendor's table of spellings."""
+
+import pytest
+
+from pytest_opverify.catalog import Difference, Spelling
+
+IMPORTS = "import numpy as np\nfrom pytest_opverify.catalog import Difference, Spelling\n"
+NUMPY = ("--op-backend=numpy", "--op-place=cpu", "--op-dtype=float32")
+
+
+def spell(project, table, backend="numpy", **options):
+    hook = f"def pytest_opverify_spellings(backend):\n    return {table} if backend == {backend!r} "
+    project.conftest(IMPORTS + hook + "else None\n", **options)
+
+
+def test_a_backend_of_ones_own_brings_its_table(project, catalog):
+    table = """{
+        "add": lambda x, y: Box(x.data + y.data, x.kind),
+        "negative": Spelling("twice", lambda twice, x: twice(Box(x.data / -2, x.kind))),
+        "positive": "skewed",
+        "exp": Spelling(
+            lambda x: Box(np.exp(x.data), x.kind),
+            backward=lambda grad, x: Box(grad.data * np.exp(x.data), x.kind),
+            lacks="float64",
+        ),
+    }"""
+    spell(project, table, "acme", acme=True)
+    names = "--op-name=add,negative,positive,exp,sin"
+    run = catalog(
+        "--op-backend=acme",
+        "--op-place=npu",
+        names,
+        "-k",
+        "not explore",
+        "--op-dtype=float32,float64",
+    )
+    assert run.rows == {
+        "add acme npu": "verified float32 float64",
+        "negative acme npu": "verified float32 float64",
+        "positive acme npu": "FAILED float32 float64",
+        "exp acme npu": "verified float32",
+    }
+    assert [name for name in run.ids if "grad" in name] == [
+        "exp::test_check_grad[acme-npu-float32]"
+    ]
+    assert "sin: expands to nothing (acme has no such operator)" in run.summary
+
+
+def test_an_entry_replaces_the_built_in_one_and_the_others_stay(project, catalog):
+    spell(project, '{"asin": "arccos", "acos": None}')
+    run = catalog(*NUMPY, "--op-name=asin,acos,atan")
+    assert run.rows == {"asin numpy cpu": "FAILED float32", "atan numpy cpu": "verified float32"}
+
+
+@pytest.mark.parametrize(
+    ("name", "kernel", "difference"),
+    [
+        ("sqrt", "lambda x: np.sqrt(np.abs(x))", "ref=lambda x: np.sqrt(np.abs(x))"),
+        ("sin", "lambda x: np.sin(x) * np.float32(1.001)", "rtol=2e-3, atol=1e-44"),
+        ("abs", "lambda x: np.abs(x.astype('float64'))", "out_dtype='float64'"),
+        ("abs", "lambda x: np.fmax(np.abs(x), 0)", "skip='nan'"),
+    ],
+)
+def test_a_difference_holds_only_in_its_dtypes(project, catalog, name, kernel, difference):
+    for dtypes, code in (("float32", 0), ("float64", 1)):
+        differs = f"Difference('it differs', 'the manual', {difference}, dtypes={dtypes!r})"
+        spell(project, f"{{{name!r}: Spelling({kernel}, differs={differs})}}")
+        run = catalog(*NUMPY, f"--op-name={name}")
+        assert run.code == code, run.text
+        told = f"documented difference: {name} (it differs; see the manual)"
+        assert (told in run.summary) == (code == 0)
+
+
+def test_a_difference_excuses_no_other_fault(project, catalog):
+    differs = "Difference('it drops NaN', 'the manual', skip='nan')"
+    spell(project, f"{{'abs': Spelling(lambda x: np.fmin(np.abs(x), 1e30), differs={differs})}}")
+    run = catalog(*NUMPY, "--op-name=abs")
+    assert run.having("failed") == ["abs::test_explore[numpy-cpu-float32]"]
+
+
+@pytest.mark.parametrize(
+    ("table", "phrase"),
+    [
+        ('{"sqr": "sqrt"}', "unknown operator of the catalog 'sqr'. Did you mean 'sqrt'"),
+        ('{"sqrt": "sqr"}', "It is to spell sqrt"),
+        ('{"sqrt": 3}', "an operator is a name or a function, not 3"),
+        ('["sqrt"]', "pytest_opverify_spellings returns a dict"),
+        ("{}[1]", "KeyError"),
+    ],
+)
+def test_a_faulty_table_is_named_and_nothing_passes(project, catalog, table, phrase):
+    spell(project, table)
+    run = catalog(*NUMPY, "--op-name=sqrt")
+    assert run.code != 0 and not run.having("passed")
+    assert phrase in run.text and "INTERNALERROR" not in run.text
+
+
+@pytest.mark.parametrize(
+    ("make", "phrase"),
+    [
+        (lambda: Difference("it differs", " "), "needs two texts"),
+        (lambda: Difference("a", "b", skip="nans"), "Did you mean 'nan'"),
+        (lambda: Difference("a", "b", dtypes="flot32"), "Did you mean 'float32'"),
+        (lambda: Difference("a", "b", ref="sqrt"), "is a function"),
+        (lambda: Spelling("sqrt", "x"), "adapt is a function"),
+        (lambda: Spelling("sqrt", differs="it differs"), "one Difference or a list"),
+    ],
+)
+def test_a_faulty_entry_is_refused_where_it_is_written(make, phrase):
+    with pytest.raises(ValueError, match=phrase):
+        make()
