@@ -337,3 +337,13 @@ def grouped(x):
 def test_slices_of_a_short_axis_that_belong_together_get_a_verdict(op, gen, draw):
     op.check_grad(gen((3, 4, 13)), backward=lambda grad, x: grouped(grad))
     assert not op.place._evidence.gap
+
+
+@op_case(rounded_once(np.trace), ref=np.trace, dtypes="bfloat16")
+def test_a_sparse_half_gradient_is_not_said_to_prove_nothing(op, gen):
+    for size in range(8, 40):
+        x, ones = gen((2, size)), np.eye(2, size, dtype=op.dtype)
+        op.check_grad(x, backward=lambda grad, x, ones=ones: grad * ones)
+        assert not op.place._evidence.zeros_pass.pop("gradient")
+        with fails("is wrong"):
+            op.check_grad(x, backward=lambda grad, x: np.zeros_like(x))

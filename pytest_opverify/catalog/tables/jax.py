@@ -22,27 +22,21 @@ def _program(function: Function, adapt: Function | None = None) -> Spelling:
     return Spelling(jax.jit(function, static_argnames=static), adapt)
 
 
-def _told_the_count(f: Function, x: Any, *others: Any) -> Any:
-    """A program must know how many elements it finds."""
-    return f(x, *others, size=int(np.count_nonzero(np.asarray(x))))
+def _trimmed(function: Function, count: Function) -> Spelling:
+    """One program for each shape, whose results have room for every element of the first input."""
 
+    def adapt(f: Function, x: Any, *others: Any) -> Any:
+        found, length = f(x, *others), count(np.asarray(x))
 
-def _unique(function: Function) -> Spelling:
-    """One program for each shape, whose results have room for every element."""
-
-    def adapt(f: Function, x: Any) -> Any:
-        count = len(set(np.asarray(x).tolist()))
-
-        def trimmed(part: Any, name: str = "") -> Any:
-            kept = np.asarray(part)[: None if name == "inverse_indices" else count]
+        def trim(part: Any, name: str = "") -> Any:
+            kept = np.asarray(part)[: None if name == "inverse_indices" else length]
             return jax.device_put(kept, part.sharding)
 
-        found = f(x)
-        if hasattr(found, "_fields"):
-            return tuple(map(trimmed, found, found._fields))
-        return trimmed(found)
+        if isinstance(found, tuple):
+            return tuple(map(trim, found, getattr(found, "_fields", [""] * len(found))))
+        return trim(found)
 
-    return _program(lambda x: function(x, size=x.size), adapt)
+    return _program(lambda x, *others: function(x, *others, size=x.size), adapt)
 
 
 def _single(x: Any) -> Any:
@@ -148,14 +142,17 @@ SPELLINGS = {
     "vector_norm": _program(lambda x, axis: jnp.linalg.vector_norm(x, axis=axis)),
     "cummax": _program(lax.cummax),
     "logcumsumexp": _program(lax.cumlogsumexp),
-    "nonzero": _program(jnp.nonzero, _told_the_count),
-    "argwhere": _program(jnp.argwhere, _told_the_count),
-    "extract": _program(jnp.extract, _told_the_count),
+    "nonzero": _trimmed(jnp.nonzero, np.count_nonzero),
+    "argwhere": _trimmed(jnp.argwhere, np.count_nonzero),
+    "extract": _program(
+        jnp.extract, lambda f, mask, x: f(mask, x, size=int(np.count_nonzero(np.asarray(mask))))
+    ),
     **{
-        name: _unique(getattr(jnp, name))
+        name: _trimmed(getattr(jnp, name), lambda x: len(set(x.tolist())))
         for name in ("unique_values", "unique_counts", "unique_inverse", "unique_all")
     },
     "isin": _program(lambda x, members: jnp.isin(x, members)),
+    "take": _program(lambda x, index, axis: jnp.take(x, index, axis)),
     "top_k": Spelling("lax.top_k", lambda f, x, k: f(x, k)[0]),
     "broadcast_to": Spelling("broadcast_to", lambda f, x, copies: f(x, (copies, *x.shape[:-1], 5))),
     "permute_dims": "transpose",
@@ -204,6 +201,6 @@ SPELLINGS = {
     "global_avg_pool2d": Spelling("mean", having(axis=(2, 3), keepdims=True)),
     "assign": "copy",
     "assign_value": Spelling("array", lambda f, x: f(x.tolist(), x.dtype).reshape(x.shape)),
-    "meshgrid": Spelling("meshgrid", having(indexing="ij")),
+    "meshgrid": _program(lambda x, y: jnp.meshgrid(x, y, indexing="ij")),
     "tensor_array_to_tensor": "concatenate",
 }

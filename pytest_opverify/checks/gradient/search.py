@@ -134,10 +134,18 @@ class Search:
             wrong,
             flagged=np.flatnonzero(shares[groups.of_input] > 1) if screen.is_elementwise else None,
             share=float(shares[shares <= 1].max(initial=0)),
-            zeros_pass=bool((sizes <= limits).all()),
+            zeros_pass=bool((sizes <= limits).all() and self._zeros_pass(sizes - doubts)),
             covered=bool(judged.any()),
             unexplained=bool((shares > _UNEXPLAINED).any()),
         )
+
+    def _zeros_pass(self, excess: Array) -> bool:
+        """The automatic bounds follow the gradient's size, so those of zeros are far tighter."""
+        screen = self._screen
+        if screen.tolerance is not None:
+            return True
+        bounds = self._allowed(np.zeros_like(self._finite), self._saturation())
+        return bool((excess <= [_noise(bounds, s, screen.groups) for s in screen.slopes]).all())
 
     def _measure(self, slopes: Slopes, groups: Groups) -> tuple[Array, Array, Array]:
         """By group: the gradient's error along the direction, the true slope's size, its doubt."""
