@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 import numpy as np
 
 from pytest_opverify.catalog.declaration import (
@@ -33,8 +31,11 @@ def _shifts(dtype: DType) -> dict[int, Range]:
 
 def _lcm(x: Array, y: Array) -> Array:
     """It takes floats too, by which `op.explore` tells where the result overflows."""
-    exact = np.vectorize(lambda a, b: math.lcm(int(a), int(b)), [np.float64])
-    return np.asarray((exact if x.dtype.kind == "f" else np.lcm)(x, y))
+    if x.dtype.kind != "f":
+        return np.asarray(np.lcm(x, y))
+    # A float has lost the factors of a larger integer, so there may be none in common.
+    whole = (np.where(np.abs(value) < 2**53, value, 1).astype(np.int64) for value in (x, y))
+    return np.asarray(np.abs(x * y) / np.maximum(np.gcd(*whole), 1))
 
 
 def _nextafter(x: Array, y: Array, dtype: DType) -> Array:
