@@ -1,0 +1,50 @@
+"""Runs the whole catalog on the CPU with the shipped expectations, and times each backend."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+BACKENDS = ("numpy", "onnxruntime", "paddle", "torch", "jax")
+
+
+def run(backend: str, seed: int) -> bool:
+    """Whether it is green."""
+    find = [sys.executable, "-m", "pytest_opverify", "catalog", "--expectations", backend]
+    known = subprocess.run(find, stdout=subprocess.PIPE, text=True, check=True).stdout.strip()
+    command = [
+        *(sys.executable, "-m", "pytest", "--pyargs", "pytest_opverify.catalog", "-n2"),
+        *(f"--op-backend={backend}", "--op-place=cpu", f"--op-seed={seed}"),
+        *(f"--op-expect={known}", "--op-report=run.json"),
+    ]
+    with tempfile.TemporaryDirectory() as folder:
+        start = time.perf_counter()
+        code = subprocess.run(command, cwd=folder, stdout=subprocess.DEVNULL).returncode
+        seconds = time.perf_counter() - start
+        cases = json.loads((Path(folder) / "run.json").read_text("utf-8"))["cases"]
+    operators = {case["operator"] for case in cases if case["outcome"] != "empty"}
+    outcomes = Counter(case["outcome"] for case in cases if case["outcome"] != "empty")
+    print(f"{backend}, seed {seed}: {seconds:.0f} s, {len(operators)} operators, {dict(outcomes)}")
+    for case in (case for case in cases if "rerun" in case):
+        print(case["message"], case["rerun"], sep="\n")
+    sys.stdout.flush()
+    return code == 0
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--backends", nargs="+", choices=BACKENDS, default=BACKENDS)
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0])
+    options = parser.parse_args()
+    results = [run(backend, seed) for seed in options.seeds for backend in options.backends]
+    return 0 if all(results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
