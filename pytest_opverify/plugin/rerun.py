@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import shlex
+import sys
 import unittest
 from typing import TYPE_CHECKING, Any
 
@@ -32,10 +33,6 @@ def rerun_command(item: pytest.Item, case: Case, is_xfailed: bool = False) -> st
         if any(str(arg).endswith(override) for arg in config.invocation_params.args):
             words += ["-o", override]
 
-    start = config.invocation_params.dir
-    path = str(item.path.relative_to(start) if item.path.is_relative_to(start) else item.path)
-    # pytest reads a leading "-" as a flag, and a leading "@" as a file of arguments.
-    path = f"./{path}" if path[0] in "-@" else path
     test, place = item.nodeid.partition("::")[2], case.place_name
     target = case.redirect
     if case.place is not None and case.place.index:
@@ -48,7 +45,8 @@ def rerun_command(item: pytest.Item, case: Case, is_xfailed: bool = False) -> st
         test = test.replace(f"[{case.id}", f"[{pinned.id}", 1)
     if _needs_its_class(item):
         test = test.rpartition(f"::{item.name.partition('[')[0]}")[0]
-    words.append(f"{path}::{test}")
+    *flags, file = _file_of(item)
+    words += [*flags, f"{file}::{test}"]
 
     # A flag may have overridden an ini key that would hide this case, so it is given again.
     # A place from the ini key may have put a device index into the id, and stays in force.
@@ -74,6 +72,21 @@ def rerun_command(item: pytest.Item, case: Case, is_xfailed: bool = False) -> st
         words.append(f"--op-timeout={config.getoption('op_timeout'):g}")
     words.append(f"--op-seed={selection.seed}")
     return shlex.join(words)
+
+
+def _file_of(item: pytest.Item) -> list[str]:
+    config, path = item.config, item.path
+    # By its path, a package's test would lose the conftest and the ini file of this directory.
+    for arg in config.args if config.getoption("pyargs") else ():
+        package, names = str(arg).partition("::")[0], path.with_suffix("").parts
+        for start in reversed(range(len(names))):
+            module = ".".join(names[start:])
+            if f"{module}.".startswith(f"{package}.") and module in sys.modules:
+                return ["--pyargs", module]
+    here = config.invocation_params.dir
+    text = str(path.relative_to(here) if path.is_relative_to(here) else path)
+    # pytest reads a leading "-" as a flag, and a leading "@" as a file of arguments.
+    return [f"./{text}" if text[0] in "-@" else text]
 
 
 def _about_known_failures(item: pytest.Item, is_xfailed: bool) -> list[str]:

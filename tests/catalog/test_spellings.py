@@ -1,5 +1,7 @@
 """A vendor's table of spellings."""
 
+import re
+
 import pytest
 
 from pytest_opverify.catalog import Difference, Spelling
@@ -109,3 +111,13 @@ def test_a_faulty_table_is_named_and_nothing_passes(project, catalog, table, phr
 def test_a_faulty_entry_is_refused_where_it_is_written(make, phrase):
     with pytest.raises(ValueError, match=phrase):
         make()
+
+
+@pytest.mark.parametrize("flags", [(), ("-p", "xdist.plugin", "-n1")])
+def test_the_rerun_command_keeps_the_table(project, flags):
+    spell(project, '{"sin": "cos"}')
+    run = project.spawn("--pyargs", "pytest_opverify.catalog", *NUMPY, "--op-name=sin", *flags)
+    command = re.search(r"^pytest .*test_check.*", run.text, re.M)[0]
+    again = project.shell(command)
+    assert again.outcomes == {"sin::test_check[numpy-cpu-float32]": "failed"}, again.text
+    assert re.search(r"^ +\(\d, \d+\) .*", again.text, re.M)[0] in run.text

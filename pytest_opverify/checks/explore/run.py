@@ -201,6 +201,7 @@ class _Exploration:
                 self._exhibits.pop()
             yield from [heading, *lines] if twin == family else [f"{heading}, as for {twin}"]
         yield "\nIf the operator is not meant for these, pass skip=[...] or domain=(low, high)."
+        yield "To track a known failure instead, list its family in a file for --op-expect."
 
     def _shrunk(self, found: Failure) -> list[str]:
         shrinker = Shrinker(self._example, self._trial, *found)
