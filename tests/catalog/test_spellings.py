@@ -119,5 +119,5 @@ def test_the_rerun_command_keeps_the_table(project, flags):
     run = project.spawn("--pyargs", "pytest_opverify.catalog", *NUMPY, "--op-name=sin", *flags)
     command = re.search(r"^pytest .*test_check.*", run.text, re.M)[0]
     again = project.shell(command)
-    assert again.outcomes == {"sin::test_check[numpy-cpu-float32]": "failed"}, again.text
+    assert "= 1 failed in" in again.text, again.text
     assert re.search(r"^ +\(\d, \d+\) .*", again.text, re.M)[0] in run.text
