@@ -14,24 +14,25 @@ from parts import CALIBRATION, RIGHT, SCORING, WRONG
 
 from pytest_opverify import Gen, Op
 
-# Kernels that are right on ordinary data: their row of docs/defects.md, and where it shows.
+# Kernels that are right on ordinary data: their rows of docs/defects.md, and where each shows.
 DEFECTS = {
-    ("paddle", "bmm"): ("bmm-empty", "empty"),
-    ("paddle", "cube"): ("pow-inf", "inf"),
-    ("paddle", "softmax"): ("softmax-nan", "nan"),
-    ("paddle", "relu"): ("relu-nan", "nan"),
-    ("paddle", "logsumexp"): ("logsumexp-inf", "inf"),
-    ("paddle", "log_sigmoid"): ("log_sigmoid-inf", "inf"),
-    ("paddle", "logcumsumexp"): ("logcumsumexp-nan", "nan"),
-    ("paddle", "silu"): ("silu-gradient", "gradients"),
-    ("paddle", "prod"): ("prod-gradient", "gradients"),
-    ("paddle", "conv1d"): ("conv-channels", "empty"),
-    ("torch", "conv1d"): ("conv-channels", "empty"),
-    ("torch", "batch_norm"): ("norm-channels", "empty"),
-    ("torch", "logcumsumexp"): ("logcumsumexp-gradient", "gradients"),
-    ("torch", "erf"): ("erf-small", "small, subnormals"),
-    ("torch", "sinh"): ("sinh-large", "large"),
-    ("torch", "sign"): ("sign-nan", "nan"),
+    ("paddle", "bmm"): {"bmm-empty": "empty"},
+    ("paddle", "cube"): {"pow-inf": "inf"},
+    ("paddle", "softmax"): {"softmax-nan": "nan"},
+    ("paddle", "relu"): {"relu-nan": "nan"},
+    ("paddle", "logsumexp"): {"logsumexp-inf": "inf"},
+    ("paddle", "log_sigmoid"): {"log_sigmoid-inf": "inf"},
+    ("paddle", "logcumsumexp"): {"logcumsumexp-nan": "nan"},
+    ("paddle", "silu"): {"silu-gradient": "gradients"},
+    ("paddle", "prod"): {"prod-gradient": "gradients"},
+    ("paddle", "conv1d"): {"conv-channels": "empty"},
+    ("torch", "conv1d"): {"conv-channels": "empty", "bfloat16-subnormals": "subnormals"},
+    ("torch", "gelu"): {"gelu-inf": "inf", "bfloat16-subnormals": "subnormals"},
+    ("torch", "batch_norm"): {"norm-channels": "empty"},
+    ("torch", "logcumsumexp"): {"logcumsumexp-gradient": "gradients"},
+    ("torch", "erf"): {"erf-small": "small, subnormals"},
+    ("torch", "sinh"): {"sinh-large": "large"},
+    ("torch", "sign"): {"sign-nan": "nan"},
 }
 
 
@@ -47,8 +48,8 @@ def explore(kernel: Kernel, op: Op, gen: Gen) -> Exploration:
     start = time.perf_counter()
     failure = failure_of(op.explore, *example)
     seconds = time.perf_counter() - start
-    name, families = DEFECTS.get((kernel.backend, kernel.operator), ("", ""))
-    if failure and name and is_present(kernel.backend, name):
+    listed = DEFECTS.get((kernel.backend, kernel.operator), {}) if failure else {}
+    if families := [own for name, own in listed.items() if is_present(kernel.backend, name)]:
         return Exploration(failure, seconds, not failure_of(op.explore, *example, skip=families))
     return Exploration(failure, seconds, False)
 
