@@ -39,7 +39,7 @@ for call in calls:
 class Defect:
     backend: str
     name: str
-    depends_on_processor: bool
+    depends_on_machine: bool
     setup: str
     call: str
     gives: str
@@ -120,7 +120,7 @@ def main() -> int:
     for backend in parser.parse_args().backends:
         for defect, observed in observations(backend).items():
             is_shown = defect.is_shown_by(observed)
-            absent += [defect] * (not is_shown and not defect.depends_on_processor)
+            absent += [defect] * (not is_shown and not defect.depends_on_machine)
             state = "confirmed" if is_shown else f"NOT SHOWN (the page says {defect.gives})"
             print(f"{backend} {defect.name}: {observed}, where {defect.right} is right: {state}")
     return 1 if absent else 0

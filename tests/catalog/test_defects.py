@@ -46,7 +46,7 @@ def test_the_manual_states_their_number(root):
 
 def test_each_reproducer_shows_its_defect_without_the_plugin(backend):
     for defect, observed in defects.observations(backend).items():
-        assert defect.is_shown_by(observed) or defect.depends_on_processor, (defect, observed)
+        assert defect.is_shown_by(observed) or defect.depends_on_machine, (defect, observed)
 
 
 def test_a_reproducer_that_gives_the_right_value_shows_nothing():
