@@ -31,8 +31,8 @@ def run(backend: str, seed: int) -> bool:
     operators = {case["operator"] for case in cases if case["outcome"] != "empty"}
     outcomes = Counter(case["outcome"] for case in cases if case["outcome"] != "empty")
     print(f"{backend}, seed {seed}: {seconds:.0f} s, {len(operators)} operators, {dict(outcomes)}")
-    for case in (case for case in cases if "rerun" in case):
-        print(case["message"], case["rerun"], sep="\n")
+    for case in (case for case in cases if "message" in case and case["outcome"] != "xfailed"):
+        print(case["message"], case.get("rerun", ""), sep="\n")
     sys.stdout.flush()
     return code == 0
 
