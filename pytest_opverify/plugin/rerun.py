@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import shlex
-import sys
 import unittest
 from typing import TYPE_CHECKING, Any
 
@@ -77,12 +76,10 @@ def rerun_command(item: pytest.Item, case: Case, is_xfailed: bool = False) -> st
 def _file_of(item: pytest.Item) -> list[str]:
     config, path = item.config, item.path
     # By its path, a package's test would lose the conftest and the ini file of this directory.
-    for arg in config.args if config.getoption("pyargs") else ():
-        package, names = str(arg).partition("::")[0], path.with_suffix("").parts
-        for start in reversed(range(len(names))):
-            module = ".".join(names[start:])
-            if f"{module}.".startswith(f"{package}.") and module in sys.modules:
-                return ["--pyargs", module]
+    if config.getoption("pyargs") and isinstance(item, pytest.Function):
+        module = item.module.__name__
+        if f"{module}.".startswith(tuple(f"{arg.partition('::')[0]}." for arg in config.args)):
+            return ["--pyargs", module]
     here = config.invocation_params.dir
     text = str(path.relative_to(here) if path.is_relative_to(here) else path)
     # pytest reads a leading "-" as a flag, and a leading "@" as a file of arguments.

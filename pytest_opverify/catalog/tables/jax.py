@@ -23,10 +23,10 @@ def _program(function: Function, adapt: Function | None = None) -> Spelling:
 
 
 def _trimmed(function: Function, count: Function) -> Spelling:
-    """One program for each shape, whose results have room for every element of the first input."""
+    """One program for each shape, whose results have room for every element of the input."""
 
-    def adapt(f: Function, x: Any, *others: Any) -> Any:
-        found, length = f(x, *others), count(np.asarray(x))
+    def adapt(f: Function, x: Any) -> Any:
+        found, length = f(x), count(np.asarray(x))
 
         def trim(part: Any, name: str = "") -> Any:
             kept = np.asarray(part)[: None if name == "inverse_indices" else length]
@@ -36,7 +36,7 @@ def _trimmed(function: Function, count: Function) -> Spelling:
             return tuple(map(trim, found, getattr(found, "_fields", [""] * len(found))))
         return trim(found)
 
-    return _program(lambda x, *others: function(x, *others, size=x.size), adapt)
+    return _program(lambda x: function(x, size=x.size), adapt)
 
 
 def _single(x: Any) -> Any:

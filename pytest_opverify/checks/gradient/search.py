@@ -80,11 +80,13 @@ class Search:
         differences = self._differences
         inputs = (differences.probe.inputs[i] for i in differences.probe.arguments.floating)
         sizes = sorted(typical(array) for array in inputs)[-2:]
+        if len(sizes) < 2 or sizes[0] < _SATURATES:
+            return 0
         roundoff = min(differences.precision.roundoff, SINGLE.roundoff)
         rounding = roundoff * typical(differences.center)
         # Where no output moves at all, any operator looks elementwise.
         is_flat = (np.abs(self._screen.slopes[0].value) <= rounding).all()
-        if (self._screen.is_elementwise and not is_flat) or len(sizes) < 2 or sizes[0] < _SATURATES:
+        if self._screen.is_elementwise and not is_flat:
             return 0
         return _INNER_ROUNDOFFS * rounding * sizes[0] * sizes[1]
 
