@@ -77,3 +77,8 @@ def test_references_that_are_our_own(name, args, attrs, value):
     with np.errstate(all="ignore"):
         found = OPERATORS[name].ref(*(np.array(arg, float) for arg in args), **attrs)
     np.testing.assert_allclose(found, value, rtol=1e-4)
+
+
+def test_the_other_commands_do_not_wait_for_numpy():
+    code = "import sys, pytest_opverify.__main__; sys.exit('numpy' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
