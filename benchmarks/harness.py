@@ -40,8 +40,12 @@ def run_each(kernels: Iterable[Kernel], work: Work) -> list[Run]:
 
         return test
 
+    run_tests({f"test {kernel}".replace(":", ""): make_test(kernel) for kernel in kernels})
+    return runs
+
+
+def run_tests(tests: dict[str, Any]) -> None:
     # pytest collects this very module, and a test's name seeds its data.
-    tests = {f"test {kernel}".replace(":", ""): make_test(kernel) for kernel in kernels}
     globals().update(tests)
     try:
         with contextlib.redirect_stdout(io.StringIO()) as output:
@@ -51,7 +55,6 @@ def run_each(kernels: Iterable[Kernel], work: Work) -> list[Run]:
             del globals()[name]
     if code != pytest.ExitCode.OK:
         sys.exit(output.getvalue())
-    return runs
 
 
 def failure_of(check: Callable[..., Any], *args: Any, **attrs: Any) -> str:
