@@ -36,7 +36,7 @@ __all__ = [
 _LAZY = {
     "Backend": "backends.protocol",
     "Gen": "core.data",
-    "Op": "core.operator",
+    "Op": "op",
     "Place": "core.place",
     "Scope": "core.scope",
     "TensorArray": "core.scope",
@@ -48,9 +48,9 @@ if TYPE_CHECKING:
     from pytest_opverify.assertion import assert_close
     from pytest_opverify.backends.protocol import Backend
     from pytest_opverify.core.data import Gen
-    from pytest_opverify.core.operator import Op
     from pytest_opverify.core.place import Place
     from pytest_opverify.core.scope import Scope, TensorArray
+    from pytest_opverify.op import Op
     from pytest_opverify.report.failures import load_failure
 else:
 

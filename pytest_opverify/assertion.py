@@ -14,9 +14,9 @@ from pytest_opverify.backends.foreign import to_host
 from pytest_opverify.checks.compare import compare
 from pytest_opverify.checks.exhibit import Exhibit
 from pytest_opverify.checks.pairing import pair_up
-from pytest_opverify.checks.tolerance import stated_tolerance
 from pytest_opverify.checks.verdict import require_agreement, take_note
 from pytest_opverify.core.place import Place
+from pytest_opverify.core.tolerance import stated_tolerance
 from pytest_opverify.core.trees import map_leaves
 
 __tracebackhide__ = True
@@ -52,10 +52,10 @@ def assert_close(
         name = place._evidence.variable_name(actual) or name
         # Through the place, which refuses a result that lies on another device.
         actual = map_leaves(actual, functools.partial(_read, place))
-    actual, expected = to_host(actual, place), to_host(expected, place)
-    pairs = list(pair_up(actual, expected, name))
+    actual, expected = to_host(actual, place, False), to_host(expected, place, False)
     if actual is None and expected is None:
         raise AssertionError("both values are None, so nothing was compared.")
+    pairs = list(pair_up(actual, expected, name))
     findings = [found for pair in pairs for found in compare(pair, stated)]
     with Exhibit(None, actual, expected):
         matches = require_agreement(findings, title)
@@ -66,4 +66,4 @@ def assert_close(
 def _read(place: Place, leaf: Any) -> Any:
     # Beside a device, a NumPy array is what `op` or `scope` has already read from there.
     is_read = place.kind != "cpu" and (type(leaf) is np.ndarray or isinstance(leaf, np.generic))
-    return place.numpy(leaf) if place._backend.is_tensor(leaf) and not is_read else leaf
+    return place._look_at(leaf) if place._backend.is_tensor(leaf) and not is_read else leaf

@@ -1,4 +1,4 @@
-"""What a framework has to provide. Built-in backends and vendors' backends are alike."""
+"""What a framework has to provide."""
 
 from __future__ import annotations
 
@@ -147,6 +147,10 @@ class Backend(abc.ABC):
     """Also in its first mode."""
     _conjugates_gradients = False
     """Its complex gradients are the conjugates of torch's and Paddle's."""
+
+    def _shared_array(self, tensor: Any, place: Place) -> Array | None:
+        """What `to_numpy` would give, without the copy, if `tensor` is on `place` and the host."""
+        return None
 
     def _lacks(self, op: Any, place: Place) -> str:
         """Why `op` makes no sense on this place, if it does not."""

@@ -12,11 +12,11 @@ from pytest_opverify.backends.protocol import Backend
 from pytest_opverify.catalog.declaration import Operator
 from pytest_opverify.catalog.spelling import Difference, Spelling, is_among
 from pytest_opverify.catalog.tables import Tables
-from pytest_opverify.checks.tolerance import stated_tolerance
 from pytest_opverify.core.case import Case, Oracle
 from pytest_opverify.core.dtypes import NUMPY_NAMES, DType, is_inexact, parse_dtype
 from pytest_opverify.core.names import listed
 from pytest_opverify.core.place import Place
+from pytest_opverify.core.tolerance import stated_tolerance
 from pytest_opverify.plugin.backend_cases import BackendCases, empty
 from pytest_opverify.plugin.spec import parse_out_dtype
 

@@ -7,10 +7,10 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from pytest_opverify.checks.explore.options import parse_families
-from pytest_opverify.checks.tolerance import stated_tolerance
 from pytest_opverify.core.dtypes import DType, matches, parse_dtype, parse_dtype_or_group
 from pytest_opverify.core.errors import UsageError
 from pytest_opverify.core.names import listed
+from pytest_opverify.core.tolerance import stated_tolerance
 
 Function = Callable[..., Any]
 

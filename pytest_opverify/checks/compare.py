@@ -10,11 +10,11 @@ import ml_dtypes
 import numpy as np
 
 from pytest_opverify.checks.pairing import FormMismatch, Pair
-from pytest_opverify.checks.tolerance import Tolerance, default_tolerance
+from pytest_opverify.checks.sieve import sieve_for
+from pytest_opverify.core.chunks import chunks, in_memory_order
 from pytest_opverify.core.dtypes import Array, is_inexact, kind_of, widened
+from pytest_opverify.core.tolerance import Tolerance, default_tolerance
 
-# Small enough that a chunk's temporaries stay in the cache, whatever the array's size.
-_CHUNK = 32_768
 WORST_KEPT = 5
 
 
@@ -61,7 +61,7 @@ def compare(pair: Pair | FormMismatch, stated: Tolerance | None) -> Iterator[Fin
         return
     name, actual, expected = pair.name, pair.actual, pair.expected
     # The width of a string dtype is only that of its longest value.
-    both_text = actual.dtype.kind == expected.dtype.kind and actual.dtype.kind in "SU"
+    both_text = actual.dtype.kind in "SU" and actual.dtype.kind == expected.dtype.kind
     problems = []
     if actual.shape != expected.shape:
         problems.append(f"has shape {actual.shape}, expected {expected.shape}")
@@ -73,7 +73,9 @@ def compare(pair: Pair | FormMismatch, stated: Tolerance | None) -> Iterator[Fin
         for part in actual.dtype.names:
             yield from compare(Pair(f"{name}[{part!r}]", actual[part], expected[part]), stated)
     else:
-        yield _scan(pair, stated)
+        turned = in_memory_order(actual, expected)
+        found = _scan(Pair(name, *turned), stated) if turned else None
+        yield found if isinstance(found, Match) else _scan(pair, stated)
 
 
 def _scan(pair: Pair, stated: Tolerance | None) -> Match | ValueMismatch:
@@ -82,37 +84,67 @@ def _scan(pair: Pair, stated: Tolerance | None) -> Match | ValueMismatch:
     count, share, nonzero, telling = 0, 0.0, 0, 0
     worst: list[tuple[float, int]] = []
     with np.errstate(all="ignore"):
-        for start, a, e in _chunks(pair):
-            if tolerance is None:
-                positions, badness = _exact(a, e)
-            else:
-                positions, badness, used = _inexact(a, e, tolerance)
-                share = max(share, used)
-            count += positions.size
-            for i in np.argsort(-badness, kind="stable")[:WORST_KEPT]:
-                worst.append((-float(badness[i]), start + int(positions[i])))
+        for start, (a, e) in chunks(pair.actual, pair.expected):
+            positions, badness, share = _wrong_in(a, e, tolerance, share)
+            if positions.size:
+                count += positions.size
+                worst = _worst_of(worst, start, positions, badness)
+            if stated is None or tolerance is None:
+                telling = telling or _is_any_telling(e, tolerance)
             # Most arrays show in their first chunk that the tolerance is smaller than they are.
-            if 2 * telling <= nonzero:
+            elif 2 * telling <= nonzero:
                 nonzero += _count_telling(e, None)
                 telling += _count_telling(e, tolerance)
     if count:
-        elements = tuple(element_at(pair, position) for _, position in sorted(worst)[:WORST_KEPT])
+        elements = tuple(element_at(pair, position) for _, position in worst)
         rule = str(tolerance or "compared exactly")
         return ValueMismatch(pair, count, rule, elements, lambda: _wrong(pair, tolerance))
     return Match(share, pair.actual.size, not telling, stated if 2 * telling < nonzero else None)
 
 
-def _chunks(pair: Pair) -> Iterator[tuple[int, Array, Array]]:
-    left, right = pair.actual.reshape(-1), pair.expected.reshape(-1)
-    for start in range(0, left.size, _CHUNK):
-        yield start, left[start : start + _CHUNK], right[start : start + _CHUNK]
+def _wrong_in(
+    actual: Array, expected: Array, tolerance: Tolerance | None, share: float
+) -> tuple[Array, Array, float]:
+    """The wrong positions of one chunk, how bad each is, and the largest share so far."""
+    if tolerance is None:
+        return *_exact(actual, expected), share
+    sieve = sieve_for(actual.dtype, tolerance)
+    if sieve is not None:
+        doubted, share = sieve.sift(actual, expected, share)
+        if not doubted.size:
+            return doubted, doubted, share
+        if doubted.size < actual.size // 2:
+            positions, badness, used = _inexact(actual[doubted], expected[doubted], tolerance)
+            return doubted[positions], badness, max(share, used)
+    positions, badness, used = _inexact(actual, expected, tolerance)
+    return positions, badness, max(share, used)
+
+
+def _worst_of(
+    worst: list[tuple[float, int]], start: int, positions: Array, badness: Array
+) -> list[tuple[float, int]]:
+    """The worst so far, as negated badness and position. Among equals, the first stay."""
+    ranks = np.flatnonzero(badness > (-worst[-1][0] if len(worst) == WORST_KEPT else -1))
+    if ranks.size > WORST_KEPT:
+        ranks = ranks[badness[ranks] >= np.partition(badness[ranks], -WORST_KEPT)[-WORST_KEPT]]
+    ranks = ranks[np.argsort(-badness[ranks], kind="stable")[:WORST_KEPT]]
+    new = ((-float(badness[i]), start + int(positions[i])) for i in ranks)
+    return sorted([*worst, *new])[:WORST_KEPT]
 
 
 def _wrong(pair: Pair, tolerance: Tolerance | None) -> Iterator[Array]:
-    for start, a, e in _chunks(pair):
+    for start, (a, e) in chunks(pair.actual, pair.expected):
         with np.errstate(all="ignore"):
-            found = _exact(a, e) if tolerance is None else _inexact(a, e, tolerance)
-        yield start + found[0]
+            positions = _wrong_in(a, e, tolerance, 0)[0]
+        yield start + positions
+
+
+def _is_any_telling(expected: Array, tolerance: Tolerance | None) -> bool:
+    if tolerance is not None and expected.dtype.kind == "f":
+        first = abs(expected.item(0))  # It nearly always is.
+        if first > tolerance.atol + tolerance.rtol * first:
+            return True
+    return _count_telling(expected, tolerance) > 0
 
 
 def _count_telling(expected: Array, tolerance: Tolerance | None) -> int:
@@ -142,22 +174,28 @@ def _inexact(actual: Array, expected: Array, tolerance: Tolerance) -> tuple[Arra
     """The positions beyond the tolerance, the share of it that each used, and the most of any."""
     wide = widened(actual.dtype)
     actual, expected = actual.astype(wide, copy=False), expected.astype(wide, copy=False)
-    special: Any = False
     if wide.kind == "c":
-        actual, expected, special = _without_specials(actual, expected)
+        actual, expected, unmatched = _without_specials(actual, expected)
         # Halved, since the modulus of two finite parts can overflow.
         bound = tolerance.atol + 2 * tolerance.rtol * np.abs(expected / 2)
     else:
         bound = tolerance.atol + tolerance.rtol * np.abs(expected)
     error = np.abs(actual - expected)
-    used = float(np.fmax.reduce(error / bound, initial=0))
-    positions = np.flatnonzero(~((error <= bound) & np.isfinite(error)) | special)
-    if wide.kind != "c":
-        positions = positions[~identical(actual[positions], expected[positions])]
-    # Where the bound is zero every miss is infinitely bad, so the error itself ranks them.
-    error, bound = error[positions], bound[positions]
-    share = np.where(bound > 0, error / bound, error)
-    return positions, np.where(share > 0, share, np.inf), used
+    shares = error / bound
+    used = float(np.fmax.reduce(shares, initial=0))
+    is_wrong = ~((error <= bound) & np.isfinite(error))
+    if wide.kind == "c":
+        is_wrong |= unmatched
+    else:
+        is_wrong &= ~identical(actual, expected)
+    positions = np.flatnonzero(is_wrong)
+    if not tolerance.atol:
+        # Where the bound is zero every miss is infinitely bad, so the error itself ranks them.
+        shares = np.where(bound > 0, shares, error)
+    if positions.size < shares.size:
+        shares = shares[positions]
+    shares[~(shares > 0)] = np.inf
+    return positions, shares, used
 
 
 def identical(actual: Array, expected: Array) -> Array:
@@ -202,10 +240,10 @@ def element_at(pair: Pair, position: int, bound: float | None = None) -> Element
 def _ulps(actual: Any, expected: Any) -> float | None:
     """The error in units of the dtype's step at the expected value."""
     info = ml_dtypes.finfo(actual.dtype)
-    a, e = (np.asarray(x).astype(widened(actual.dtype)) for x in (actual, expected))
-    if not (np.isfinite(a) and np.isfinite(e)):
-        return None
     with np.errstate(all="ignore"):
+        a, e = (np.asarray(x).astype(widened(actual.dtype)) for x in (actual, expected))
+        if not (np.isfinite(a) and np.isfinite(e)):
+            return None
         size = np.maximum(np.abs(e.real), np.abs(e.imag))
         exponent = max(int(np.frexp(size)[1]) - 1, info.minexp) if size else info.minexp
         return float(np.ldexp(np.abs(a - e), int(info.nmant - exponent)))

@@ -13,9 +13,9 @@ from pytest_opverify.checks.automatic import Conditions, Judgement
 from pytest_opverify.checks.compare import Finding, compare
 from pytest_opverify.checks.pairing import FormMismatch, Pair, pair_up
 from pytest_opverify.checks.reference import Probe
-from pytest_opverify.checks.tolerance import Tolerance
 from pytest_opverify.core.dtypes import in_precision_of, is_inexact, kind_of, rounded
 from pytest_opverify.core.errors import UsageError
+from pytest_opverify.core.tolerance import Tolerance
 
 __tracebackhide__ = True
 

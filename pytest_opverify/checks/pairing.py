@@ -35,6 +35,11 @@ class FormMismatch:
 
 
 def pair_up(actual: Any, expected: Any, name: str) -> Iterator[Pair | FormMismatch]:
+    if (
+        type(actual) is type(expected) is np.ndarray
+    ):  # The most usual, and the tests below are slow.
+        yield Pair(name, _native(actual), _native(expected))
+        return
     if isinstance(expected, Mapping) and hasattr(actual, "_asdict"):
         actual = actual._asdict()
     if actual is None and expected is None:
@@ -80,11 +85,14 @@ def _has_dtype(value: Any) -> bool:
     return isinstance(value, (np.ndarray, np.generic))
 
 
+def _native(array: Array) -> Array:
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
 def _as_array(value: Any) -> Array | None:
     """An array as it is, or Python values spelled out as one. None for anything else."""
     if _has_dtype(value):
-        array = np.asarray(value)
-        return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+        return _native(np.asarray(value))
     if value is None or isinstance(value, Mapping):
         return None
     if not _is_sequence(value) and not isinstance(value, (*_NUMBERS, str, bytes)):

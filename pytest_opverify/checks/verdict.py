@@ -16,11 +16,13 @@ __tracebackhide__ = True
 _MOST_OUTPUTS_SHOWN = 5
 
 
-def require_agreement(findings: Sequence[Finding], title: str = "") -> list[Match]:
+def require_agreement(findings: Sequence[Finding], title: str) -> list[Match]:
     """Raise unless every finding is a match."""
-    if text := explain(findings):
-        raise failure((f"{title}: " if title else "") + text, Exhibit(findings=findings))
-    return [found for found in findings if isinstance(found, Match)]
+    matches = [found for found in findings if isinstance(found, Match)]
+    if len(matches) < len(findings):
+        text = explain(findings)
+        raise failure(f"{title}: {text}" if title else text, Exhibit(findings=findings))
+    return matches
 
 
 def take_note(

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from pytest_opverify.checks.tolerance import Tolerance
 from pytest_opverify.core.arguments import Key
 from pytest_opverify.core.dtypes import DType
 from pytest_opverify.core.names import EAGER, Device, title_of
 from pytest_opverify.core.place import Place
 from pytest_opverify.core.slots import SlotOperator
+from pytest_opverify.core.tolerance import Tolerance
 
 
 @dataclass(frozen=True)

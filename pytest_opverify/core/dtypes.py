@@ -9,12 +9,16 @@ from typing import Any, TypeAlias
 import ml_dtypes
 import numpy as np
 
+from pytest_opverify.core.chunks import CHUNK, chunks
 from pytest_opverify.core.errors import UsageError, unknown
 
 __tracebackhide__ = True
 
 DType: TypeAlias = "np.dtype[Any]"
 Array: TypeAlias = "np.ndarray[Any, np.dtype[Any]]"
+
+# Up to here, copying two arrays to compare their bytes is faster than a ufunc.
+_FEW_BYTES = 16_384
 
 GROUPS = ("floating", "integer", "complex", "all")
 
@@ -44,6 +48,7 @@ _ALIASES = {
     "fp8_e4m3fn": "float8_e4m3fn",
     "fp8_e5m2": "float8_e5m2",
 }
+_WIDE = {"floating": _BY_NAME["float64"], "complex": _BY_NAME["complex128"]}
 _AMBIGUOUS = {
     "float": "'float32', 'float64' or the group 'floating'",
     "int": "'int32', 'int64' or the group 'integer'",
@@ -106,6 +111,7 @@ def kind_of(dtype: DType) -> str:
     return kinds.get(dtype.kind, "other")
 
 
+@functools.cache
 def is_inexact(dtype: DType) -> bool:
     return kind_of(dtype) in ("floating", "complex")
 
@@ -123,6 +129,7 @@ def in_order(dtypes: Iterable[DType]) -> tuple[DType, ...]:
     return tuple(sorted(set(dtypes), key=lambda dtype: names.index(dtype.name)))
 
 
+@functools.cache
 def real_part(dtype: DType) -> DType:
     """The dtype of each half of a complex dtype; any other dtype as it is."""
     if kind_of(dtype) != "complex":
@@ -131,6 +138,7 @@ def real_part(dtype: DType) -> DType:
     return np.dtype(halves.get(dtype.name) or np.finfo(dtype).dtype)
 
 
+@functools.cache
 def in_precision_of(dtype: DType, case: DType) -> DType:
     """What `dtype` becomes in a case: real stays real, and complex stays complex."""
     if not (is_inexact(dtype) and is_inexact(case)):
@@ -144,14 +152,14 @@ def in_precision_of(dtype: DType, case: DType) -> DType:
 
 def widened(dtype: DType) -> DType:
     """float64 or complex128 for a narrower inexact dtype; any other dtype as it is."""
-    if not is_inexact(dtype):
-        return dtype
-    wide = np.dtype("float64" if kind_of(dtype) == "floating" else "complex128")
-    return wide if dtype.itemsize <= wide.itemsize else dtype
+    wide = _WIDE.get(kind_of(dtype))
+    return wide if wide is not None and dtype.itemsize <= wide.itemsize else dtype
 
 
 def rounded(array: Array, dtype: DType) -> Array:
     """`array` in `dtype`. Overflow to infinity is the right result here, so it does not warn."""
+    if array.dtype is dtype:
+        return array
     with np.errstate(all="ignore"):
         return array.astype(dtype, copy=False)
 
@@ -170,12 +178,15 @@ def same_bits(left: Array, right: Array) -> bool:
     """Whether two arrays hold the very same values. Any NaN stands for any other."""
     if left.shape != right.shape or not same_dtype(left, right):
         return False
+    if left.size > CHUNK:
+        return all(same_bits(*pieces) for _, pieces in chunks(left, right))
     if left.dtype == right.dtype and left.itemsize in (1, 2, 4, 8) and not left.dtype.hasobject:
-        bits = f"u{left.itemsize}"
-        if np.array_equal(left.view(bits), right.view(bits)):
+        if left.nbytes <= _FEW_BYTES and left.tobytes() == right.tobytes():
+            return True
+        differing = left.view(f"u{left.itemsize}") != right.view(f"u{left.itemsize}")
+        if not differing.any():
             return True
         if left.dtype.isnative and kind_of(left.dtype) == "floating":
-            differing = left.view(bits) != right.view(bits)
             return bool(np.isnan(left[differing]).all() and np.isnan(right[differing]).all())
     return bool(np.all((left == right) | ((left != left) & (right != right))))
 

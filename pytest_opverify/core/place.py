@@ -74,6 +74,14 @@ class Place:
     def _report_stray(self, found: object) -> None:
         self.report_fallback(f"a result lies on {found}, not on {self}")
 
+    def _look_at(self, tensor: Any) -> Array:
+        """Like `numpy` for one tensor, but the array may share its memory."""
+        array = self._backend._shared_array(tensor, self)
+        if array is None:
+            return self._read(tensor)
+        self._evidence.saw(array)
+        return array
+
     def _read(self, tensor: Any) -> Array:
         if self._backend.is_tensor(tensor):
             array = self._backend.to_numpy(tensor, self)

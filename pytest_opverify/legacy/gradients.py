@@ -21,13 +21,13 @@ from pytest_opverify.checks.gradient.differences import inner
 from pytest_opverify.checks.pairing import Pair
 from pytest_opverify.checks.precision import precision_of, typical
 from pytest_opverify.checks.reference import Reference
-from pytest_opverify.checks.tolerance import Tolerance
 from pytest_opverify.checks.verdict import explain, require_agreement
 from pytest_opverify.core.arguments import Arguments
 from pytest_opverify.core.dtypes import Array, is_inexact, rounded, widened
 from pytest_opverify.core.errors import ReferenceFault, Unsupported
 from pytest_opverify.core.names import EAGER
 from pytest_opverify.core.place import Place
+from pytest_opverify.core.tolerance import Tolerance
 from pytest_opverify.legacy.call import Call, as_array, as_like, is_half
 from pytest_opverify.legacy.differences import by_element
 from pytest_opverify.legacy.ledger import Entry

@@ -12,10 +12,10 @@ import numpy as np
 from pytest_opverify.backends.paddle import tensors
 from pytest_opverify.checks.compare import Finding, compare
 from pytest_opverify.checks.pairing import FormMismatch, Pair
-from pytest_opverify.checks.tolerance import Tolerance
 from pytest_opverify.checks.verdict import explain, require_agreement
 from pytest_opverify.core.dtypes import Array, is_inexact
 from pytest_opverify.core.names import EAGER
+from pytest_opverify.core.tolerance import Tolerance
 from pytest_opverify.legacy.call import BFLOAT16, Call, as_paddle_holds, is_half
 from pytest_opverify.legacy.ledger import Entry
 from pytest_opverify.legacy.thresholds import wide_pair

@@ -8,8 +8,8 @@ import numpy as np
 
 from pytest_opverify.checks.compare import Finding, Match, compare
 from pytest_opverify.checks.pairing import Pair
-from pytest_opverify.checks.tolerance import Tolerance
 from pytest_opverify.core.dtypes import Array, DType, widened
+from pytest_opverify.core.tolerance import Tolerance
 
 # The least that OpTest allows, whatever the test asks for.
 _LEAST = {"bfloat16": Tolerance(1e-2, 1e-2), "float16": Tolerance(1e-3, 1e-3)}

@@ -14,9 +14,9 @@ from pytest_opverify.plugin.runner import running_case
 if TYPE_CHECKING:
     from pytest_opverify.core.data import Gen
     from pytest_opverify.core.dtypes import DType
-    from pytest_opverify.core.operator import Op
     from pytest_opverify.core.place import Place
     from pytest_opverify.core.scope import Scope
+    from pytest_opverify.op import Op
     from pytest_opverify.plugin.running import RunningCase
 
 __tracebackhide__ = True

@@ -11,15 +11,15 @@ import pytest
 
 from pytest_opverify.assertion import reporting_to
 from pytest_opverify.backends.foreign import to_host
-from pytest_opverify.checks.tolerance import Tolerance, stated_tolerance
 from pytest_opverify.core.case import Case
 from pytest_opverify.core.data import Gen
 from pytest_opverify.core.dtypes import parse_dtype
 from pytest_opverify.core.errors import UsageError
 from pytest_opverify.core.evidence import Evidence
 from pytest_opverify.core.kernel_log import KernelLog
-from pytest_opverify.core.operator import Op
 from pytest_opverify.core.scope import Scope
+from pytest_opverify.core.tolerance import Tolerance, stated_tolerance
+from pytest_opverify.op import Op
 from pytest_opverify.plugin.collection import KNOWN_FAMILIES, case_of, hooks_of, own_id
 from pytest_opverify.plugin.options import SELECTION
 from pytest_opverify.plugin.run_options import RUN_OPTIONS

@@ -15,7 +15,6 @@ from typing import Any, TypeVar
 import pytest
 
 from pytest_opverify.backends.lookup import without_partial
-from pytest_opverify.checks.tolerance import stated_tolerance
 from pytest_opverify.core.arguments import Key, parse_keys
 from pytest_opverify.core.case import Oracle
 from pytest_opverify.core.dtypes import DType, parse_dtype, parse_dtype_or_group
@@ -28,6 +27,7 @@ from pytest_opverify.core.names import (
     parse_place,
     parse_word,
 )
+from pytest_opverify.core.tolerance import stated_tolerance
 from pytest_opverify.plugin.marker import MARK, Operator
 
 T = TypeVar("T")

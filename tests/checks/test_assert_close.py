@@ -1,4 +1,5 @@
 import collections
+import tracemalloc
 
 import ml_dtypes
 import numpy as np
@@ -210,3 +211,82 @@ def test_agrees_with_numpys_isclose(data, rtol, atol):
         assert_close(actual, expected, rtol=rtol, atol=atol)
     else:
         assert f"in {(~close).sum()} of 4" in failure(actual, expected, rtol=rtol, atol=atol)
+
+
+def by_definition(actual, expected, rtol, atol):
+    with np.errstate(all="ignore"):
+        a, e = actual.astype(float), expected.astype(float)
+        near = (abs(a - e) <= atol + rtol * abs(e)) & np.isfinite(a - e)
+    return near | (a == e) | (np.isnan(a) & np.isnan(e))
+
+
+BOUNDS = [(1e-5, 1e-5), (2**-8, 1e-5), (2**-5, 1e-5), (0.3, 0), (0, 1e-3), (1e-3, 1e-44), (2, 1e35)]
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32", "float64"])
+@pytest.mark.parametrize(("rtol", "atol"), BOUNDS)
+def test_large_arrays_are_held_to_the_very_same_rule(dtype, rtol, atol):
+    """With any bits for the expected values, and the actual ones on both sides of the bound."""
+    dtype, rng = np.dtype(dtype), np.random.default_rng(0)
+    bits = np.dtype(f"u{dtype.itemsize}")
+    with np.errstate(all="ignore"):
+        expected = rng.integers(0, np.iinfo(bits).max, 150_000, bits, endpoint=True).view(dtype)
+        expected[:100_000][~np.isfinite(expected[:100_000])] = 1
+        wide = expected.astype(float)
+        edge = (wide + rng.choice([-1, 1], wide.size) * (atol + rtol * abs(wide))).astype(dtype)
+        edge = (edge.view(bits) + rng.integers(-2, 3, wide.size).astype(bits)).view(dtype)
+        edge[:100_000][~np.isfinite(edge[:100_000])] = 1
+    for density in (0.01, 1):
+        actual = np.where(rng.random(wide.size) < density, edge, expected)
+        agrees = by_definition(actual, expected, rtol, atol)
+        message = failure(actual, expected, rtol=rtol, atol=atol)
+        assert f"differs in {(~agrees).sum()} of 150000" in message
+        assert_close(actual[agrees], expected[agrees], rtol=rtol, atol=atol)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("bits", [(0xFFFF, 0), (0x7FFF, 0x8000), (0x8000, 0x7FFF), "largest"])
+def test_neighbouring_bits_are_not_always_neighbouring_values(dtype, bits):
+    expected = np.ones(70_000, dtype)
+    actual = (expected.view("u2") + 2).view(dtype)
+    infinity = int(np.array(inf, dtype).view("u2"))
+    actual.view("u2")[-1], expected.view("u2")[-1] = (
+        (infinity, infinity - 1) if bits == "largest" else bits
+    )
+    assert "differs in 1 of 70000" in failure(actual, expected)
+
+
+@pytest.mark.parametrize(
+    "lay_out",
+    [
+        np.asfortranarray,
+        lambda x: np.repeat(x, 2, axis=-1)[..., ::2],
+        lambda x: x[::-1, :, ::-1].copy()[::-1, :, ::-1],
+        lambda x: x.transpose(1, 0, 2).copy().transpose(1, 0, 2),
+    ],
+    ids=["transposed", "sliced", "reversed", "partly transposed"],
+)
+@pytest.mark.parametrize("shape", [(3, 2, 40_000), (50, 40, 30)])
+def test_the_layout_changes_no_message(lay_out, shape):
+    expected = np.random.default_rng(0).random(shape, "float32")
+    actual = expected.copy()
+    actual.flat[::7001] += 1
+    assert_close(lay_out(expected), lay_out(expected))
+    assert failure(lay_out(actual), lay_out(expected)) == failure(actual, expected)
+    assert failure(lay_out(actual), expected) == failure(actual, expected)
+
+
+@pytest.mark.parametrize("form", ["plain", "transposed", "failing", "torch"])
+def test_no_temporary_is_as_large_as_the_arrays(form, request):
+    expected = np.ones((2000, 1000), "float32")
+    pair = [expected + np.float32(1 if form == "failing" else 1e-6), expected]
+    if form == "transposed":
+        pair = [array.T for array in pair]
+    if form == "torch":
+        pair = list(map(request.getfixturevalue("torch").from_numpy, pair))
+    tracemalloc.start()
+    try:
+        (failure if form == "failing" else assert_close)(*pair)
+        assert tracemalloc.get_traced_memory()[1] < expected.nbytes / 2
+    finally:
+        tracemalloc.stop()

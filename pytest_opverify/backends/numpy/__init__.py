@@ -49,7 +49,7 @@ class NumpyBackend(Backend):
         return self._libraries[place.kind].device_name(place.native)
 
     def is_tensor(self, value: object) -> bool:
-        return isinstance(value, np.generic) or self._holder(value) is not None
+        return isinstance(value, (np.ndarray, np.generic)) or self._holder(value) is not None
 
     def to_tensor(self, array: Array, place: Place) -> Any:
         return self._libraries[place.kind].to_tensor(array, place.native)
@@ -63,6 +63,9 @@ class NumpyBackend(Backend):
             if library is not self._libraries[place.kind] or found != place.native:
                 place._report_stray(found)
         return library.to_numpy(tensor)
+
+    def _shared_array(self, tensor: Any, place: Place) -> Array | None:
+        return tensor if place.kind == "cpu" and type(tensor) is np.ndarray else None
 
     def view(
         self,

@@ -61,6 +61,10 @@ class TorchBackend(Backend):
             place._report_stray(tensor.device)
         return self._tensors.to_array(tensor)
 
+    def _shared_array(self, tensor: Any, place: Place) -> Array | None:
+        is_here = place.kind == "cpu" and tensor.is_cpu
+        return self._tensors.to_array(tensor, copies=False) if is_here else None
+
     def view(
         self,
         tensor: Any,

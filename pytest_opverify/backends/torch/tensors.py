@@ -37,22 +37,24 @@ def torch_dtype(dtype: object) -> Any:
 def from_array(array: Array) -> Any:
     """A copy on the CPU."""
     _, dtype, is_bridged = _known_dtype(array.dtype)
-    array = plain_copy(array)
+    flags = array.flags
+    if not (flags.c_contiguous and flags.writeable and flags.aligned and array.dtype.isnative):
+        array = plain_copy(array)
     # torch's NumPy bridge knows no ml_dtypes type, so those cross it as integers.
     bits = array if is_bridged else array.view(f"int{8 * array.itemsize}")
     # Cloned into torch's own memory, which an `out=` argument may resize.
-    return torch.from_numpy(bits).view(dtype).clone()
+    return torch.from_numpy(bits).view(dtype).clone(memory_format=torch.contiguous_format)
 
 
-def to_array(tensor: Any) -> Array:
-    """A finished copy on the host."""
+def to_array(tensor: Any, copies: bool = True) -> Array:
+    """The finished values on the host."""
     synchronize(tensor.device)
     tensor = tensor.cpu().detach()
     if tensor.layout != torch.strided:
         tensor = tensor.to_dense()
     tensor = tensor.resolve_conj().resolve_neg()
     dtype, _, is_bridged = _known_dtype(tensor.dtype)
-    if is_bridged:
-        return np.array(tensor.numpy())
-    bits = getattr(torch, f"int{8 * dtype.itemsize}")
-    return np.array(tensor.view(bits).numpy()).view(dtype)
+    if not is_bridged:
+        tensor = tensor.view(getattr(torch, f"int{8 * dtype.itemsize}"))
+    array: Array = tensor.numpy().view(dtype)
+    return np.array(array) if copies else array

@@ -12,13 +12,13 @@ from pytest_opverify.checks.gradient.incoming import Incoming
 from pytest_opverify.checks.inputs import changed_input, describe_change
 from pytest_opverify.checks.precision import Precision, precision_of
 from pytest_opverify.checks.reference import Reference, written
-from pytest_opverify.checks.tolerance import Tolerance
 from pytest_opverify.core.arguments import Arguments, Key
 from pytest_opverify.core.dtypes import Array, is_inexact, kind_of, same_bits, same_dtype
 from pytest_opverify.core.errors import Unsupported, UsageError
 from pytest_opverify.core.invoker import Observation
 from pytest_opverify.core.place import Place
 from pytest_opverify.core.slot_calls import slot_call
+from pytest_opverify.core.tolerance import Tolerance
 from pytest_opverify.core.trees import leaves, map_leaves, with_leaves
 from pytest_opverify.core.views import can_lay_out, lay_out
 

@@ -14,11 +14,11 @@ from pytest_opverify.checks.gradient.bounds import element_bounds
 from pytest_opverify.checks.gradient.incoming import Incoming
 from pytest_opverify.checks.pairing import FormMismatch, Pair
 from pytest_opverify.checks.precision import typical
-from pytest_opverify.checks.tolerance import Tolerance
 from pytest_opverify.checks.verdict import require_agreement
 from pytest_opverify.core.arguments import arrays_in
 from pytest_opverify.core.dtypes import Array, rounded
 from pytest_opverify.core.errors import UsageError
+from pytest_opverify.core.tolerance import Tolerance
 
 __tracebackhide__ = True
 

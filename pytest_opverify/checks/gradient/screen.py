@@ -9,8 +9,8 @@ import numpy as np
 from pytest_opverify.checks.gradient.differences import Differences
 from pytest_opverify.checks.gradient.groups import Groups, find_groups
 from pytest_opverify.checks.precision import limits_of, typical
-from pytest_opverify.checks.tolerance import Tolerance
 from pytest_opverify.core.dtypes import Array, DType
+from pytest_opverify.core.tolerance import Tolerance
 
 # Two wrong elements can cancel along one direction, but hardly along three.
 _DIRECTIONS = 3

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from pytest_opverify.checks.tolerance import Tolerance
 from pytest_opverify.core.errors import UsageError
+from pytest_opverify.core.tolerance import Tolerance
 from pytest_opverify.legacy.checking import places_of, subject_of
 from pytest_opverify.legacy.outputs import OutputCheck
 from pytest_opverify.legacy.supplied.op_test_class import OpTest

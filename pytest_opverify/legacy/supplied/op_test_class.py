@@ -12,12 +12,12 @@ from typing import Any, ClassVar
 import numpy as np
 from paddle.base import core
 
-from pytest_opverify.checks.tolerance import Tolerance
 from pytest_opverify.checks.verdict import require_agreement
 from pytest_opverify.core.case import Case
 from pytest_opverify.core.dtypes import Array, DType
 from pytest_opverify.core.errors import UsageError
 from pytest_opverify.core.names import PlaceName
+from pytest_opverify.core.tolerance import Tolerance
 from pytest_opverify.legacy import describing
 from pytest_opverify.legacy.call import as_array, as_paddle_holds, is_half
 from pytest_opverify.legacy.checking import places_of, subject_of

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
 from dataclasses import dataclass
@@ -38,6 +39,7 @@ _DEFAULTS = {
 _EXACT = Tolerance(rtol=0, atol=0)
 
 
+@functools.cache
 def default_tolerance(dtype: DType) -> Tolerance:
     """For an inexact dtype, where there is no reference from which to derive a bound."""
     part = real_part(dtype)

@@ -13,7 +13,6 @@ from pytest_opverify.checks.forward import Subject
 from pytest_opverify.checks.gradient.backward import Backward
 from pytest_opverify.checks.gradient.check import check_gradient
 from pytest_opverify.checks.outputs import Standard
-from pytest_opverify.checks.tolerance import Tolerance
 from pytest_opverify.core.arguments import Arguments, Key, parse_keys
 from pytest_opverify.core.case import Case
 from pytest_opverify.core.data import Gen
@@ -24,6 +23,7 @@ from pytest_opverify.core.invoker import Invoker
 from pytest_opverify.core.place import Place
 from pytest_opverify.core.scope import Scope, TensorArray
 from pytest_opverify.core.slots import Binding, check_call, parse_binding
+from pytest_opverify.core.tolerance import Tolerance
 from pytest_opverify.core.trees import map_arrays, map_leaves
 
 __tracebackhide__ = True
