@@ -1,0 +1,129 @@
+"""Imports run one way. docs/development.md states these rules."""
+
+import ast
+import graphlib
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+PACKAGE = Path(__file__).parent.parent / "pytest_opverify"
+
+# A part may import those of the rows above its own.
+LAYERS = [
+    ("core", "bytecode"),
+    ("checks", "backends"),
+    ("assertion", "op", "report", "hookspecs"),
+    ("plugin",),
+    ("__init__",),
+    ("legacy", "catalog", "contract"),
+    ("__main__",),
+]
+LEVEL = {part: level for level, parts in enumerate(LAYERS) for part in parts}
+AGAINST_THE_FLOW = {
+    ("core.place", "backends.protocol", "types"),  # A place names the type of its backend.
+    ("plugin.startup", "legacy.plugin", "lazy"),  # Only under --op-legacy.
+}
+FRAMEWORKS = {
+    "paddle": "paddle",
+    "torch": "torch",
+    "jax": "jax",
+    "onnx": "onnxruntime",
+    "onnxruntime": "onnxruntime",
+    "cupy": "numpy",
+    "dpnp": "numpy",
+}
+
+
+class Import(NamedTuple):
+    module: str
+    target: str
+    kind: str
+    is_ours: bool
+
+
+def name_of(path):
+    return ".".join(path.relative_to(PACKAGE).with_suffix("").parts).removesuffix(".__init__")
+
+
+TREES = {name_of(path): ast.parse(path.read_text("utf-8")) for path in PACKAGE.rglob("*.py")}
+
+
+def imports_in(module, node, kind="top"):
+    if isinstance(node, ast.Import):
+        yield from (to(module, alias.name, kind) for alias in node.names)
+    elif isinstance(node, ast.ImportFrom):
+        assert not node.level, f"{module} has a relative import"
+        yield from (to(module, f"{node.module}.{alias.name}", kind) for alias in node.names)
+    for child in ast.iter_child_nodes(node):
+        if isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING":
+            yield from imports_in(module, child, "types" if child in node.body else kind)
+        else:
+            is_function = isinstance(node, ast.FunctionDef) and kind == "top"
+            yield from imports_in(module, child, "lazy" if is_function else kind)
+
+
+def to(module, dotted, kind):
+    package, _, name = dotted.partition(".")
+    if package != PACKAGE.name:
+        return Import(module, package, kind, False)
+    while name and name not in TREES:
+        name = name.rpartition(".")[0]
+    return Import(module, name or "__init__", kind, True)
+
+
+IMPORTS = {found for module, tree in TREES.items() for found in imports_in(module, tree)}
+
+
+def part(module):
+    return module.partition(".")[0]
+
+
+def test_each_part_imports_only_lower_ones():
+    assert {part(module) for module in TREES} == set(LEVEL)
+    upward = {
+        (module, target, kind)
+        for module, target, kind, is_ours in IMPORTS
+        if is_ours and part(module) != part(target) and LEVEL[part(target)] >= LEVEL[part(module)]
+    }
+    assert upward == AGAINST_THE_FLOW
+
+
+def test_no_modules_import_each_other_as_they_load():
+    graph = {module: set() for module in TREES}
+    for module, target, kind, is_ours in IMPORTS:
+        if is_ours and kind == "top" and target != module:
+            graph[module].add(target)
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(TREES)
+
+
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+def test_only_its_backend_imports_a_framework(framework):
+    backend = FRAMEWORKS[framework]
+    allowed = (
+        f"backends.{backend}",
+        f"catalog.tables.{backend}",
+        *["legacy"] * (backend == "paddle"),
+    )
+    users = {i.module for i in IMPORTS if not i.is_ours and i.target == framework}
+    assert {module for module in users if not module.startswith(allowed)} == set()
+
+
+def test_the_lower_parts_do_not_know_pytest():
+    users = {i.module for i in IMPORTS if i.target in ("pytest", "_pytest", "pluggy", "xdist")}
+    lower = {module for module in users if LEVEL[part(module)] < LEVEL["plugin"]}
+    assert lower == {"hookspecs", "backends.builtin"}
+
+
+def test_only_the_backends_tell_backends_apart_by_name():
+    names = set(FRAMEWORKS.values()) - {"numpy"}
+    found = {
+        f"{module}:{node.lineno}"
+        for module, tree in TREES.items()
+        if part(module) not in ("backends", "legacy")
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Compare)
+        for leaf in ast.walk(node)
+        if isinstance(leaf, ast.Constant) and leaf.value in names
+    }
+    assert found == set()
