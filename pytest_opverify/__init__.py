@@ -8,13 +8,14 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING
 
-from pytest_opverify.core.errors import PlaceUnavailable, WeakTestWarning
+from pytest_opverify import bytecode  # noqa: F401
 from pytest_opverify.plugin.marker import op_case
 from pytest_opverify.plugin.startup import (  # noqa: F401
     pytest_addhooks,
     pytest_addoption,
     pytest_cmdline_main,
     pytest_configure,
+    pytest_exception_interact,
     pytest_load_initial_conftests,
 )
 
@@ -32,14 +33,16 @@ __all__ = [
     "op_case",
 ]
 
-# These import NumPy, which a project without `@op_case` should not pay for.
+# A project without `@op_case` should pay for none of these, least of all for NumPy.
 _LAZY = {
     "Backend": "backends.protocol",
     "Gen": "core.data",
     "Op": "op",
     "Place": "core.place",
+    "PlaceUnavailable": "core.errors",
     "Scope": "core.scope",
     "TensorArray": "core.scope",
+    "WeakTestWarning": "core.errors",
     "assert_close": "assertion",
     "load_failure": "report.failures",
 }
@@ -48,6 +51,7 @@ if TYPE_CHECKING:
     from pytest_opverify.assertion import assert_close
     from pytest_opverify.backends.protocol import Backend
     from pytest_opverify.core.data import Gen
+    from pytest_opverify.core.errors import PlaceUnavailable, WeakTestWarning
     from pytest_opverify.core.place import Place
     from pytest_opverify.core.scope import Scope, TensorArray
     from pytest_opverify.op import Op

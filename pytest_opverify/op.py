@@ -6,6 +6,8 @@ import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from pytest_opverify.checks.automatic import Conditions
 from pytest_opverify.checks.explore.options import parse_options
 from pytest_opverify.checks.explore.run import explore
@@ -16,7 +18,7 @@ from pytest_opverify.checks.outputs import Standard
 from pytest_opverify.core.arguments import Arguments, Key, parse_keys
 from pytest_opverify.core.case import Case
 from pytest_opverify.core.data import Gen
-from pytest_opverify.core.dtypes import Array, in_precision_of, rounded
+from pytest_opverify.core.dtypes import in_precision_of, rounded
 from pytest_opverify.core.errors import Unsupported, UsageError, type_name
 from pytest_opverify.core.function_slots import run_function
 from pytest_opverify.core.invoker import Invoker
@@ -24,7 +26,7 @@ from pytest_opverify.core.place import Place
 from pytest_opverify.core.scope import Scope, TensorArray
 from pytest_opverify.core.slots import Binding, check_call, parse_binding
 from pytest_opverify.core.tolerance import Tolerance
-from pytest_opverify.core.trees import map_arrays, map_leaves
+from pytest_opverify.core.trees import map_leaves
 
 __tracebackhide__ = True
 
@@ -47,7 +49,7 @@ class Op:
         self._gen = gen
         self._was_called = False
         self._invoker = invoker = Invoker(case, place, case.mode)
-        self._parameters = invoker.parameters
+        self._parameters = case.parameters
         conditions = Conditions(self.dtype, case.allow_tf32, place._backend._flushes_subnormals)
         standard = Standard(
             case.title, conditions, case.oracle.out_dtypes, tolerance, self._output_name()
@@ -162,8 +164,7 @@ class Op:
 
     def _arguments(self, args: tuple[Any, ...], attrs: dict[str, Any]) -> Arguments:
         self._was_called = True
-        args, attrs = map_arrays((args, attrs), self._round)
-        arguments = Arguments(args, attrs, self._parameters)
+        arguments = Arguments(args, attrs, self._parameters).mapped(self._round)
         if self.place._evidence.keeps_calls:
             self.place._evidence.last_call = self._subject.on_host(arguments)
         return arguments
@@ -171,10 +172,10 @@ class Op:
     def _host_arguments(self, args: tuple[Any, ...], attrs: dict[str, Any]) -> Arguments:
         return self._subject.on_host(self._arguments(args, attrs))
 
-    def _round(self, array: Array) -> Array:
-        if array.dtype in self._gen._chosen:
-            return array
-        return rounded(array, in_precision_of(array.dtype, self.dtype))
+    def _round(self, leaf: Any) -> Any:
+        if not isinstance(leaf, np.ndarray) or leaf.dtype in self._gen._chosen:
+            return leaf
+        return rounded(leaf, in_precision_of(leaf.dtype, self.dtype))
 
     def _output_name(self) -> str:
         kernel = self._invoker.kernel

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    import pytest
+import pytest
 
+if TYPE_CHECKING:
     from pytest_opverify.backends.protocol import Backend
 
 # Release 0.1 left these names to plugins, so a plugin's backend takes the place of ours.
 REPLACEABLE = ("torch", "jax", "onnxruntime")
 
 
+# It puts them first among the answers, however late they are registered.
+@pytest.hookimpl(trylast=True)
 def pytest_opverify_backends(config: pytest.Config) -> list[Backend]:
     from pytest_opverify.backends.jax import JaxBackend
     from pytest_opverify.backends.numpy import NumpyBackend

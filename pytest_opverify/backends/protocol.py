@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from pytest_opverify.backends.host import cpu_name
 from pytest_opverify.core.dtypes import Array, DType
 from pytest_opverify.core.errors import Unsupported
@@ -16,7 +18,7 @@ from pytest_opverify.core.names import EAGER
 from pytest_opverify.core.place import Place
 from pytest_opverify.core.slots import SlotOperator
 from pytest_opverify.core.store import DictStore, Store
-from pytest_opverify.core.trees import map_arrays, map_leaves
+from pytest_opverify.core.trees import map_leaves
 
 __tracebackhide__ = True
 
@@ -104,9 +106,12 @@ class Backend(abc.ABC):
         mode: str,
     ) -> Any:
         """Run `function` on `place` in `mode`, from NumPy arguments to NumPy results."""
-        args, kwargs = map_arrays((args, kwargs), lambda array: self.to_tensor(array, place))
+
+        def send(leaf: Any) -> Any:
+            return self.to_tensor(leaf, place) if isinstance(leaf, np.ndarray) else leaf
+
         return map_leaves(
-            function(*args, **kwargs),
+            function(*map_leaves(args, send), **map_leaves(kwargs, send)),
             lambda leaf: self.to_numpy(leaf, place) if self.is_tensor(leaf) else leaf,
         )
 

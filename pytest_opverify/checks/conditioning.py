@@ -26,8 +26,11 @@ class Conditioning:
         self.probe = probe
         self.truth = truth
         self.precision = precision
+
+    @functools.cached_property
+    def _rng(self) -> np.random.Generator:
         # A fixed seed, so that a verdict depends on the call alone.
-        self._rng = np.random.default_rng(0)
+        return np.random.default_rng(0)
 
     @functools.cached_property
     def floating(self) -> list[Array]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -41,8 +40,7 @@ class Subject:
 
     def on_host(self, arguments: Arguments) -> Arguments:
         """With the tensors that the test has made itself as arrays too."""
-        args, attrs = self.to_host((arguments.args, arguments.attrs))
-        return dataclasses.replace(arguments, args=args, attrs=attrs)
+        return arguments if arguments.is_plain else arguments.mapped(self.to_host)
 
     def in_place(self, arguments: Arguments) -> set[int]:
         case = self.invoker.case
@@ -52,7 +50,7 @@ class Subject:
         """The case's, else the operator itself in float64 on the CPU."""
         invoker, own = self.invoker, self.invoker.case.oracle.ref
         function = own or invoker.on_cpu(invoker.place._backend.modes[0])
-        drops_out = own is not None and "out" in arguments.attrs and not _takes(own, "out")
+        drops_out = own is not None and "out" in arguments.attrs and not _takes_out(own)
 
         def run(*args: Any, **attrs: Any) -> Any:
             if drops_out:
@@ -68,7 +66,7 @@ class Subject:
         """Run the kernel, and require that its inputs are unchanged."""
         in_place = self.in_place(host)
         seen = self.invoker.observe(given)
-        after = self.on_host(given.with_arrays(seen.after)).arrays
+        after = seen.after if host is given else self.on_host(given.with_arrays(seen.after)).arrays
         if problem := changed_input(host, after, in_place):
             raise AssertionError(f"{self.title}: {problem}")
         return written(after, in_place) if seen.result is None else seen.result
@@ -117,9 +115,9 @@ class Subject:
             ) from error
 
 
-def _takes(function: Callable[..., Any], keyword: str) -> bool:
+def _takes_out(function: Callable[..., Any]) -> bool:
     try:
         parameters = inspect.signature(function).parameters
     except (TypeError, ValueError):
         return True
-    return keyword in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    return "out" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Sequence
 
 import numpy as np
@@ -12,16 +13,17 @@ from pytest_opverify.core.dtypes import Array, same_bits, same_dtype
 
 __tracebackhide__ = True
 
+# An overload's name may follow, as in "aten::add_.Tensor".
+_IN_PLACE_NAME = re.compile(r"(?<!_)_(\.|$)")
+
 
 def in_place_arrays(operator: str, declared: Sequence[Key] | None, given: Arguments) -> set[int]:
     """Those that the case declares, and those that every framework's conventions do."""
-    found = given.require(f"{operator}: op_case(inplace=...)", declared or ())
-    found.update(given.find("out"))
-    if declared is None and given.keys:
-        # An overload's name follows, as in "aten::add_.Tensor".
-        has_suffix = any(w.endswith("_") and not w.endswith("__") for w in operator.split("."))
-        if has_suffix or given.attrs.get("inplace") is True:
-            found.update(given.find(given.keys[0]))
+    found = set(given.find("out"))
+    if declared is not None:
+        found |= given.require(f"{operator}: op_case(inplace=...)", declared)
+    elif (_IN_PLACE_NAME.search(operator) or given.attrs.get("inplace") is True) and given.keys:
+        found.update(given.find(given.keys[0]))
     return found
 
 

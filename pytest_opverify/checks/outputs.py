@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from pytest_opverify.checks.automatic import Conditions, Judgement
-from pytest_opverify.checks.compare import Finding, compare
+from pytest_opverify.checks.compare import Finding, Match, compare
 from pytest_opverify.checks.pairing import FormMismatch, Pair, pair_up
 from pytest_opverify.checks.reference import Probe
-from pytest_opverify.core.dtypes import in_precision_of, is_inexact, kind_of, rounded
+from pytest_opverify.core.dtypes import in_precision_of, is_inexact, kind_of, rounded, same_bits
 from pytest_opverify.core.errors import UsageError
 from pytest_opverify.core.tolerance import Tolerance
 
@@ -34,8 +33,10 @@ class Standard:
     def judge(self, actual: Any, expected: Any, probe: Probe | None = None) -> list[Finding]:
         """With a probe of the reference, the tolerance is automatic unless one is stated."""
         pairs = self.pairs(actual, expected)
-        truth = probe.flatten(expected) if probe and not self.tolerance else None
         whole = [pair for pair in pairs if isinstance(pair, Pair)]
+        if probe and not self.tolerance and len(whole) == len(pairs) and all(map(_is_same, whole)):
+            return [Match(0, pair.actual.size, not np.count_nonzero(pair.actual)) for pair in whole]
+        truth = probe.flatten(expected) if probe and not self.tolerance else None
         if probe is None or truth is None or len(whole) < len(pairs):
             return [found for pair in pairs for found in compare(pair, self.tolerance)]
         # Integers that come from integers have no rounding to allow for.
@@ -90,7 +91,13 @@ class Standard:
                 f"{self.title}: the expected values of {pair.name} ({given.dtype}) do not fit "
                 f"out_dtype={due.name!r}. Correct the reference or out_dtype."
             )
-        return dataclasses.replace(pair, expected=expected)
+        return Pair(pair.name, actual, expected)
+
+
+def _is_same(pair: Pair) -> bool:
+    """For a correctly rounded result there is no bound to derive."""
+    is_real = kind_of(pair.actual.dtype) in ("bool", "integer", "floating")
+    return is_real and same_bits(pair.actual, pair.expected)
 
 
 class OutOfRange(UsageError):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -15,6 +14,7 @@ import numpy as np
 from pytest_opverify.checks.pairing import Pair, pair_up
 from pytest_opverify.checks.tracing import Trace, Traced, tracing, untraced
 from pytest_opverify.core.arguments import Arguments
+from pytest_opverify.core.chunks import CHUNK, chunks
 from pytest_opverify.core.dtypes import Array, same_bits, widened
 from pytest_opverify.core.errors import ReferenceFault, describe
 from pytest_opverify.core.trees import leaves, map_leaves
@@ -43,7 +43,7 @@ class Reference:
                 "kernel. A reference takes the operator's arguments, with NumPy arrays for tensors."
             ) from error
         for index, (before, after) in enumerate(zip(arguments.arrays, given.arrays, strict=True)):
-            if index not in self.in_place and not same_bits(before.astype(after.dtype), after):
+            if index not in self.in_place and not _is_widened(before, after):
                 raise ReferenceFault(
                     f"{self.title}: {self.name} changed {arguments.name(index)}. This is no "
                     "verdict on the kernel. Let it work on a copy, or if the operator is meant to "
@@ -55,6 +55,12 @@ class Reference:
         """On these very arrays, unguarded."""
         result = self.function(*arguments.args, **arguments.attrs)
         return written(arguments.arrays, self.in_place) if result is None else result
+
+
+def _is_widened(narrow: Array, wide: Array) -> bool:
+    if narrow.size <= CHUNK or narrow.shape != wide.shape:
+        return same_bits(narrow.astype(wide.dtype), wide)
+    return all(_is_widened(*pieces) for _, pieces in chunks(narrow, wide))
 
 
 def written(arrays: Sequence[Array], in_place: Collection[int]) -> Any:
@@ -70,8 +76,7 @@ def widen(arguments: Arguments) -> Arguments:
         is_numpy = isinstance(leaf, (np.ndarray, np.generic))
         return leaf.astype(widened(leaf.dtype)) if is_numpy else leaf
 
-    args, attrs = map_leaves((arguments.args, arguments.attrs), convert)
-    return dataclasses.replace(arguments, args=args, attrs=attrs)
+    return arguments.mapped(convert)
 
 
 @contextlib.contextmanager
@@ -89,7 +94,11 @@ class Probe:
         """`form` is a result, whose structure and shapes the others must have."""
         self.reference = reference
         self.arguments = arguments
-        self._form = map_leaves(form, _placeholder)
+        self._result = form
+
+    @functools.cached_property
+    def _form(self) -> Any:
+        return map_leaves(self._result, _placeholder)
 
     @property
     def inputs(self) -> list[Array]:

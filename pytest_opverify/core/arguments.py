@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-from collections.abc import Iterable, Sequence
+import inspect
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,12 +12,14 @@ import numpy as np
 
 from pytest_opverify.core.dtypes import Array, is_inexact
 from pytest_opverify.core.errors import UsageError
-from pytest_opverify.core.trees import leaves, map_arrays
+from pytest_opverify.core.trees import leaves, map_leaves
 
 __tracebackhide__ = True
 
 Key = int | str
 """An argument's position, or its name."""
+
+_PLAIN = frozenset((np.ndarray, bool, int, float, complex, str, type(None)))
 
 
 @dataclass(frozen=True)
@@ -53,8 +55,17 @@ class Arguments:
 
     def with_arrays(self, arrays: Iterable[Any]) -> Arguments:
         supply = iter(arrays)
-        args, attrs = map_arrays((self.args, self.attrs), lambda _: next(supply))
-        return dataclasses.replace(self, args=args, attrs=attrs)
+        return self.mapped(lambda leaf: next(supply) if isinstance(leaf, np.ndarray) else leaf)
+
+    def mapped(self, convert: Callable[[Any], Any]) -> Arguments:
+        """With each leaf converted."""
+        args, attrs = map_leaves(self.args, convert), map_leaves(self.attrs, convert)
+        return Arguments(args, attrs, self.parameters)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether each argument is an array, a Python number or text, and so surely no tensor."""
+        return _PLAIN.issuperset(map(type, (*self.args, *self.attrs.values())))
 
     def replacing(self, index: int, array: Array) -> Arguments:
         return self.with_arrays([*self.arrays[:index], array, *self.arrays[index + 1 :]])
@@ -71,6 +82,8 @@ class Arguments:
 
     def find(self, key: Key) -> list[int]:
         """The indices of the arrays in an argument, whether it was passed by position or name."""
+        if isinstance(key, str) and key not in self.attrs and key not in self.parameters:
+            return []
         spellings = {key}
         if isinstance(key, int):
             spellings.update(self.parameters[key : key + 1])
@@ -91,6 +104,16 @@ class Arguments:
 
 def arrays_in(tree: Any) -> list[Array]:
     return [leaf for leaf in leaves(tree) if isinstance(leaf, np.ndarray)]
+
+
+def positional_names(function: Any) -> tuple[str, ...]:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return ()
+    return tuple(
+        p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
+    )
 
 
 def parse_keys(option: str, value: object) -> tuple[Key, ...]:

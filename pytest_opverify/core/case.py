@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from pytest_opverify.core.arguments import Key
+from pytest_opverify.core.arguments import Key, positional_names
 from pytest_opverify.core.dtypes import DType
+from pytest_opverify.core.evidence import Evidence
 from pytest_opverify.core.names import EAGER, Device, title_of
 from pytest_opverify.core.place import Place
 from pytest_opverify.core.slots import SlotOperator
 from pytest_opverify.core.tolerance import Tolerance
+from pytest_opverify.core.values import replaced
 
 
 @dataclass(frozen=True)
@@ -84,10 +87,42 @@ class Case:
     def __repr__(self) -> str:
         return f"<case {self.operator} {self.id}>"
 
-    @property
+    def place_with(self, evidence: Evidence) -> Place:
+        """The place as one run of this case sees it."""
+        assert self.place is not None
+        return replaced(
+            self.place,
+            allow_tf32=self.allow_tf32,
+            _allow_fallback=self.allow_fallback,
+            _evidence=evidence,
+            _title=self.title,
+        )
+
+    def kernel_name(self, by_slots: bool = False) -> str:
+        """What the place's registry calls the operator, if anything."""
+        assert self.place is not None
+        kernel = self.kernel
+        slots = kernel.slots if kernel and (by_slots or kernel.function is None) else None
+        return self.place._backend._kernel_name(slots or self.op)
+
+    @functools.cached_property
+    def parameters(self) -> tuple[str, ...]:
+        """The names of the operator's positional parameters, as far as they are known."""
+        kernel, ref = self.kernel, self.oracle.ref
+        if kernel is None or kernel.adapt is not None:
+            return positional_names(ref)
+        if kernel.function is None and kernel.slots is not None:
+            return tuple(slot.name for slot in kernel.slots.inputs)
+        return positional_names(kernel.function) or positional_names(ref)
+
+    @functools.cached_property
+    def dtype_name(self) -> str:
+        return "" if self.dtype is None else self.dtype.name
+
+    @functools.cached_property
     def id(self) -> str:
         place = f"{self.place_name}_on_{self.redirect}" if self.redirect else self.place_name
-        dtype = "nothing" if self.dtype is None else self.dtype.name
+        dtype = self.dtype_name or "nothing"
         parts = (self.backend, place, dtype, "" if self.mode == EAGER else self.mode)
         return "-".join(part for part in (*parts, self.variant) if part)
 
@@ -105,9 +140,8 @@ class Case:
             return f"{self.operator} expands to nothing: {self.obstacle.reason}"
         return self.obstacle.reason
 
-    @property
+    @functools.cached_property
     def title(self) -> str:
-        dtype = "" if self.dtype is None else str(self.dtype)
         return title_of(
-            self.operator, self.backend, self.place_name, self.redirect, dtype, self.mode
+            self.operator, self.backend, self.place_name, self.redirect, self.dtype_name, self.mode
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import math
 import numbers
@@ -32,8 +33,7 @@ class Gen:
         self.dtype = dtype
         self._chosen: set[DType] = set()
         self._was_called = False
-        digest = hashlib.sha256(key.encode(errors="backslashreplace")).digest()
-        self._rng = np.random.default_rng([seed, int.from_bytes(digest[:16], "little")])
+        self._rng = np.random.Generator(np.random.PCG64(_seed_sequence(seed, key)))
 
     def __repr__(self) -> str:
         return f"<gen {self.dtype}>"
@@ -46,7 +46,7 @@ class Gen:
         dtype: object = None,
     ) -> Array:
         """Uniform values from `low` up to but not including `high`, never all zero or all alike."""
-        sizes = _parse_shape(shape)
+        sizes = (shape,) if type(shape) is int and shape >= 0 else _parse_shape(shape)
         self._was_called = True
         for bound in (low, high):
             _check_bound(bound)
@@ -84,10 +84,28 @@ class Gen:
         def part() -> Array:
             share = self._rng.random(shape)
             # Not `first + share * (last - first)`: that difference can overflow.
-            return np.asarray(np.clip(first * (1 - share) + last * share, first, last))
+            values = first * (1 - share) + last * share
+            return np.asarray(np.minimum(np.maximum(values, first), last))
 
         values = part() + 1j * part() if kind_of(dtype) == "complex" else part()
         return np.asarray(values).astype(dtype)
+
+
+@functools.lru_cache(maxsize=1024)
+def _seed_sequence(seed: int, key: str) -> Any:
+    """Cached, since a test's cases share it, and it takes longer than their small arrays."""
+    digest = hashlib.sha256(key.encode(errors="backslashreplace")).digest()
+    return _Seeds(np.random.SeedSequence([seed, int.from_bytes(digest[:16], "little")]))
+
+
+class _Seeds(np.random.bit_generator.ISeedSequence):
+    """A seed sequence that works out its state only once."""
+
+    def __init__(self, sequence: np.random.SeedSequence) -> None:
+        self._state = functools.cache(sequence.generate_state)
+
+    def generate_state(self, n_words: int, dtype: Any = np.uint32) -> Any:
+        return self._state(n_words, dtype)
 
 
 def _parse_shape(shape: Any) -> Shape:
@@ -128,6 +146,7 @@ def _integer_span(low: float, high: float, dtype: DType) -> tuple[float, float]:
     return max(start, least), min(stop - 1, most)
 
 
+@functools.lru_cache(maxsize=256)
 def _float_span(low: float, high: float, dtype: DType) -> tuple[float, float]:
     """The first and the last value of `dtype` in [low, high), so rounding cannot leave it."""
     info = ml_dtypes.finfo(dtype)
@@ -150,4 +169,4 @@ def _is_telling(array: Array) -> bool:
         return True
     if array.size == 1:
         return bool(array.item())
-    return bool((array != array.flat[0]).any())
+    return array.item(0) != array.item(1) or bool((array != array.flat[0]).any())

@@ -37,6 +37,8 @@ class Evidence:
     """For results and for gradients, whether all zeros would have passed every comparison."""
     loose: set[str] = field(default_factory=set)
     """The stated tolerances that were as large as the values."""
+    weaknesses: list[str] = field(default_factory=list)
+    """What else a check has to say about how little its pass proves."""
     samples: Counter[str] = field(default_factory=Counter)
     """What `op.explore` made of the calls that it derived."""
     checked_families: set[str] = field(default_factory=set)
@@ -48,9 +50,9 @@ class Evidence:
     _variables: dict[int, tuple[weakref.ref[Array], str]] = field(default_factory=dict)
 
     def saw(self, tree: Any) -> None:
-        self.dtypes.update(
-            leaf.dtype for leaf in leaves(tree) if isinstance(leaf, (np.ndarray, np.generic))
-        )
+        for leaf in leaves(tree):
+            if isinstance(leaf, (np.ndarray, np.generic)):
+                self.dtypes.add(leaf.dtype)
 
     def read_variable(self, name: str, array: Array) -> None:
         """Remember where `array` came from, so that a failure can call it by that name."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -40,14 +39,6 @@ class Invoker:
         assert case.kernel is not None
         self.case, self.kernel, self.place, self.mode = case, case.kernel, place, mode
 
-    @property
-    def parameters(self) -> tuple[str, ...]:
-        if self.kernel.adapt is not None:
-            return positional_names(self.case.oracle.ref)
-        if self.kernel.function is None and self.kernel.slots is not None:
-            return tuple(slot.name for slot in self.kernel.slots.inputs)
-        return positional_names(self.kernel.function) or positional_names(self.case.oracle.ref)
-
     def bound(self, function: Callable[..., Any] | None = None) -> Callable[..., Any]:
         """The kernel as it runs on tensors. In a compiled mode it keeps what it has compiled."""
         adapt = None if function else self.kernel.adapt
@@ -64,10 +55,7 @@ class Invoker:
             place.report_fallback(what)
         log = place._evidence.kernels
         if log.is_on:
-            by_slots = by_slots or self.kernel.function is None
-            log.calling(
-                place._backend._kernel_name(self.kernel.slots if by_slots else self.case.op)
-            )
+            log.calling(self.case.kernel_name(by_slots))
         with place._watched():
             result = call(*arguments)
         place._evidence.calls += 1
@@ -111,13 +99,13 @@ class Invoker:
         stale: Sequence[Array],
     ) -> Observation:
         backend = self.place._backend
-        sent = arguments.with_arrays(
-            views[index].buffer if index in views else array
-            for index, array in enumerate(arguments.arrays)
-        )
+        sent = arguments
+        shared: list[Any] = []
+        for index, view in views.items():
+            sent = sent.replacing(index, view.buffer)
 
         def watched(*args: Any, **attrs: Any) -> Any:
-            values = list(leaves((args, attrs)))
+            values = leaves((args, attrs))
             tensors = [values[position] for position in arguments.positions]
             for index, view in views.items():
                 made = backend.view(
@@ -126,13 +114,22 @@ class Invoker:
                 if made is None:
                     raise Unsupported(f"{self._where} has no strided views")
                 values[arguments.positions[index]] = made
-            args, attrs = with_leaves((args, attrs), values)
+            if views:
+                args, attrs = with_leaves((args, attrs), values)
             for array in stale if self.mode == backend.modes[0] else ():
                 backend.to_tensor(poison(array.shape, array.dtype), self.place)
-            return function(*args, **attrs), [] if backend._immutable else tensors
+            result = function(*args, **attrs)
+            if backend._immutable:
+                return result, []
+            # These tensors are ours alone, so where they can be read in place they need no copy.
+            in_place = [backend._shared_array(tensor, self.place) for tensor in tensors]
+            if any(array is None for array in in_place):
+                return result, tensors
+            shared[:] = in_place
+            return result, []
 
         result, after = self.call(watched, sent.args, sent.attrs)
-        after = list(after) or list(sent.arrays)
+        after = list(after or shared or sent.arrays)
         overrun = [index for index in views if not views[index].is_intact_outside(after[index])]
         for index, view in views.items():
             after[index] = view.within(after[index])
@@ -200,16 +197,6 @@ class Invoker:
             return seen.result
 
         return run
-
-
-def positional_names(function: Any) -> tuple[str, ...]:
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except (TypeError, ValueError):
-        return ()
-    return tuple(
-        p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
-    )
 
 
 def _check_origin(result: Any, place: Place) -> None:

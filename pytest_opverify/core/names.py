@@ -1,4 +1,4 @@
-"""Places, modes, percentages and lists, as people spell them."""
+"""Places, modes, numbers and lists, as people spell them."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ ALL_MODES = ALL_BACKENDS = "all"
 GRADIENT_SUFFIX = "_grad"
 """Makes the name of a kernel that of its gradient."""
 
+# faulthandler takes no longer one on every system.
+_LONGEST_TIMEOUT = 2_000_000
 _KIND_ALIASES = {"cuda": "gpu", "cpuplace": "cpu", "cudaplace": "gpu", "xpuplace": "xpu"}
 _MODE_ALIASES = {"dygraph": EAGER, "dynamic": EAGER}
 _PLACE = re.compile(r"([a-z]\w*)(?::([0-9]+))?", re.ASCII)
@@ -88,6 +90,22 @@ def parse_percent(text: str) -> float:
     if not 0 <= percent <= 100:
         raise UsageError(f"write a percentage from 0 to 100, not {text!r}")
     return percent
+
+
+def parse_seconds(text: object) -> float:
+    try:
+        seconds = float(str(text))
+    except ValueError:
+        seconds = math.nan
+    if not seconds >= 0:
+        raise UsageError(f"write a number of seconds, or 0 for no limit, not {text!r}")
+    return min(seconds, _LONGEST_TIMEOUT)
+
+
+def parse_seed(text: str) -> int:
+    if not (text.isascii() and text.isdigit()):
+        raise UsageError(f"the seed is a whole number, 0 or more, not {text!r}")
+    return int(text)
 
 
 def operator_names(labels: Iterable[str]) -> set[str]:

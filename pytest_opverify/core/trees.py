@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,13 +16,13 @@ def map_leaves(tree: Any, convert: Callable[[Any], Any]) -> Any:
     """A tree of the same form, with each leaf converted."""
     if type(tree) is np.ndarray:  # By far the most usual, and the test for a Mapping is slow.
         return convert(tree)
-    if isinstance(tree, Mapping):
-        return {key: map_leaves(value, convert) for key, value in tree.items()}
     if isinstance(tree, (list, tuple)):
         items = [map_leaves(item, convert) for item in tree]
         if hasattr(tree, "_fields"):
             return type(tree)(*items)
         return items if isinstance(tree, list) else tuple(items)
+    if isinstance(tree, (dict, Mapping)):
+        return {key: map_leaves(value, convert) for key, value in tree.items()} if tree else {}
     return convert(tree)
 
 
@@ -30,12 +30,16 @@ def map_arrays(tree: Any, convert: Callable[[Array], Any]) -> Any:
     return map_leaves(tree, lambda leaf: convert(leaf) if isinstance(leaf, np.ndarray) else leaf)
 
 
-def leaves(tree: Any) -> Iterator[Any]:
-    if type(tree) is not np.ndarray and isinstance(tree, (list, tuple, Mapping)):
-        for item in tree.values() if isinstance(tree, Mapping) else tree:
-            yield from leaves(item)
-    else:
-        yield tree
+def leaves(tree: Any) -> list[Any]:
+    if type(tree) is np.ndarray or not isinstance(tree, (tuple, dict, list, Mapping)):
+        return [tree]
+    found = []
+    for item in tree if isinstance(tree, (tuple, list)) else tree.values():
+        if type(item) is np.ndarray:
+            found.append(item)
+        else:
+            found += leaves(item)
+    return found
 
 
 def with_leaves(tree: Any, values: Iterable[Any]) -> Any:

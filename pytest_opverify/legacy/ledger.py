@@ -17,10 +17,10 @@ import pytest
 from pytest_opverify.checks.compare import Match
 from pytest_opverify.checks.verdict import take_note
 from pytest_opverify.core.case import Case
-from pytest_opverify.core.dtypes import DType, matches, parse_dtype
+from pytest_opverify.core.dtypes import DType, parse_dtype
 from pytest_opverify.core.errors import UsageError, WrongPlaceError
 from pytest_opverify.core.evidence import Evidence
-from pytest_opverify.core.names import ALL_MODES, EAGER, PlaceName, operator_names, parse_place
+from pytest_opverify.core.names import EAGER, PlaceName, operator_names, parse_place
 from pytest_opverify.core.place import Place
 from pytest_opverify.legacy.kernels import NoKernel, lack_in
 from pytest_opverify.legacy.suite import BACKEND, Suite, current_suite
@@ -218,11 +218,8 @@ class Ledger:
         verdicts = [
             (selection.places, self._suite.is_selected(name)),
             (selection.backends, selection.backends.allows(BACKEND)),
-            (selection.modes, self._mode or ALL_MODES in selection.modes.values),
-            (
-                selection.dtypes,
-                is_declared or any(matches(dtype, d) for d in selection.dtypes.values),
-            ),
+            (selection.modes, self._mode),
+            (selection.dtypes, is_declared or selection.allows_dtype(dtype)),
             (selection.names, is_declared or operator_names(names) & {*selection.names.values}),
         ]
         return next((str(flag) for flag, passes in verdicts if flag and not passes), "")
@@ -241,14 +238,7 @@ class Ledger:
         return "; ".join(dict.fromkeys(reasons))
 
     def _new_entry(self, case: Case, names: Sequence[str]) -> Entry:
-        assert case.place is not None
-        place = dataclasses.replace(
-            case.place,
-            allow_tf32=case.allow_tf32,
-            _allow_fallback=case.allow_fallback,
-            _evidence=new_evidence(self._item.config),
-            _title=case.title,
-        )
+        place = case.place_with(new_evidence(self._item.config))
         op = f"registry.{names[0]}"
         case = dataclasses.replace(case, op=op, kernel=None, aliases=tuple(names[1:]))
         if place._evidence.kernels.is_on:

@@ -18,6 +18,7 @@ from pytest_opverify.plugin.results import (
     skip_reason,
     went_wrong,
     with_evidence,
+    worth_of_pass,
 )
 from pytest_opverify.plugin.runner import has_ended
 from pytest_opverify.plugin.weakness import name_weaknesses
@@ -166,11 +167,10 @@ def _outcome(entry: Entry, report: pytest.TestReport, is_culprit: bool) -> tuple
         return "xfailed", str(report.wasxfail)
     if entry.gap:
         return entry.gap
-    if evidence.fallbacks:
-        return "fell back", "; ".join(evidence.fallbacks)
-    if entry.has_failed or evidence.doubts or not evidence.comparisons:
-        if report.skipped:
-            return "skipped", skip_reason(report)
-        doubts = sorted(evidence.doubts) or ["the test itself judges the result"]
-        return "unchecked", "; ".join(doubts)
-    return ("redirected" if entry.case.redirect else "verified"), ""
+    is_verified = evidence.comparisons > 0 and not (entry.has_failed or evidence.doubts)
+    outcome, reason = worth_of_pass(entry.case, evidence, is_verified)
+    if outcome != "unchecked":
+        return outcome, reason
+    if report.skipped:
+        return "skipped", skip_reason(report)
+    return outcome, reason or "the test itself judges the result"

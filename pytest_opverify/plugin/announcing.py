@@ -83,8 +83,9 @@ def announce(item: pytest.Item, case: Case, is_guess: bool = False) -> None:
         post(config, "case", fields)
     if place is not None:
         health.will_use(item, place)
+    if place is not None and wants_kernels and not case.redirect:
         declared = config.stash.setdefault(_DECLARED, set())
-        if wants_kernels and not case.redirect and (place.backend, place.kind) not in declared:
+        if (place.backend, place.kind) not in declared:
             declared.add((place.backend, place.kind))
             post(config, "registry", (place.backend, place.kind, *_registry(item, place)))
 
@@ -93,11 +94,8 @@ def kernel_of(case: Case) -> str:
     """The one that a crash is blamed on."""
     if case.place is None or case.op is None:
         return ""
-    is_by_slots = case.kernel is not None and case.kernel.function is None
     with contextlib.suppress(Exception):  # The case itself will meet the same fault.
-        return case.place._backend._kernel_name(
-            case.kernel.slots if case.kernel and is_by_slots else case.op
-        )
+        return case.kernel_name()
     return ""
 
 

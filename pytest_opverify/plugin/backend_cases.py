@@ -33,10 +33,10 @@ class BackendCases:
 
     def is_selected(self) -> bool:
         """Whether any case could pass the flags, without the framework as far as possible."""
-        dtypes = self.spec.dtypes
+        dtypes, allows = self.spec.dtypes, self.selection.allows_dtype
         return (
             any(map(self.selection.allows_mode, self.modes() or self.spec.modes or ()))
-            and (dtypes is None or any(isinstance(d, str) or self._allows(d) for d in dtypes))
+            and (dtypes is None or any(isinstance(d, str) or allows(d) for d in dtypes))
             and bool(self._places())
         )
 
@@ -89,10 +89,6 @@ class BackendCases:
             return [PlaceName(kind) for kind in kinds]
         return [place for kind in kinds for place in wanted if place.kind == kind]
 
-    def _allows(self, dtype: DType) -> bool:
-        wanted = self.selection.dtypes
-        return not wanted or any(matches(dtype, value) for value in wanted.values)
-
     def _cases_at(self, name: PlaceName, base: Case) -> Iterator[Case]:
         redirect = self.selection.redirect_of(name)
         base = dataclasses.replace(base, place_name=str(name), redirect=str(redirect or ""))
@@ -110,7 +106,7 @@ class BackendCases:
             has = ", ".join(map(str, declared or ())) or "none"
             reason = f"{self.name} has none of its dtypes on {redirect or name} (it has: {has})"
             yield base if base.obstacle else empty(base, reason)
-        for dtype in filter(self._allows, dtypes):
+        for dtype in filter(self.selection.allows_dtype, dtypes):
             undeclared = declared is not None and dtype not in declared
             for mode in filter(self.selection.allows_mode, self.modes()):
                 yield dataclasses.replace(base, dtype=dtype, mode=mode, undeclared=undeclared)

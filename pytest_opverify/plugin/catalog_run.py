@@ -1,18 +1,10 @@
-"""The catalog crashes and hangs released kernels, so its run has a worker and a time limit."""
+"""The catalog crashes and hangs released kernels, so its run has a worker."""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Generator
 
 import pytest
-
-CATALOG_TIMEOUT = 120
-_CATALOG = re.compile(r"pytest_opverify[./\\]catalog\b")
-
-
-def is_catalog_run(config: pytest.Config) -> bool:
-    return any(_CATALOG.search(str(arg)) for arg in config.known_args_namespace.file_or_dir)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -58,9 +58,9 @@ def hooks_of(test: pytest.Item) -> Any:
 
 
 def _parameters(item: pytest.Item) -> dict[str, Any]:
-    if UNITTEST_CASE in item.stash:
-        return {_PARAMETER: item.stash[UNITTEST_CASE]}
-    return item.callspec.params if hasattr(item, "callspec") else {}
+    if hasattr(item, "callspec"):
+        return item.callspec.params  # type: ignore[no-any-return]
+    return {_PARAMETER: item.stash[UNITTEST_CASE]} if UNITTEST_CASE in item.stash else {}
 
 
 # A wrapper runs before every other implementation, which puts our part of the id first.

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pytest
 from _pytest.fixtures import getfixturemarker
-
-from pytest_opverify.plugin.collection import case_of
-from pytest_opverify.plugin.runner import running_case
 
 if TYPE_CHECKING:
     from pytest_opverify.core.data import Gen
@@ -49,7 +46,11 @@ def gen(request: pytest.FixtureRequest) -> Gen:
 @pytest.fixture
 def op(request: pytest.FixtureRequest) -> Op:
     """The operator that `@op_case` names: op(...), op.check(...), op.run(scope, ...)."""
-    found = _running(request).op
+    return value_of(_running(request), "op")  # type: ignore[no-any-return]
+
+
+def value_of(running: RunningCase, fixture: str) -> Any:
+    found = getattr(running, fixture)
     if found is None:
         pytest.fail(
             "the `op` fixture needs an operator. Name one, as in @op_case('add') or "
@@ -60,6 +61,9 @@ def op(request: pytest.FixtureRequest) -> Op:
 
 
 def _running(request: pytest.FixtureRequest) -> RunningCase:
+    from pytest_opverify.plugin.collection import case_of
+    from pytest_opverify.plugin.runner import running_case
+
     if case_of(request.node) is None:
         pytest.fail(
             f"the `{request.fixturename}` fixture works only in a test marked with @op_case. "

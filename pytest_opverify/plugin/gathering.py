@@ -8,6 +8,7 @@ from typing import Any
 
 import pytest
 
+from pytest_opverify.core.values import replaced
 from pytest_opverify.plugin.relay import Relay, Worker, brief
 from pytest_opverify.plugin.xdist_repairs import has_ended_in_order
 from pytest_opverify.report.model import Progress
@@ -22,7 +23,9 @@ class Gathering:
         self.followers: list[Callable[[Progress], None]] = []
         self.gaps: list[str] = []
         """Why tests may be missing from the run."""
-        self._config, self._relay = config, relay
+        self._relay = relay
+        self._has_lanes = config.getoption("dist", "") == "each"
+        self._writes_junit = bool(config.getoption("xmlpath", None))
         self._planned: set[int] = set()
         relay.listen("plan", self._take_plan)
         relay.listen("registry", self._take_registry)
@@ -34,7 +37,7 @@ class Gathering:
 
     def _lane(self, worker: Worker) -> int:
         """With `--dist=each`, every worker runs every test."""
-        return worker.slot if self._config.getoption("dist", "") == "each" else 0
+        return worker.slot if self._has_lanes else 0
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
@@ -47,9 +50,8 @@ class Gathering:
         self._planned.add(lane)
         if deselected:
             self.gaps.append("some cases were deselected")
-        self.note(
-            Progress({(test, lane): [Result(**kinds[kind] | {"id": test})] for test, kind in tests})
-        )
+        planned = [Result(**fields) for fields in kinds]
+        self.note(Progress({(test, lane): [replaced(planned[i], id=test)] for test, i in tests}))
 
     def _take_registry(self, worker: Worker, message: Any) -> None:
         backend, kind, registry, fault = message
@@ -70,29 +72,30 @@ class Gathering:
         if has_ended_in_order(report):
             return
         test = report.nodeid
-        key = (test, self._lane(self._relay.worker_of(getattr(report, "node", None))))
+        node = getattr(report, "node", None)
+        key = (test, self._lane(self._relay.worker_of(node)) if node else 0)
         before = self.progress.by_test.get(key, ())
         after = _updated(before, report)
         if after is not before:
             after = self._put(key, test, after)
         if report.failed and not after:
             self.note(Progress(errors={f"{test} failed, and is no case"}))
-        if report.when == "teardown" and self._config.getoption("xmlpath", None):
+        if report.when == "teardown" and self._writes_junit:
             for name in _PROPERTIES:
                 if values := dict.fromkeys(filter(None, (getattr(r, name) for r in after))):
                     report.user_properties.append((name, ",".join(values)))
 
     def _put(self, key: Hashable, test: str, results: Sequence[Result]) -> Sequence[Result]:
-        results = [r if r.id == test else dataclasses.replace(r, id=test) for r in results]
+        results = [r if r.id == test else replaced(r, id=test) for r in results]
         self.note(Progress({key: results}))
         return results
 
 
 def _updated(before: Sequence[Result], report: pytest.TestReport) -> Sequence[Result]:
     results = results_on(report)
-    outcomes = {result.outcome for result in before}
     if report.when == "setup" and results:
         return results
+    outcomes = {result.outcome for result in before}
     if results:
         new = {result.outcome for result in results}
         # A failed subtest is not the last, and the first failure is the one that tells.

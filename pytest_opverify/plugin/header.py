@@ -23,22 +23,9 @@ class Header:
         self._config = config
         self._told: set[Device] = set()
         self._noted: set[str] = set()
-        # The xdist controller collects nothing, so a worker's first report brings its devices.
-        self._owes_controller = hasattr(config, "workerinput")
 
     def pytest_report_collectionfinish(self, items: list[pytest.Item]) -> list[str]:
         return self._news(_devices(items), self._config.stash.get(NOTES, []))
-
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_makereport(
-        self, item: pytest.Item
-    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-        report = yield
-        if self._owes_controller:
-            self._owes_controller = False
-            setattr(report, _ATTRIBUTE, [tuple(d) for d in _devices(item.session.items)])
-            setattr(report, _NOTES_ATTRIBUTE, self._config.stash.get(NOTES, []))
-        return report
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
@@ -58,6 +45,20 @@ class Header:
         lines = [*(note for note in notes if note not in self._noted), *describe_devices(new)]
         self._noted.update(notes)
         return [f"opverify: {line}" for line in lines]
+
+
+class FirstReport:
+    """The xdist controller collects nothing, so a worker's first report brings its devices."""
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        item.config.pluginmanager.unregister(self)
+        setattr(report, _ATTRIBUTE, [tuple(d) for d in _devices(item.session.items)])
+        setattr(report, _NOTES_ATTRIBUTE, item.config.stash.get(NOTES, []))
+        return report
 
 
 def _devices(items: Iterable[pytest.Item]) -> set[Device]:

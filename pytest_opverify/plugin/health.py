@@ -11,6 +11,7 @@ import pytest
 
 from pytest_opverify.core.errors import describe
 from pytest_opverify.plugin.collection import case_of
+from pytest_opverify.plugin.options import SELECTION
 from pytest_opverify.plugin.relay import briefing, post
 
 if TYPE_CHECKING:
@@ -29,8 +30,19 @@ _WENT_WRONG = pytest.StashKey[bool]()
 _DAMAGE = pytest.StashKey[str]()
 
 
+def _can_be_lost(place: Place | None) -> bool:
+    return place is not None and (place.kind != "cpu" or not place._backend._builtin)
+
+
+def pytest_collection_finish(session: pytest.Session) -> None:
+    """The hooks below cost every test a little, so they leave a run that has no device."""
+    config, cases = session.config, filter(None, map(case_of, session.items))
+    if not (config.stash[SELECTION].legacy or any(_can_be_lost(case.place) for case in cases)):
+        config.pluginmanager.unregister(name=__name__)
+
+
 def will_use(item: pytest.Item, place: Place) -> None:
-    if place.kind != "cpu" or not place._backend._builtin:
+    if _can_be_lost(place):
         item.stash.setdefault(_USED, {})[_key(place)] = place
         # The first time it is tried with the set-up, where a time limit holds.
         if _WENT_WRONG in item.stash:

@@ -11,6 +11,7 @@ from types import FrameType
 from typing import Any
 
 import pytest
+from _pytest.unittest import UnitTestCase
 
 __tracebackhide__ = True
 
@@ -88,8 +89,19 @@ def op_case(
     return marker
 
 
+KEYWORDS = ("op", *(op_case.__kwdefaults__ or ()))
+
 # pytest looks for this attribute in `pytestmark = op_case`.
 op_case.mark = pytest.Mark(MARK, (), {}, _ispytest=True)  # type: ignore[attr-defined]
+
+
+def is_marked_unittest(node: object) -> bool:
+    if not isinstance(node, UnitTestCase):
+        return False
+    methods = (value for owner in node.obj.__mro__ for value in vars(owner).values())
+    own = (getattr(method, "pytestmark", ()) for method in methods if callable(method))
+    marks = (mark for found in own if isinstance(found, list) for mark in found)
+    return node.get_closest_marker(MARK) is not None or any(mark.name == MARK for mark in marks)
 
 
 def _is_function(value: Any) -> bool:

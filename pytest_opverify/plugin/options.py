@@ -1,8 +1,7 @@
-"""The flags and ini keys that choose cases, and say how they run."""
+"""Reads the flags and ini keys that choose cases, and say how they run."""
 
 from __future__ import annotations
 
-import argparse
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,20 +18,13 @@ from pytest_opverify.core.names import (
     parse_place,
     parse_word,
 )
+from pytest_opverify.plugin.flags import FILTERS, read_switch, wants_legacy
 from pytest_opverify.plugin.relay import briefing
 
 if TYPE_CHECKING:
     from pytest_opverify.core.dtypes import DType
 
 T = TypeVar("T")
-
-_FILTERS = {
-    "place": "places, such as cpu, gpu, xpu or gpu:1",
-    "dtype": "dtypes, or the groups floating, integer and complex",
-    "backend": "backends",
-    "mode": "modes, such as eager, static or compiled",
-    "name": "operators",
-}
 
 
 @dataclass(frozen=True)
@@ -81,6 +73,11 @@ class Selection:
     def allows_mode(self, mode: str) -> bool:
         return self.modes.allows(mode) or ALL_MODES in self.modes.values
 
+    def allows_dtype(self, dtype: DType) -> bool:
+        from pytest_opverify.core.dtypes import matches
+
+        return not self.dtypes or any(matches(dtype, wanted) for wanted in self.dtypes.values)
+
     def redirect_of(self, place: PlaceName) -> PlaceName | None:
         for source in (place, PlaceName(place.kind, place.index or 0), PlaceName(place.kind)):
             if source in self.redirects:
@@ -89,75 +86,6 @@ class Selection:
 
 
 SELECTION = pytest.StashKey[Selection]()
-
-
-def add_options(parser: pytest.Parser) -> None:
-    # Each default is spelled out: pytest 8 sets no others for a plugin that a test module loads.
-    group = parser.getgroup("opverify", "operator verification")
-    for name, what in _FILTERS.items():
-        group.addoption(
-            f"--op-{name}",
-            action="append",
-            default=None,
-            metavar=name.upper(),
-            help=f"Run only the cases of these {what}. Repeatable or comma-separated.",
-        )
-        parser.addini(f"op_{name}", f"The default for --op-{name}.", type="linelist")
-    group.addoption(
-        "--op-seed", type=_seed, default=0, metavar="N", help="The seed of `gen`. Default: 0."
-    )
-    group.addoption(
-        "--op-redirect",
-        action="append",
-        default=None,
-        metavar="FROM=TO",
-        help="Run one place's cases on another, as in xpu=cpu. They do not count as verified.",
-    )
-    group.addoption(
-        "--op-allow-missing",
-        action="store_true",
-        default=False,
-        help="Do not fail the run when no case ran on a selected place or backend.",
-    )
-    parser.addini(
-        "op_allow_fallback",
-        "Let a case pass, as `fell back`, when its work happens on the CPU instead of its place.",
-        type="bool",
-        default=False,
-    )
-    group.addoption(
-        "--op-strict",
-        action="store_true",
-        default=False,
-        help="Fail a case that proves nothing, instead of warning about it.",
-    )
-    parser.addini("op_strict", "The default for --op-strict.", type="bool", default=False)
-    group.addoption(
-        "--op-legacy",
-        action="store_true",
-        default=False,
-        help="Supply op_test, op_test_xpu and the other modules that Paddle's OpTest files import.",
-    )
-    parser.addini("op_legacy", "The default for --op-legacy.", type="bool", default=False)
-    group.addoption(
-        "--op-sycl-device",
-        default=None,
-        metavar="FILTER",
-        help="The SYCL devices behind the numpy backend's xpu, as in opencl:cpu. Default: GPUs.",
-    )
-    parser.addini("op_sycl_device", "The default for --op-sycl-device.", default="")
-    group.addoption(
-        "--op-list",
-        action="store_true",
-        default=False,
-        help="List this machine's backends and places, and why the others are absent, then exit.",
-    )
-
-
-def _seed(text: str) -> int:
-    if not (text.isascii() and text.isdigit()):
-        raise argparse.ArgumentTypeError(f"the seed is a whole number, 0 or more, not {text!r}")
-    return int(text)
 
 
 def read_selection(config: pytest.Config) -> Selection:
@@ -171,24 +99,11 @@ def read_selection(config: pytest.Config) -> Selection:
         redirects=_read_redirects(config.getoption("op_redirect") or []),
         seed=config.getoption("op_seed"),
         allow_missing=config.getoption("op_allow_missing"),
-        allow_fallback=_read_switch(config, "op_allow_fallback"),
-        strict=config.getoption("op_strict") or _read_switch(config, "op_strict"),
+        allow_fallback=read_switch(config, "op_allow_fallback"),
+        strict=config.getoption("op_strict") or read_switch(config, "op_strict"),
         legacy=wants_legacy(config),
         worker=_worker_number(config),
     )
-
-
-def wants_legacy(config: pytest.Config) -> bool:
-    """It can be asked before the first conftest is loaded."""
-    given = (getattr(n, "op_legacy", False) for n in (config.option, config.known_args_namespace))
-    return any(given) or _read_switch(config, "op_legacy")
-
-
-def _read_switch(config: pytest.Config, key: str) -> bool:
-    try:
-        return bool(config.getini(key))
-    except (TypeError, ValueError, pytest.UsageError) as error:
-        raise pytest.UsageError(f"{key}: write true or false ({error}).") from None
 
 
 def _worker_number(config: pytest.Config) -> int | None:
@@ -205,7 +120,7 @@ def _read_filter(config: pytest.Config, name: str, parse: Callable[[Any], T]) ->
         words = listed(given or [re.split("[#;]", str(line))[0] for line in config.getini(source)])
         if given is not None and not words:
             # An unset shell variable must not quietly select everything.
-            raise UsageError(f"no value is given. Name one or more {_FILTERS[name]}.")
+            raise UsageError(f"no value is given. Name one or more {FILTERS[name]}.")
         return Filter(source, tuple(dict.fromkeys(map(parse, words))))
     except (TypeError, ValueError) as error:
         raise pytest.UsageError(f"{source}: {error}") from None

@@ -67,7 +67,7 @@ def rerun_command(item: pytest.Item, case: Case, is_xfailed: bool = False) -> st
         words.append(f"--op-redirect={place}={target}")
     words += [f"--op-{name}" for name in ("strict", "legacy") if config.getoption(f"op_{name}")]
     words += _about_known_failures(item, is_xfailed)
-    if config.getoption("op_timeout"):
+    if config.getoption("op_timeout") is not None:
         words.append(f"--op-timeout={config.getoption('op_timeout'):g}")
     words.append(f"--op-seed={selection.seed}")
     return shlex.join(words)

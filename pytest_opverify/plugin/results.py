@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING
 import pytest
 
 from pytest_opverify.core.errors import ReferenceFault
+from pytest_opverify.core.values import replaced
 from pytest_opverify.plugin.collection import case_of
 from pytest_opverify.plugin.health import as_it_stands
 from pytest_opverify.plugin.rerun import rerun_command
 from pytest_opverify.plugin.runner import running_case
-from pytest_opverify.report.record import FAILING, Outcome, Result, attach
+from pytest_opverify.report.record import BLANK, WRONG, Outcome, Result, attach
 
 if TYPE_CHECKING:
     from pytest_opverify.core.case import Case
@@ -30,8 +31,7 @@ def pytest_runtest_makereport(
     item: pytest.Item, call: pytest.CallInfo[None]
 ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     report = yield
-    case = case_of(item)
-    if case is None or (report.when == "teardown" and not went_wrong(report)):
+    if (report.when == "teardown" and not went_wrong(report)) or (case := case_of(item)) is None:
         return report
     if report.when == "setup":
         case = as_it_stands(item.config, case)
@@ -56,7 +56,7 @@ def went_wrong(report: pytest.TestReport) -> bool:
 
 
 def with_evidence(result: Result, evidence: Evidence, weaknesses: Sequence[str]) -> Result:
-    return dataclasses.replace(
+    return replaced(
         result,
         share=evidence.share,
         weaknesses=tuple(weaknesses),
@@ -74,7 +74,7 @@ def explained(
     evidence: Evidence | None,
 ) -> Result:
     """With what is known about its failure, if it is one."""
-    if result.outcome not in (*FAILING, "xfailed"):
+    if result.outcome not in WRONG:
         return result
     # Imported here, since it brings in NumPy.
     from pytest_opverify.plugin.details import detailed
@@ -84,12 +84,13 @@ def explained(
 
 
 def result_of(case: Case, outcome: Outcome, reason: str = "", ran: bool = False) -> Result:
-    return Result(
+    return replaced(
+        BLANK,
         operator=case.operator,
         backend=case.backend,
         place=case.place_name,
         redirect=case.redirect,
-        dtype="" if case.dtype is None else case.dtype.name,
+        dtype=case.dtype_name,
         mode=case.mode,
         outcome=outcome,
         reason=reason,
@@ -119,10 +120,14 @@ def _outcome(item: pytest.Item, case: Case, report: pytest.TestReport) -> tuple[
     if report.when == "setup":
         return "unfinished", ""
     running = running_case(item)
-    if running.evidence.fallbacks:
-        return "fell back", "; ".join(running.evidence.fallbacks)
-    if not running.is_verified:
-        return "unchecked", "; ".join(sorted(running.evidence.doubts))
+    return worth_of_pass(case, running.evidence, running.is_verified)
+
+
+def worth_of_pass(case: Case, evidence: Evidence, is_verified: bool) -> tuple[Outcome, str]:
+    if evidence.fallbacks:
+        return "fell back", "; ".join(evidence.fallbacks)
+    if not is_verified:
+        return "unchecked", "; ".join(sorted(evidence.doubts))
     return ("redirected" if case.redirect else "verified"), ""
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Generator
 from typing import TYPE_CHECKING, Any
 
@@ -18,11 +19,26 @@ if TYPE_CHECKING:
 __tracebackhide__ = True
 
 
-def running_case(item: Any) -> RunningCase:
-    # Imported here, since it brings in NumPy.
-    from pytest_opverify.plugin.running import start_once
+_RUNNING = pytest.StashKey["RunningCase"]()
+_WAYS_OUT = {
+    "dtype": "choose dtypes with op_case(dtypes=...), and read the case's from gen.dtype",
+    "place": "choose places with op_case(places=...), and read the case's from op.place",
+    "scope": "build yours on ours, as in `def scope(scope): ...; return scope`",
+}
 
-    return start_once(item)
+
+def running_case(item: Any) -> RunningCase:
+    """Starts the item's case, unless a fixture already has."""
+    stash: pytest.Stash = item.stash
+    if _RUNNING not in stash:
+        # Imported here, since it brings in NumPy.
+        from pytest_opverify.plugin.running import RunningCase
+
+        cleanup = contextlib.ExitStack()
+        item.addfinalizer(cleanup.close)
+        stash[_RUNNING] = RunningCase(item, cleanup)
+        cleanup.callback(stash.__delitem__, _RUNNING)
+    return stash[_RUNNING]
 
 
 def has_ended(item: pytest.Item) -> bool:
@@ -35,26 +51,27 @@ def pytest_runtest_setup(item: pytest.Item) -> Generator[None, None, None]:
     result = yield
     if case_of(item) is not None:
         _refuse_other_fixtures(item, running_case(item))
-    elif isinstance(item, pytest.Function) and item.get_closest_marker(MARK) is not None:
+    else:
+        refuse_unexpanded(item)
+    return result
+
+
+def refuse_unexpanded(item: pytest.Item) -> None:
+    if isinstance(item, pytest.Function) and item.get_closest_marker(MARK) is not None:
         pytest.fail(
             "this test has the op_case mark but was not expanded, so it would verify one place "
             "at most. op_case works on functions, classes and modules; not in "
             "pytest.param(marks=...) or when added after collection.",
             pytrace=False,
         )
-    return result
 
 
 def _refuse_other_fixtures(item: Any, running: RunningCase) -> None:
-    ways_out = {
-        "dtype": "choose dtypes with op_case(dtypes=...), and read the case's from gen.dtype",
-        "place": "choose places with op_case(places=...), and read the case's from op.place",
-        "scope": "build yours on ours, as in `def scope(scope): ...; return scope`",
-    }
     request = item._request
-    for name, way_out in ways_out.items():
-        if name in request.fixturenames:
-            value = request.getfixturevalue(name)
+    names = request.fixturenames
+    for name, way_out in _WAYS_OUT.items():
+        if name in names:
+            value = item.funcargs[name] if name in item.funcargs else request.getfixturevalue(name)
             if not running.agrees_with(name, value):
                 pytest.fail(
                     f"the case is {running.case.id}, but the project's own fixture or parameter "
@@ -66,7 +83,8 @@ def _refuse_other_fixtures(item: Any, running: RunningCase) -> None:
 # This hook lies inside pytest's output capture, which a watch may have to redirect in turn.
 @pytest.hookimpl(wrapper=True)
 def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator[None, object, object]:
-    if case_of(pyfuncitem) is None:
+    case = case_of(pyfuncitem)
+    if case is None or case.place is None or case.place.kind == "cpu":
         return (yield)
     with running_case(pyfuncitem).place._watched():
         return (yield)
@@ -90,7 +108,8 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
         )
     if evidence.calls and not (evidence.comparisons or evidence.gap or may_assert(item)):
         evidence.gap = "nothing was compared: call op.check, or assert_close on the result"
-    name_weaknesses(item, [f"{running.case.title}: {text}" for text in running.weaknesses])
+    if weaknesses := running.weaknesses:
+        name_weaknesses(item, [f"{running.case.title}: {text}" for text in weaknesses])
     if evidence.gap:
         # Only now, so that a later check in the same test still had its chance to fail.
         raise pytest.skip.Exception(evidence.gap, _use_item_location=True)

@@ -11,7 +11,6 @@ import pytest
 
 from pytest_opverify.assertion import reporting_to
 from pytest_opverify.backends.foreign import to_host
-from pytest_opverify.core.case import Case
 from pytest_opverify.core.data import Gen
 from pytest_opverify.core.dtypes import parse_dtype
 from pytest_opverify.core.errors import UsageError
@@ -26,20 +25,6 @@ from pytest_opverify.plugin.run_options import RUN_OPTIONS
 
 __tracebackhide__ = True
 
-_RUNNING = pytest.StashKey["RunningCase"]()
-
-
-def start_once(item: pytest.Function) -> RunningCase:
-    """Start the item's case, unless a fixture already has."""
-    if _RUNNING not in item.stash:
-        case = case_of(item)
-        assert case is not None
-        cleanup = contextlib.ExitStack()
-        item.addfinalizer(cleanup.close)
-        item.stash[_RUNNING] = RunningCase(item, case, cleanup)
-        cleanup.callback(item.stash.__delitem__, _RUNNING)
-    return item.stash[_RUNNING]
-
 
 def new_evidence(config: pytest.Config) -> Evidence:
     options = config.stash[RUN_OPTIONS]
@@ -47,20 +32,16 @@ def new_evidence(config: pytest.Config) -> Evidence:
 
 
 class RunningCase:
-    def __init__(self, item: pytest.Function, case: Case, cleanup: contextlib.ExitStack) -> None:
+    def __init__(self, item: pytest.Function, cleanup: contextlib.ExitStack) -> None:
+        case = case_of(item)
+        assert case is not None
         if KNOWN_FAMILIES in item.stash:
             case = dataclasses.replace(case, known=item.stash[KNOWN_FAMILIES])
         self.case = case
-        assert case.place is not None and case.dtype is not None
+        assert case.dtype is not None
         self.dtype = case.dtype
         self.evidence = new_evidence(item.config)
-        self.place = dataclasses.replace(
-            case.place,
-            allow_tf32=case.allow_tf32,
-            _allow_fallback=case.allow_fallback,
-            _evidence=self.evidence,
-            _title=case.title,
-        )
+        self.place = case.place_with(self.evidence)
         self._item = item
         self._cleanup = cleanup
         cleanup.enter_context(self.place._backend.activate(self.place, case.mode))
@@ -89,6 +70,8 @@ class RunningCase:
         return Op(self.case, self.place, self.gen, reader, tolerance)
 
     def _vendor_tolerance(self) -> Tolerance | None:
+        if not self._item.config.hook.pytest_opverify_tolerance.get_hookimpls():
+            return None  # Finding the hooks of one test is slow.
         hook = hooks_of(self._item).pytest_opverify_tolerance
         answer = hook(op=self.case.op, place=self.place, dtype=self.dtype)
         if answer is None:
@@ -118,7 +101,7 @@ class RunningCase:
             ]
         if vars(self).get("op") is not None and not vars(self)["op"]._was_called:
             found.append("the test asks for `op` and never runs it. Call op.check.")
-        return found
+        return found + self.evidence.weaknesses
 
     @property
     def used_its_dtype(self) -> bool:

@@ -22,9 +22,9 @@ def find_shortfalls(
     ]
     asked += [(backends, b, [r for r in results if r.backend == b]) for b in backends.values]
     for chosen, value, own in asked:
-        # An ini key holds for every run, also one of a file that has no case for that place.
         if own and all(result.outcome == "broken" for result in own):
             continue  # Its reason is already in the summary, and its line follows.
+        # An ini key holds for every run, also one of a file that has no case for that place.
         if not any(result.ran for result in own) and (own or chosen.from_flag):
             yield f"{chosen.source}={value}: no case ran there ({terminal.why_none_ran(own)})."
     names = selection.names

@@ -1,42 +1,29 @@
-"""The hooks that `-p pytest_opverify` loads. They register the rest of the plugin."""
+"""The hooks that `-p pytest_opverify` loads. The rest waits for a flag or a marked test."""
 
 from __future__ import annotations
 
+import re
+from collections.abc import Generator
+from typing import Any
+
 import pytest
 
-from pytest_opverify import hookspecs
-from pytest_opverify.backends import builtin
-from pytest_opverify.plugin import (
-    announcing,
-    catalog_run,
-    collection,
-    faults,
-    fixtures,
-    health,
-    options,
-    results,
-    run_options,
-    runner,
-    selection,
-    unittests,
-    xdist_repairs,
-)
-from pytest_opverify.plugin.gathering import Gathering
-from pytest_opverify.plugin.header import Header
-from pytest_opverify.plugin.marker import MARK
-from pytest_opverify.plugin.relay import Relay, briefing
-from pytest_opverify.plugin.summary import Summary
+from pytest_opverify import bytecode, hookspecs
+from pytest_opverify.plugin import fixtures, flags
+from pytest_opverify.plugin.marker import KEYWORDS, MARK, is_marked_unittest
+
+_LEGACY_PLUGIN = "opverify-legacy"
+_NO_HARNESS = r"No module named '(\w+\.)*(op_test|op_test_xpu|get_test_cover_info)'"
 
 
 def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
+    bytecode.import_plainly()
     pluginmanager.add_hookspecs(hookspecs)
-    pluginmanager.register(builtin)
     pluginmanager.register(fixtures.unclaimed(pluginmanager))
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    options.add_options(parser)
-    run_options.add_options(parser)
+    flags.add_flags(parser)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -52,59 +39,78 @@ def pytest_cmdline_main(config: pytest.Config) -> int | None:
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     # Already now, since a conftest may import what the legacy plugin supplies.
     _start_legacy(early_config)
-    if catalog_run.is_catalog_run(early_config):
+    if flags.is_catalog_run(early_config):
+        from pytest_opverify.plugin import catalog_run
+
         early_config.pluginmanager.register(catalog_run)
 
 
 def _start_legacy(config: pytest.Config) -> None:
-    if options.wants_legacy(config) and not config.pluginmanager.has_plugin("opverify-legacy"):
+    if flags.wants_legacy(config) and not config.pluginmanager.has_plugin(_LEGACY_PLUGIN):
         from pytest_opverify.legacy.plugin import Legacy
 
-        config.pluginmanager.register(Legacy(config), "opverify-legacy")
+        config.pluginmanager.register(Legacy(config), _LEGACY_PLUGIN)
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
-        f"{MARK}(op=None, *, ref, dtypes, places, backends, modes, out_dtype, rtol, atol, "
-        "inplace, allow_fallback, allow_tf32): run the test on every place and in every dtype. "
-        "Import it from pytest_opverify.",
+        f"{MARK}(op=None, *, {', '.join(KEYWORDS[1:])}): run the test on every place and in every "
+        "dtype. Import it from pytest_opverify.",
     )
     _start_legacy(config)
-    config.stash[options.SELECTION] = options.read_selection(config)
-    given = config.stash[run_options.RUN_OPTIONS] = run_options.read_run_options(config)
-    register, is_worker = config.pluginmanager.register, hasattr(config, "workerinput")
-    for plugin in (collection, unittests, selection, runner, results, faults, Header(config)):
-        register(plugin)
-    if given.expect:
-        from pytest_opverify.plugin.known import Known
-
-        register(Known(config), collection.KNOWN_PLUGIN)
-    if not run_options.runs_tests(config):
-        return
-    register(announcing)
-    register(health)
-    if is_worker or given.timeout:
-        from pytest_opverify.plugin.watchdog import Watchdog
-
-        register(Watchdog(config))
-    if is_worker:
-        register(health.Retirement(config))
-        if not config.getoption("forked", False):  # There the child runs the case, and reports.
-            xdist_repairs.keep_pipe_from_children(briefing(config).get("channel"))
+    # The controller of an xdist run never sees a test.
+    is_distributed = config.getoption("dist", "no") != "no" or hasattr(config, "workerinput")
+    has_listener = config.hook.pytest_opverify_results.get_hookimpls()
+    if is_distributed or has_listener or flags.is_any_given(config) or flags.is_catalog_run(config):
+        _assemble(config)
     else:
-        _start_controller(config)
+        config.pluginmanager.register(_Sentry())
 
 
-def _start_controller(config: pytest.Config) -> None:
-    """Without xdist, that is the one process."""
-    relay = Relay(config)
-    gathering = Gathering(config, relay)
-    plugins: list[object] = [relay, gathering, Summary(config, gathering, relay)]
-    if config.getoption("dist", "no") != "no":
-        from pytest_opverify.plugin.crashes import Crashes
-        from pytest_opverify.plugin.termination import Termination
+def pytest_exception_interact(node: Any, report: pytest.CollectReport | pytest.TestReport) -> None:
+    is_unexplained = report.when == "collect" and not flags.wants_legacy(node.config)
+    if is_unexplained and re.search(_NO_HARNESS, report.longreprtext):
+        report.sections.append(("opverify", "Pass --op-legacy, which supplies this module."))
 
-        plugins += [xdist_repairs, Crashes(config, relay), Termination(gathering)]
-    for plugin in plugins:
-        config.pluginmanager.register(plugin)
+
+def _assemble(config: pytest.Config) -> None:
+    from pytest_opverify.plugin.assembly import assemble
+
+    assemble(config)
+
+
+class _Sentry:
+    """Assembles the plugin at the first marked test, and passes on the call that it has missed."""
+
+    def _make_way(self, config: pytest.Config) -> None:
+        # These hooks nest, so an outer one may come here second.
+        if config.pluginmanager.is_registered(self):
+            config.pluginmanager.unregister(self)
+            _assemble(config)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> Generator[None, None, None]:
+        if metafunc.definition.get_closest_marker(MARK) is None:
+            return (yield)
+        from pytest_opverify.plugin import collection
+
+        self._make_way(metafunc.config)
+        return (yield from collection.pytest_generate_tests(metafunc))
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_pycollect_makeitem(self, collector: Any, name: str) -> Generator[None, Any, Any]:
+        found = yield
+        if not is_marked_unittest(found):
+            return found
+        from pytest_opverify.plugin import unittests
+
+        self._make_way(collector.config)
+        return unittests.variants_of(found, collector, name)
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        if item.get_closest_marker(MARK) is not None:
+            from pytest_opverify.plugin.runner import refuse_unexpanded
+
+            refuse_unexpanded(item)

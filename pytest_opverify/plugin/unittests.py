@@ -15,7 +15,7 @@ import pytest
 from _pytest.unittest import UnitTestCase
 
 from pytest_opverify.plugin.collection import UNITTEST_CASE, cases_for, id_of, marks_of
-from pytest_opverify.plugin.marker import MARK
+from pytest_opverify.plugin.marker import MARK, is_marked_unittest
 from pytest_opverify.plugin.runner import running_case
 
 if TYPE_CHECKING:
@@ -60,8 +60,10 @@ def pytest_pycollect_makeitem(
     collector: pytest.Module | pytest.Class, name: str
 ) -> Generator[None, Any, Any]:
     found = yield
-    if not isinstance(found, UnitTestCase) or not _has_marker(found):
-        return found
+    return variants_of(found, collector, name) if is_marked_unittest(found) else found
+
+
+def variants_of(found: UnitTestCase, collector: pytest.Collector, name: str) -> list[_Variant]:
     by_id: dict[str | None, dict[str, Case | None]] = {}
     for test in found.collect():
         assert isinstance(test, pytest.Function)
@@ -81,13 +83,6 @@ def pytest_pycollect_makeitem(
             variant.obj = _subclass(plain, next(iter(tests.values())))
         variants.append(variant)
     return variants
-
-
-def _has_marker(node: UnitTestCase) -> bool:
-    methods = (value for owner in node.obj.__mro__ for value in vars(owner).values())
-    own = (getattr(method, "pytestmark", ()) for method in methods if callable(method))
-    marks = (mark for found in own if isinstance(found, list) for mark in found)
-    return node.get_closest_marker(MARK) is not None or any(mark.name == MARK for mark in marks)
 
 
 def _subclass(plain: type, case: Case | None) -> type:

@@ -9,7 +9,6 @@ from typing import Any
 
 import pytest
 
-from pytest_opverify.core.dtypes import matches
 from pytest_opverify.core.errors import UsageError
 from pytest_opverify.core.files import require_writable
 from pytest_opverify.core.text import counted
@@ -91,7 +90,7 @@ def _extent(config: pytest.Config, gaps: Sequence[str]) -> Extent:
         wanted = selection.dtypes.values
         if isinstance(value, str):
             return any(isinstance(group, str) and group in (value, "all") for group in wanted)
-        return any(matches(value, other) for other in wanted)
+        return selection.allows_dtype(value)
 
     filters: dict[str, tuple[Filter[Any], Callable[[Any], bool]]] = {
         "backend": (selection.backends, selection.backends.allows),

@@ -11,7 +11,7 @@ from pytest_opverify.core.text import counted, printable
 from pytest_opverify.report.coverage import measure
 from pytest_opverify.report.merging import worst
 from pytest_opverify.report.model import Report
-from pytest_opverify.report.record import FAILING, Result
+from pytest_opverify.report.record import FAILING, WRONG, Result
 from pytest_opverify.report.terminal import Line, describe_devices, grouped
 
 Kind = Literal["broke", "no longer verified", "fixed", "changed", "new", "gone"]
@@ -54,7 +54,7 @@ def _kind(before: Result | None, after: Result | None) -> Kind | None:
         return "broke"
     if was == "verified":
         return "no longer verified"
-    if now == "verified" and was in (*FAILING, "xfailed"):
+    if now == "verified" and was in WRONG:
         return "fixed"
     return "changed" if was and now else "new" if now else "gone"
 

@@ -10,7 +10,7 @@ from typing import Literal
 from pytest_opverify.core.names import GRADIENT_SUFFIX
 from pytest_opverify.core.text import printable, table
 from pytest_opverify.report.model import Report
-from pytest_opverify.report.record import FAILING
+from pytest_opverify.report.record import WRONG
 from pytest_opverify.report.terminal import Line, dtype_order
 
 Standing = Literal["verified", "failing", "never"]
@@ -56,7 +56,7 @@ def measure(report: Report) -> list[Coverage]:
         own = found[result.backend, result.place.partition(":")[0]]
         for kernel in result.kernels:
             # One failure outweighs any number of passes.
-            if result.outcome in (*FAILING, "xfailed") and result.outcome != "bad reference":
+            if result.outcome in WRONG and result.outcome != "bad reference":
                 own[kernel, result.dtype] = "failing"
             elif result.outcome == "verified":
                 own.setdefault((kernel, result.dtype), "verified")

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Literal, TypedDict, get_args
 
 from pytest_opverify.core.names import title_of
+from pytest_opverify.core.values import replaced
 
 _FIRST, _OTHERS = "opverify_result", "opverify_other_results"
 
@@ -33,6 +34,8 @@ Outcome = Literal[
 OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
 FATAL = ("crashed", "timed out")
 FAILING = (*FATAL, "failed", "bad reference")
+WRONG = (*FAILING, "xfailed")
+"""Failures, known or not."""
 PASSING = ("verified", "redirected", "fell back", "unchecked")
 NOT_RUN = ("empty", "absent", "not installed", "broken", "not run")
 WORST_FIRST: tuple[str, ...] = (
@@ -114,6 +117,10 @@ class Result:
         return self.device[0] if self.device else self.redirect or self.place
 
 
+BLANK = Result("", "", "", "", "", "", "not run", "", ran=False)
+"""Results are made from this with `replaced`, since several are made for every case."""
+
+
 def attach(report: object, results: Sequence[Result]) -> None:
     """A test has several results where it goes through places or operators by itself."""
     # Plain values only: anything else aborts an xdist run.
@@ -122,5 +129,6 @@ def attach(report: object, results: Sequence[Result]) -> None:
 
 
 def results_on(report: object) -> list[Result]:
-    found = [getattr(report, _FIRST, None), *getattr(report, _OTHERS, ())]
-    return [Result(**fields) for fields in found if fields]
+    first = getattr(report, _FIRST, None)
+    found = [first, *getattr(report, _OTHERS, ())] if first else ()
+    return [replaced(BLANK, **fields) for fields in found]

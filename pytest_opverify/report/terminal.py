@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from pytest_opverify.core.names import EAGER, Device
 from pytest_opverify.core.text import counted, printable, table
-from pytest_opverify.report.record import FAILING, FATAL, NOT_RUN, OUTCOMES, Result
+from pytest_opverify.report.record import FAILING, FATAL, NOT_RUN, OUTCOMES, WRONG, Result
 
 K = TypeVar("K", bound=Hashable)
 
@@ -109,7 +109,7 @@ def _could_not_run(results: Sequence[Result]) -> Iterator[Line]:
 
 
 def _margins(results: Sequence[Result]) -> Iterator[Line]:
-    passed = [r for r in results if r.share and r.outcome not in (*FAILING, "xfailed")]
+    passed = [r for r in results if r.share and r.outcome not in WRONG]
     if passed:
         closest = max(passed, key=lambda r: (r.share, _heading(r), r.dtype))
         operator, backend, place = _heading(closest)

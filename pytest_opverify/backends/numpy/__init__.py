@@ -55,6 +55,8 @@ class NumpyBackend(Backend):
         return self._libraries[place.kind].to_tensor(array, place.native)
 
     def to_numpy(self, tensor: Any, place: Place) -> Array:
+        if type(tensor) is np.ndarray and place.kind == "cpu":
+            return np.array(tensor)
         library = self._holder(tensor) or self._libraries["cpu"]
         if isinstance(library, NumPy):
             place._report_host_result()

@@ -54,7 +54,8 @@ class TorchBackend(Backend):
         return self._tensors.is_tensor(value)
 
     def to_tensor(self, array: Array, place: Place) -> Any:
-        return self._tensors.from_array(array).to(place.native)
+        tensor = self._tensors.from_array(array)
+        return tensor if place.kind == "cpu" else tensor.to(place.native)
 
     def to_numpy(self, tensor: Any, place: Place) -> Array:
         if not self._devices.is_same(tensor.device, place.native):

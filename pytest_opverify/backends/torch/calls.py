@@ -45,6 +45,8 @@ def bind(function: Callable[..., Any], place: Place, mode: str) -> Callable[...,
     target = function if mode == EAGER else _Compiled(function, place)
 
     def run(*args: Any, **kwargs: Any) -> Any:
+        if args and not kwargs and all(map(is_tensor, args)):
+            return target(*args)
         args, kwargs = map_leaves((args, kwargs), _for_torch)
         # Only `arange` and its like get a default device. For a kernel with inputs it would hide
         # a tensor that the kernel makes on the CPU by mistake.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,6 +14,7 @@ _C = torch._C
 # Parents come first. A setting of "none" follows its parent.
 _FP32_PARENTS = (("generic", "all"), ("cuda", "all"), ("mkldnn", "all"))
 _FP32_LEAVES = tuple((lib, op) for lib in ("cuda", "mkldnn") for op in ("matmul", "conv", "rnn"))
+_FP32_KEYS = (*_FP32_PARENTS, *_FP32_LEAVES) if hasattr(_C, "_set_fp32_precision_setter") else ()
 
 # By the names of their getter and setter in `torch._C`. Each lets a sum lose precision.
 _SHORTCUTS = (
@@ -32,35 +32,36 @@ _OTHERS = (
 
 @contextlib.contextmanager
 def isolated(allow_tf32: bool) -> Iterator[None]:
-    with contextlib.ExitStack() as undo:
-        _keep_general(undo)
-        _set_float32(undo, allow_tf32)
-        for name in (*_SHORTCUTS, *_DEEP_SHORTCUTS, *_OTHERS):
-            before = getattr(_C, f"_get_{name}", lambda: None)()
-            if before is None:  # This release or build lacks it.
-                continue
-            setter = getattr(_C, f"_set_{name}")
-            undo.callback(setter, *(before if isinstance(before, tuple) else [before]))
-            if name in _SHORTCUTS or (name in _DEEP_SHORTCUTS and not allow_tf32):
-                setter(allow_tf32)
+    general = [read() for read, _ in _GENERAL]
+    switches = [read() for read, _ in _SWITCHES.values()]
+    older = _read(torch.get_float32_matmul_precision, "highest")
+    cudnn = _read(_C._get_cudnn_allow_tf32, True)
+    newer = [_C._get_fp32_precision_getter(*key) for key in _FP32_KEYS]
+    try:
+        _set_precision(allow_tf32)
         yield
-
-
-def _keep_general(undo: contextlib.ExitStack) -> None:
-    def keep(read: Callable[[], Any], write: Callable[[Any], Any]) -> None:
-        def restore(before: Any) -> None:
+    finally:
+        for (_, write), before in zip(_SWITCHES.values(), switches, strict=True):
+            write(*(before if isinstance(before, tuple) else [before]))
+        # The older ones first, since they also write to the newer ones.
+        _C._set_cudnn_allow_tf32(cudnn)
+        torch.set_float32_matmul_precision(older)
+        for key, before in zip(_FP32_KEYS[::-1], newer[::-1], strict=True):
+            _C._set_fp32_precision_setter(*key, before)
+        for (read, write), before in zip(_GENERAL, general, strict=True):
             if read() != before:
                 write(before)
 
-        undo.callback(restore, read())
 
-    keep(torch.get_default_dtype, torch.set_default_dtype)
-    keep(_default_device, torch.set_default_device)
-    keep(torch.is_grad_enabled, torch.set_grad_enabled)
-    keep(torch.get_num_threads, torch.set_num_threads)
-    keep(torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode)
-    # It has no getter, and it holds for all of this thread's arithmetic, the reference's too.
-    keep(lambda: sys.float_info.min / 2 == 0, torch.set_flush_denormal)
+def _set_precision(allow_tf32: bool) -> None:
+    """torch has two sets of switches, and reading the older raises when they disagree."""
+    for key in _FP32_KEYS:
+        _C._set_fp32_precision_setter(*key, "none")
+    torch.set_float32_matmul_precision("high" if allow_tf32 else "highest")
+    _C._set_cudnn_allow_tf32(allow_tf32)
+    for name in _SHORTCUTS if allow_tf32 else (*_SHORTCUTS, *_DEEP_SHORTCUTS):
+        if name in _SWITCHES:
+            _SWITCHES[name][1](allow_tf32)
 
 
 def _default_device() -> Any:
@@ -69,24 +70,25 @@ def _default_device() -> Any:
     return getattr(context, "device", None)
 
 
-def _set_float32(undo: contextlib.ExitStack, allow_tf32: bool) -> None:
-    """torch has two sets of switches, and reading the older raises when they disagree."""
-    matmul = _read(torch.get_float32_matmul_precision, "highest")
-    cudnn = _read(_C._get_cudnn_allow_tf32, True)
-    newer = hasattr(_C, "_set_fp32_precision_setter")
-    for key in (*_FP32_PARENTS, *_FP32_LEAVES) if newer else ():
-        setter = functools.partial(_C._set_fp32_precision_setter, *key)
-        undo.callback(setter, _C._get_fp32_precision_getter(*key))
-        setter("none")
-    # Undone first, since they also write to the newer ones.
-    undo.callback(torch.set_float32_matmul_precision, matmul)
-    undo.callback(_C._set_cudnn_allow_tf32, cudnn)
-    torch.set_float32_matmul_precision("high" if allow_tf32 else "highest")
-    _C._set_cudnn_allow_tf32(allow_tf32)
-
-
 def _read(getter: Callable[[], Any], default: Any) -> Any:
     try:
         return getter()
     except RuntimeError:  # Only the newer switch was set, so the older has its default.
         return default
+
+
+# Each is a getter and a setter.
+_GENERAL: tuple[tuple[Callable[[], Any], Callable[[Any], Any]], ...] = (
+    # It has no getter, and it holds for all of this thread's arithmetic, the reference's too.
+    (lambda: sys.float_info.min / 2 == 0, torch.set_flush_denormal),
+    (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
+    (torch.get_num_threads, torch.set_num_threads),
+    (torch.is_grad_enabled, torch.set_grad_enabled),
+    (_default_device, torch.set_default_device),
+    (torch.get_default_dtype, torch.set_default_dtype),
+)
+_SWITCHES = {
+    name: (getattr(_C, f"_get_{name}"), getattr(_C, f"_set_{name}"))
+    for name in (*_SHORTCUTS, *_DEEP_SHORTCUTS, *_OTHERS)
+    if getattr(_C, f"_get_{name}", lambda: None)() is not None  # A release or build may lack it.
+}

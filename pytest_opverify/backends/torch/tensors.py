@@ -41,20 +41,25 @@ def from_array(array: Array) -> Any:
     if not (flags.c_contiguous and flags.writeable and flags.aligned and array.dtype.isnative):
         array = plain_copy(array)
     # torch's NumPy bridge knows no ml_dtypes type, so those cross it as integers.
-    bits = array if is_bridged else array.view(f"int{8 * array.itemsize}")
+    if is_bridged:
+        shared = torch.from_numpy(array)
+    else:
+        shared = torch.from_numpy(array.view(f"int{8 * array.itemsize}")).view(dtype)
     # Cloned into torch's own memory, which an `out=` argument may resize.
-    return torch.from_numpy(bits).view(dtype).clone(memory_format=torch.contiguous_format)
+    return shared.clone(memory_format=torch.contiguous_format)
 
 
 def to_array(tensor: Any, copies: bool = True) -> Array:
     """The finished values on the host."""
-    synchronize(tensor.device)
-    tensor = tensor.cpu().detach()
+    if not tensor.is_cpu:
+        synchronize(tensor.device)
+        tensor = tensor.cpu()
     if tensor.layout != torch.strided:
-        tensor = tensor.to_dense()
-    tensor = tensor.resolve_conj().resolve_neg()
+        tensor = tensor.detach().to_dense()
     dtype, _, is_bridged = _known_dtype(tensor.dtype)
-    if not is_bridged:
-        tensor = tensor.view(getattr(torch, f"int{8 * dtype.itemsize}"))
-    array: Array = tensor.numpy().view(dtype)
+    if is_bridged:
+        array: Array = tensor.numpy(force=True)
+    else:
+        bits = getattr(torch, f"int{8 * dtype.itemsize}")
+        array = tensor.detach().resolve_conj().resolve_neg().view(bits).numpy().view(dtype)
     return np.array(array) if copies else array
