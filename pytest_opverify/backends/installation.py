@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from pytest_opverify.backends.lookup import function_of
 from pytest_opverify.backends.protocol import Backend
 from pytest_opverify.core.case import Kernel, Obstacle
 from pytest_opverify.core.dtypes import parse_dtype, same_bits
@@ -113,6 +114,7 @@ class Installation:
         if place not in self._devices:
             try:
                 # A driver can list a device that it cannot use, which would fail every case alike.
+                # A vendor's may refuse the trial's dtype or shape, and still run its own cases.
                 if self.backend._builtin and place.kind != "cpu":
                     try_out(place)
                 name = " ".join(str(self.backend.device_name(place)).split())
@@ -125,7 +127,7 @@ class Installation:
     def kernel(self, op: Any) -> Kernel | None:
         """How to reach `op`, a name, a model or a callable; None if the backend cannot."""
         if not isinstance(op, (str, Path)):
-            return Kernel(function=op)
+            return Kernel(function=function_of(op))
         # A miss is not kept: a later test module may register the operator.
         if op not in self._kernels:
             if isinstance(op, Path):

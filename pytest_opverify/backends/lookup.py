@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -28,12 +29,35 @@ def without_partial(op: Any) -> Any:
     return op
 
 
+def _class_of_apply(op: Any) -> type | None:
+    """`Cube` for `Cube.apply`, which is how a torch `Function` and a Paddle `PyLayer` run."""
+    owner = getattr(op, "__self__", None)
+    return owner if isinstance(owner, type) and getattr(op, "__name__", "") == "apply" else None
+
+
+def function_of(op: Any) -> Any:
+    """What to call for `op`. Calling a `Function` or a `PyLayer` only makes an instance."""
+    is_layer = isinstance(op, type) and hasattr(op, "forward")
+    return op.apply if is_layer and _class_of_apply(getattr(op, "apply", None)) else op
+
+
+def own_name(op: Any) -> str:
+    """The name of a callable that has no `__name__`, or one that it shares with all of its kind."""
+    op = without_partial(op)
+    if type(op).__name__ == "CustomOpDef":  # What `torch.library.custom_op` returns.
+        return str(getattr(op, "_qualname", ""))
+    return getattr(_class_of_apply(op), "__name__", "")
+
+
 def modules_of(op: Any) -> list[str]:
     """Where a callable comes from: its own module, then those of its class and the bases."""
     op = without_partial(op)
-    classes = getattr(op, "__objclass__", type(op)).__mro__
-    own = getattr(op, "__module__", None)
-    return [str(module) for module in (own, *(base.__module__ for base in classes)) if module]
+    classes = (_class_of_apply(op) or getattr(op, "__objclass__", type(op))).__mro__
+    modules = [getattr(source, "__module__", None) for source in (op, *classes)]
+    # Paddle generates the function of a C++ operator into a module that the user names.
+    if inspect.isfunction(op) and "_run_custom_op" in op.__code__.co_names:
+        modules.append("paddle")
+    return [str(module) for module in modules if module]
 
 
 def function_names(namespaces: Iterable[object]) -> Iterator[str]:

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 import pytest
 
-from pytest_opverify.backends.lookup import without_partial
+from pytest_opverify.backends.lookup import own_name, without_partial
 from pytest_opverify.core.arguments import Key, parse_keys
 from pytest_opverify.core.case import Oracle
 from pytest_opverify.core.dtypes import DType, parse_dtype, parse_dtype_or_group
@@ -61,6 +61,10 @@ class Spec:
 
     def label(self, op: Operator | None) -> str:
         """What the summary and failures call the operator."""
+        return own_name(op) or self.plain_label(op)
+
+    def plain_label(self, op: Operator | None) -> str:
+        """What test ids call it. Different operators may share this, as they do `apply`."""
         op = without_partial(op)
         if isinstance(op, str):
             return op
@@ -71,14 +75,21 @@ class Spec:
             return self.test_name.removeprefix("test_") or self.test_name
         return name
 
+    def aliases_of(self, op: Operator | None) -> tuple[str, ...]:
+        """The other names that `--op-name` and known failures have for it."""
+        return (*self.aliases, self.plain_label(op)) if own_name(op) else self.aliases
+
+    @property
+    def ops(self) -> list[Operator | None]:
+        return ([*self.op.values()] or [None]) if isinstance(self.op, Mapping) else [self.op]
+
     @property
     def labels(self) -> list[str]:
-        ops = list(self.op.values()) if isinstance(self.op, Mapping) else [self.op]
-        return [self.label(op) for op in ops or [None]]
+        return [self.label(op) for op in self.ops]
 
     @property
     def names(self) -> set[str]:
-        return operator_names([*self.labels, *self.aliases])
+        return operator_names([*self.labels, *map(self.plain_label, self.ops), *self.aliases])
 
 
 def read_specs(test: pytest.Function) -> list[Spec]:
@@ -117,7 +128,8 @@ def _with_variants(specs: list[Spec]) -> list[Spec]:
     if len(ops) == 1:
         return specs
     words = {
-        ops.index(spec.op): re.sub(r"[^\w.]", "_", spec.labels[0], flags=re.ASCII) for spec in specs
+        ops.index(spec.op): re.sub(r"[^\w.]", "_", spec.plain_label(spec.ops[0]), flags=re.ASCII)
+        for spec in specs
     }
     # Two lambdas, or two partials of one function, share a name.
     alike = len(set(words.values())) < len(words)
