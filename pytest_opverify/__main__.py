@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from pytest_opverify.catalog import command as catalog
+from pytest_opverify.core.errors import UsageError
 from pytest_opverify.legacy.migrate import command as migrate
 from pytest_opverify.report import command as report
 
@@ -18,7 +19,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     migrate.add_command(commands)
     catalog.add_command(commands)
     options = parser.parse_args(argv)
-    return int(options.run(options))
+    try:
+        return int(options.run(options))
+    except UsageError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return report.REFUSED
 
 
 if __name__ == "__main__":

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import importlib
-import sys
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,7 +12,6 @@ from typing import Any
 from pytest_opverify.core.errors import UsageError, describe, unknown
 
 _EXPECTATIONS = Path(__file__).parent / "expectations"
-_REFUSED = 2
 
 
 def add_command(commands: Any) -> None:
@@ -33,14 +31,10 @@ def add_command(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    try:
-        if options.expectations is None:
-            print("\n".join(_listing()))
-        else:
-            print(_expectations_of(options.expectations))
-    except UsageError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return _REFUSED
+    if options.expectations is None:
+        print("\n".join(_listing()))
+    else:
+        print(_expectations_of(options.expectations))
     return 0
 
 

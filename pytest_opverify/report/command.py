@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from pytest_opverify.core.errors import UsageError, argument_type
+from pytest_opverify.core.errors import argument_type
 from pytest_opverify.core.files import write_output
 from pytest_opverify.core.names import parse_percent
 from pytest_opverify.core.text import printable
@@ -20,7 +20,7 @@ from pytest_opverify.report.model import Report
 from pytest_opverify.report.output import check_target, write_report
 from pytest_opverify.report.terminal import Line
 
-_WORSE, _REFUSED = 1, 2
+_WORSE, REFUSED = 1, 2
 
 
 def add_command(commands: Any) -> None:
@@ -63,14 +63,10 @@ def add_command(commands: Any) -> None:
 
 def run(options: argparse.Namespace) -> int:
     outputs = [Path(os.path.expanduser(path)) for path in options.output]
-    try:
-        report = _merged(options.files)
-        earlier = _merged(options.since) if options.since else None
-        for path in outputs:
-            check_target(path)
-    except UsageError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return _REFUSED
+    report = _merged(options.files)
+    earlier = _merged(options.since) if options.since else None
+    for path in outputs:
+        check_target(path)
     found = None if earlier is None else changes.find_changes(earlier, report)
     problems = write_report(report, outputs, found) if outputs else []
     lines = list(_flaws(report))
@@ -88,7 +84,7 @@ def run(options: argparse.Namespace) -> int:
     for problem in (*shortfalls, *problems):
         print(f"error: {problem}", file=sys.stderr)
     is_worse = shortfalls or any(change.kind in changes.REGRESSIONS for change in found or ())
-    return _REFUSED if problems else _WORSE if is_worse else 0
+    return REFUSED if problems else _WORSE if is_worse else 0
 
 
 def _merged(paths: Iterable[Path]) -> Report:
