@@ -88,7 +88,8 @@ def test_it_writes_only_when_asked_and_only_once(migrate):
     assert (code, path.read_text()) == (0, BEFORE)
     assert diff.startswith(b"--- a/test_a.py\n+++ b/test_a.py\n@@ ")
     assert err == "Would convert 1 wrapper in 1 of 1 file. Add --write to change the files. " + HINT
-    assert migrate("--write", path) == (0, diff, "Converted 1 wrapper in 1 of 1 file. " + HINT)
+    written = "test_a.py: written\nConverted 1 wrapper in 1 of 1 file. " + HINT
+    assert migrate("--write", path) == (0, b"", written)
     assert (path.read_text(), os.listdir()) == (AFTER, ["test_a.py"])
     assert migrate("--write", path) == (0, b"", "Converted 0 wrappers in 0 of 1 file.\n")
 
@@ -112,8 +113,9 @@ def test_a_link_stays_one_and_its_target_keeps_its_mode(migrate):
     target, link = put("real/test_a.py"), Path("link.py")
     target.chmod(0o750)
     link.symlink_to(target)
-    code, diff, _ = migrate("--write", link, target)
-    assert (code, diff.count(b"+++ b/real/test_a.py\n")) == (0, 1)
+    assert migrate(link, target)[1].count(b"+++ b/real/test_a.py\n") == 1
+    code, _, err = migrate("--write", link, target)
+    assert (code, err.count(": written\n")) == (0, 1)
     assert link.is_symlink()
     assert (target.read_text(), target.stat().st_mode & 0o777) == (AFTER, 0o750)
 
@@ -147,6 +149,7 @@ def test_missing_and_read_only_files(migrate):
     assert err.splitlines() == [
         "missing.py: error: cannot read it: No such file or directory.",
         "locked.py: error: cannot write it: it is read-only.",
+        "test_a.py: written",
         "Converted 1 wrapper in 1 of 2 files; 2 errors. " + HINT.strip(),
     ]
 
@@ -223,13 +226,16 @@ def test_an_ascii_pipe_gets_the_diff_and_nothing_is_run_or_imported(spawn):
     assert done.stderr.startswith(b"\\xe9.py: error: cannot read it")
 
 
-def test_a_closed_pipe_does_not_stop_the_writing(spawn):
+@pytest.mark.parametrize(
+    ("flags", "text"), [([], BEFORE), (["--write"], AFTER)], ids=["diff", "write"]
+)
+def test_a_closed_pipe_is_no_error(spawn, flags, text):
     paths = [put(), put("test_b.py")]
     reader, writer = os.pipe()
     os.close(reader)
-    done = spawn("-m", "pytest_opverify", "migrate", "--write", ".", stdout=writer)
+    done = spawn("-m", "pytest_opverify", "migrate", *flags, ".", stdout=writer)
     os.close(writer)
-    assert (done.returncode, [path.read_text() for path in paths]) == (0, [AFTER] * 2)
+    assert (done.returncode, [path.read_text() for path in paths]) == (0, [text] * 2)
 
 
 def test_a_terminal_gets_text_that_it_can_show(monkeypatch):
@@ -240,13 +246,14 @@ def test_a_terminal_gets_text_that_it_can_show(monkeypatch):
     assert b"# \\u6d4b\n" in terminal.buffer.getvalue()
 
 
-def test_without_libcst(spawn):
+def test_without_libcst(spawn, root):
     hide = "import runpy, sys; sys.modules['libcst'] = None; "
     done = spawn(
         "-c", hide + "runpy.run_module('pytest_opverify', None, '__main__')", "migrate", "."
     )
     assert done.returncode == 1
-    assert b'pip install "pytest-opverify[migrate]"' in done.stderr
+    for text in (done.stderr, (root / "docs/legacy.md").read_bytes()):
+        assert b'pip install "pytest-opverify[migrate]"' in text
     assert b"Traceback" not in done.stderr
 
 

@@ -55,7 +55,9 @@ def add_command(commands: Any) -> None:
     migrate.add_argument(
         "paths", nargs="+", type=Path, metavar="PATH", help="a file, or a folder to search for *.py"
     )
-    migrate.add_argument("--write", action="store_true", help="change the files")
+    migrate.add_argument(
+        "--write", action="store_true", help="change the files, and name them in place of the diff"
+    )
     migrate.set_defaults(run=run)
 
 
@@ -66,10 +68,11 @@ def _migrate(source: Source, borrowed: Mapping[str, Path], write: bool) -> dict[
     result = migrate(source.text, borrowed)
     for note in result.notes:
         _say(f"{source.path}:{note.line}: {note.text}")
-    if result.converted:
+    if result.converted and write:
+        files.write(source, result.text)
+        _say(f"{source.path}: written")
+    elif result.converted:
         _show(files.diff(source, result.text), source.encoding)
-        if write:
-            files.write(source, result.text)
     changed = 1 if result.converted else 0
     return {"converted": result.converted, "left": result.left, "changed": changed}
 
