@@ -22,10 +22,12 @@ class IdPattern:
     """`*` stands for any text. Brackets do not stand for anything, since ids are full of them."""
 
     def __init__(self, text: str) -> None:
-        self.pieces = [
-            piece.replace(r"\*", "*").lower() for piece in re.split(r"(?<!\\)\*+", text.strip())
-        ]
+        pieces = [piece.replace(r"\*", "*") for piece in re.split(r"(?<!\\)\*+", text.strip())]
+        self.pieces = [piece.lower() for piece in pieces]
         self._longest = max(self.pieces, key=len)
+        self.literal = None if pieces[1:] else pieces[0]
+        self.is_a_test = False
+        """A test has this very id, so one that differs from it in letter case is another."""
 
     @functools.cached_property
     def _regex(self) -> re.Pattern[str]:
@@ -34,11 +36,10 @@ class IdPattern:
         return re.compile(rf"(?:^|::){body}(?:\Z|\[|::|/|(?<=/))", re.DOTALL)
 
     def fits(self, test: str) -> bool:
+        if self.is_a_test:
+            return test == self.literal
         test = test.lower()
         return self._longest in test and self._regex.search(test) is not None
-
-    def is_exactly(self, test: str) -> bool:
-        return self.pieces == [test.lower()]
 
 
 def pattern_for(test: str) -> str:
@@ -107,6 +108,15 @@ class Expectations:
             for name in set(entry.values.get("operator", [None])):
                 self._by_operator[name].append(entry)
         self._but_for_the_id: dict[object, list[Entry]] = {}
+        self._by_id: dict[str | None, list[IdPattern]] = defaultdict(list)
+        for pattern in (pattern for e in self.entries for pattern in e.values.get("id", ())):
+            self._by_id[pattern.literal].append(pattern)
+
+    def note_tests(self, ids: Iterable[str]) -> None:
+        """From now on, a pattern that spells one of these ids exactly matches no other."""
+        for test in ids:
+            for pattern in self._by_id.get(test, ()):
+                pattern.is_a_test = True
 
     def matching(self, case: Result) -> list[Entry]:
         kind = (case.operator, case.aliases, case.backend, case.real_place, case.dtype, case.mode)

@@ -66,6 +66,7 @@ class Stale:
 
 
 def find_stale(known: Expectations, results: Sequence[Result], extent: Extent) -> Iterator[Stale]:
+    known.note_tests(result.id for result in results)
     tallies: dict[tuple[Entry, Value | None], Counter[str]] = defaultdict(Counter)
     for result in results:
         for entry in known.matching(result):
@@ -120,7 +121,7 @@ def _verdicts(entry: Entry, result: Result, extent: Extent) -> Iterator[tuple[Va
             own = _verdict(entry, values[position], result) if key == "family" else verdict
             yield (key, position), own or _UNTRIED
             # A whole id matches no other case. That of an OpTest may cover several places, though.
-            is_whole = key == "id" and values[position].is_exactly(result.id)
+            is_whole = key == "id" and values[position].literal == result.id
             if is_whole and (f"[{result.backend}-" in result.id or not extent.flag_against(entry)):
                 yield from ((None, _PINNED), ((key, position), _PINNED))
 
