@@ -240,7 +240,8 @@ class OpTest(unittest.TestCase):
 
 
 def _is_set(test: OpTest, name: str) -> bool:
-    return bool(getattr(test, name, False) or getattr(test, "attrs", {}).get(name))
+    attrs = getattr(test, "attrs", None) or {}
+    return bool(getattr(test, name, False) or attrs.get(name))
 
 
 def _bound(test: OpTest, stated: float, dtype: DType) -> float:
