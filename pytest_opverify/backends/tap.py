@@ -18,6 +18,11 @@ class Tap:
     """Set when the tap closes."""
 
 
+def file_prefix(pid: int | None) -> str:
+    """How the temporary files begin in which that process holds output back."""
+    return f"opverify-output-{pid}-"
+
+
 @contextlib.contextmanager
 def tapped(descriptor: int, hide: re.Pattern[str]) -> Iterator[Tap]:
     """Collect the output, and afterwards pass on all of it that `hide` does not match."""
@@ -25,7 +30,7 @@ def tapped(descriptor: int, hide: re.Pattern[str]) -> Iterator[Tap]:
     _flush()
     # Named, so that what a kernel wrote can still be reported if it crashes the process.
     with (
-        tempfile.NamedTemporaryFile(prefix=f"opverify-output-{os.getpid()}-") as file,
+        tempfile.NamedTemporaryFile(prefix=file_prefix(os.getpid())) as file,
         open(os.dup(descriptor), "wb") as original,
     ):
         os.dup2(file.fileno(), descriptor)

@@ -11,6 +11,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from pytest_opverify.backends.tap import file_prefix
 from pytest_opverify.plugin.relay import Worker
 from pytest_opverify.plugin.watchdog import STACKS, STREAMS
 
@@ -41,7 +42,7 @@ def examine(worker: Worker, stem: str | None, timeout: float) -> Death:
         status, stacks = _exit_status(pid), _take(Path(f"{stem}-{STACKS}"))
         output = {stream: _take(Path(f"{stem}-{stream}")) for stream in STREAMS}
         # What a backend was holding back, to look for a fallback in it.
-        held = Path(tempfile.gettempdir()).glob(f"opverify-output-{pid}-*")
+        held = Path(tempfile.gettempdir()).glob(f"{file_prefix(pid)}*")
         output["native output"] = "".join(map(_take, sorted(held)))
         timed_out = re.search(r"^Timeout \(", stacks, re.MULTILINE) is not None
     cause = f"timed out after {timeout:g} s" if timed_out else f"crashed{_cause(status, stacks)}"
