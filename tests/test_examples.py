@@ -71,6 +71,28 @@ def test_the_opencl_backend_keeps_the_contract_and_catches_a_wrong_kernel(exampl
     assert set(wrong.outcomes.values()) == {"failed"} and "differs in" in wrong.text
 
 
+C_FAULTS = {
+    "tail": ("i < columns; i++) total", "i < columns / 8 * 8; i++) total"),
+    "gradient": ("(dy[i] - mean)", "dy[i]"),
+    "overflow": ("expf(x[i] - largest)", "expf(x[i])"),
+}
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="a C compiler (cc) is not installed")
+@pytest.mark.parametrize("fault", [None, *C_FAULTS])
+def test_the_ctypes_example_catches_a_wrong_kernel(examples, fault):
+    if fault:
+        edit(examples.path / "rows.c", *C_FAULTS[fault])
+    run = examples.run("test_ctypes.py")
+    assert run.rows == {"row_softmax numpy cpu": f"{'FAILED' if fault else 'verified'} float32"}
+    assert ("E       AssertionError: row_softmax on" in run.text) == bool(fault)
+
+
+def test_without_a_compiler_the_ctypes_example_says_so(examples, monkeypatch):
+    monkeypatch.setenv("PATH", str(examples.path))
+    assert "a C compiler (cc) is not installed" in examples.run("test_ctypes.py", "-rs").text
+
+
 @pytest.mark.usefixtures("torch")
 def test_the_triton_example_catches_a_wrong_mask(examples):
     if not importlib.util.find_spec("triton"):
