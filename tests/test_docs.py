@@ -1,27 +1,127 @@
-"""The Python examples of the README and the manual run."""
+"""The examples of the README and the manual run, and their links and flags exist."""
 
 import re
+import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parent.parent
-BLOCKS = {
-    page.name: blocks
-    for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-    if (blocks := re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.M | re.S))
-}
+PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.M | re.S)
+# The catalog has a test of its own below, and the defects one in tests/catalog.
+RUN_ELSEWHERE = ("catalog.md", "defects.md")
 
 
-@pytest.mark.usefixtures("paddle")
-@pytest.mark.parametrize("page", BLOCKS)
-def test_examples_run(project, request, page):
-    for framework in ("torch", "jax", "onnxruntime") if page == "frameworks.md" else ():
-        request.getfixturevalue(framework)
+def blocks(page, language):
+    found = FENCE.findall(PAGES[page].read_text("utf-8"))
+    return [code for name, code in found if name == language]
+
+
+def prose(path):
+    return FENCE.sub("", path.read_text("utf-8"))
+
+
+def write_examples(project, request, page):
+    """A page's blocks make one test file, but for those that name another in their first line."""
     files = {"conftest": "", "test_page": ""}
-    for block in BLOCKS[page]:
+    for block in blocks(page, "python"):
         files["conftest" if block.startswith("# conftest.py") else "test_page"] += block
+        for framework in re.findall(r"\b(?:paddle|torch|jax|onnxruntime)\b", block):
+            request.getfixturevalue(framework)
     project.pytester.makepyfile(**files)
+    for block in blocks(page, "c"):
+        (project.path / block.split()[1]).write_text(block)
+    for command in (block for block in blocks(page, "sh") if block.startswith("cc ")):
+        if not shutil.which("cc"):
+            pytest.skip("a C compiler (cc) is not installed")
+        subprocess.run(command.split(), check=True)
+
+
+def save_a_failure(project):
+    wrong = """
+        @op_case(np.sin, ref=np.tanh, dtypes="float16", places="cpu")
+        def test_tanh(op, gen): op.check(gen(9))
+        """
+    assert project.write(wrong, "wrong").run("wrong.py", "--op-save-failures=failures").code == 1
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page, "python") and page not in RUN_ELSEWHERE]
+)
+def test_examples_run(project, request, page):
+    if "load_failure(" in "".join(blocks(page, "python")):
+        save_a_failure(project)
+    write_examples(project, request, page)
     run = project.run("--op-place=cpu")
     assert set(run.outcomes.values()) == {"passed"}, run.text
     assert any(" verified " in line for line in run.summary[1:-1])
+
+
+@pytest.mark.usefixtures("torch")
+def test_a_wrong_fake_shows_only_when_compiled_and_no_cache_hides_an_edit(project):
+    example = blocks("own-kernels.md", "python")[0]
+
+    def eager_and_compiled(old, new):
+        assert old in example
+        run = project.write(example.replace(old, new)).run("--op-place=cpu")
+        return " ".join(run.outcomes.values())
+
+    assert eager_and_compiled("", "") == "passed passed"
+    assert eager_and_compiled("torch.empty_like(x)", "x.new_empty(11, 3)") == "passed failed"
+    assert eager_and_compiled("3 * ctx", "2 * ctx") == "failed failed"
+
+
+# It differs from NumPy in each way that the page's spellings make up for.
+ACME_OPERATORS = """
+def flushed(x):
+    return np.where(abs(x) < np.finfo(x.dtype).tiny, 0, x)
+
+Acme.operator = lambda self, name: {
+    "sigmoid": lambda x: Box(1 / (1 + np.exp(-x.data)), x.kind),
+    "reverse": lambda x, dims: Box(np.flip(x.data, dims), x.kind),
+    "sqrt": lambda x: Box(np.sqrt(flushed(x.data)), x.kind),
+    "kron": lambda x, y: 1 / 0,
+}.get(name)
+"""
+
+
+def test_the_spellings_of_the_catalog_page_serve_a_backend(project):
+    project.conftest(ACME_OPERATORS + "".join(blocks("catalog.md", "python")), acme=True)
+    flags = "--op-backend=acme --op-place=npu --op-dtype=float64 --op-name=expit,flip,sqrt,kron"
+    run = project.spawn("--pyargs", "pytest_opverify.catalog", *flags.split())
+    assert run.code == 0, run.text
+    assert {row.split()[0] for row, result in run.rows.items() if "verified" in result} == {
+        "expit",
+        "flip",
+        "sqrt",
+    }
+    assert "documented difference: sqrt (no subnormals; see ISA 4.2)" in run.summary
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if page != "defects.md"])
+def test_no_python_block_escapes_the_run(page):
+    assert not blocks(page, "py") and not blocks(page, "")
+
+
+def anchors(path):
+    """As GitHub derives them from the headings."""
+    headings = re.findall(r"^#+ (.*)", prose(path), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_resolve(page):
+    for link in re.findall(r"\]\((?!\w+:)([^)\s]+)\)", prose(PAGES[page])):
+        name, _, anchor = link.partition("#")
+        target = PAGES[page].parent / name if name else PAGES[page]
+        assert target.exists(), link
+        assert not anchor or anchor in anchors(target), link
+
+
+def test_the_flags_of_the_commands_exist(project):
+    flag = re.compile(r"--op-[\w-]+")
+    used = flag.findall("".join(block for page in PAGES for block in blocks(page, "sh")))
+    known = re.findall(rf"^  ({flag.pattern})", project.run("--help").text, re.M)
+    assert used and set(used) <= set(known)
