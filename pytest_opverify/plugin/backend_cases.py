@@ -61,6 +61,7 @@ class BackendCases:
             oracle=spec.oracle,
             allow_fallback=allow_fallback,
             allow_tf32=bool(spec.allow_tf32),
+            aliases=spec.aliases_of(self.op),
             variant=spec.variant,
         )
         if not self.has_operator():

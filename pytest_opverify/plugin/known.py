@@ -50,6 +50,13 @@ class Known:
     def pytest_configure_node(self, node: Any) -> None:
         brief(node, expect=[(source.name, source.text) for source in self._sources])
 
+    # Innermost, to see also the tests that `--lf` or an id on the command line leaves out.
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_make_collect_report(self) -> Generator[None, Any, Any]:
+        report = yield
+        self._known.note_tests(n.nodeid for n in report.result if isinstance(n, pytest.Item))
+        return report
+
     def _entries(self, item: pytest.Item, case: Case, action: str) -> list[Entry]:
         if action == XFAIL and not self._expects_failures:
             return []

@@ -112,7 +112,10 @@ class _Compiled:
                 # Every case shares this code object, and torch compiles one only eight times.
                 torch._dynamo.reset_code(self._traced.__code__)
                 # As one graph, since the code around a graph break runs eagerly.
-                self._compiled = torch.compile(self._traced, fullgraph=True, dynamic=False)
+                # The cache on disk would outlive an edit to a custom operator's backward or fake.
+                self._compiled = torch.compile(
+                    self._traced, fullgraph=True, dynamic=False, options={"fx_graph_cache": False}
+                )
                 self._signature = signature
             result, was_compiled = self._compiled(*args, **kwargs)
         if not was_compiled:
