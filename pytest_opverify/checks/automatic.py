@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -25,6 +25,8 @@ from pytest_opverify.checks.precision import (
 )
 from pytest_opverify.checks.reference import Probe, quietly
 from pytest_opverify.checks.tracing import Trace
+from pytest_opverify.core.arguments import Arguments
+from pytest_opverify.core.chunks import chunks
 from pytest_opverify.core.dtypes import Array, DType, is_inexact, rounded, widened
 from pytest_opverify.core.errors import ReferenceFault
 
@@ -34,6 +36,16 @@ __tracebackhide__ = True
 _STAGES = (2, 6, 16, 32)
 # This many elements that further trials have not explained are not going to be.
 _HOPELESS = 32
+
+
+@dataclass(frozen=True)
+class Whole:
+    """What a judgement of some elements must know about the call that they come from."""
+
+    size: int
+    typical: float
+    input_size: float
+    has_subnormals: Callable[[], bool]
 
 
 @dataclass(frozen=True)
@@ -48,6 +60,7 @@ class Conditions:
     scales: Sequence[float] = ()
     """For a derived call, the size of each output in the example that it came from."""
     may_be_exact: bool = True
+    whole: Whole | None = None
 
 
 class Judgement:
@@ -73,11 +86,14 @@ class Judgement:
                 self._try_roundings()
             return [output.finding() for output in self._outputs.values()]
 
+    def is_exact(self, index: int) -> bool:
+        return self._outputs[index].is_exact
+
     def _output(self, index: int) -> Deviation:
         pair, conditions = self._pairs[index], self._conditions
         precision = precision_of([conditions.dtype, pair.actual.dtype], conditions.reduced)
-        truth = self._truth[index]
-        return Deviation(pair, truth.astype(widened(truth.dtype), copy=False), precision)
+        truth, size = self._truth[index], (conditions.whole or pair.actual).size
+        return Deviation(pair, truth.astype(widened(truth.dtype), copy=False), precision, size)
 
     def _failing(self) -> int:
         return sum(output.failing for output in self._outputs.values())
@@ -93,16 +109,17 @@ class Judgement:
     def _looks_moved(self, output: Deviation) -> bool:
         """Whether an inexact element should have been an input or a whole number. Costs no call."""
         inputs = [self._probe.arguments.arrays[i] for i in self._probe.arguments.floating]
-        values = np.unique(magnitudes(output.truth[:: output.truth.size // 1024 | 1]))
+        values = magnitudes(output.truth[:: output.truth.size // 1024 | 1])
         if not inputs or not values.size:
             return False
         if (values == np.rint(values)).any():
             return True
         for array in inputs:
             fitting = values[rounded(values, array.real.dtype) == values]
-            fitting = fitting[:: fitting.size // 16 + 1]
-            if fitting.size and np.isin(magnitudes(array), fitting).any():
-                return True
+            if fitting.size:
+                fitting = np.unique(fitting)
+                if np.isin(magnitudes(array), fitting[:: fitting.size // 16 + 1]).any():
+                    return True
         return False
 
     def _require_repeatable(self) -> None:
@@ -122,7 +139,7 @@ class Judgement:
                 )
 
     def _add_margins(self) -> None:
-        conditioning, scales = self._conditioning, self._conditions.scales
+        conditioning, whole = self._conditioning, self._conditions.whole
         for index, output in self._outputs.items():
             if not is_inexact(output.dtype):
                 continue
@@ -133,22 +150,17 @@ class Judgement:
             output.bound += smallest * may_flush
             if output.is_exact:
                 continue
-            usual = max([typical(self._truth[index]), *scales[index : index + 1]])
-            floor = self._precision.floor * self._precision.roundoff
-            floor *= min(usual, conditioning.input_size or usual)
+            usual = whole.typical if whole else typical(self._truth[index])
+            usual = max([usual, *self._conditions.scales[index : index + 1]])
+            floor = self._precision.floor_at(usual, (whole or conditioning).input_size)
             # Subnormals lose digits at each step, but the floor must not cover their being flushed.
             output.bound += np.where(sizes < smallest, sizes / 64 + floor * may_flush, floor)
             output.bound += (conditioning.sum_error + conditioning.drift) * sizes
 
     @functools.cached_property
     def _has_subnormals(self) -> bool:
-        arguments = self._probe.arguments
-        for index in arguments.floating:
-            sizes = magnitudes(self._probe.inputs[index])
-            smallest = float(limits_of(arguments.arrays[index].dtype).smallest_normal)
-            if ((sizes > 0) & (sizes < smallest)).any():
-                return True
-        return False
+        whole = self._conditions.whole
+        return whole.has_subnormals() if whole else has_subnormals(self._probe.arguments)
 
     def _try_roundings(self) -> None:
         done, before = 0, 0
@@ -188,3 +200,13 @@ class Judgement:
                 output.explained |= jumped & (distance(output.actual, far) <= own * np.abs(far))
             elif may_jump:
                 output.accept(far, where=far != near)
+
+
+def has_subnormals(arguments: Arguments) -> bool:
+    for array in (arguments.arrays[index] for index in arguments.floating):
+        smallest = float(limits_of(array.dtype).smallest_normal)
+        for _, (piece,) in chunks(array):
+            sizes = magnitudes(piece.astype(widened(piece.dtype)))
+            if ((sizes > 0) & (sizes < smallest)).any():
+                return True
+    return False

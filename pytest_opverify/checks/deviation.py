@@ -27,8 +27,9 @@ _WELL_CONDITIONED = 2
 class Deviation:
     """The elements of one output that are not the correctly rounded truth."""
 
-    def __init__(self, pair: Pair, truth: Array, precision: Precision) -> None:
-        self.pair, self.dtype = pair, pair.actual.dtype
+    def __init__(self, pair: Pair, truth: Array, precision: Precision, size: int) -> None:
+        """`size` is that of the output, of which `pair` may be a part."""
+        self.pair, self.dtype, self._size = pair, pair.actual.dtype, size
         self.positions = np.flatnonzero(~identical(pair.actual, pair.expected))
         self.actual, self.truth = self.pick(pair.actual), self.pick(truth)
         self.is_exact = not is_inexact(self.dtype)
@@ -98,7 +99,7 @@ class Deviation:
             # Among subnormal numbers, every rounding is a whole step of the result's.
             local[np.abs(self.truth) < float(limits_of(self.dtype).smallest_normal)] = 0
             usual = limits - (1 - self._mean_share) * local
-            if (self._shares(usual) ** 2).sum() > self.pair.actual.size and self._is_varied:
+            if (self._shares(usual) ** 2).sum() > self._size and self._is_varied:
                 return usual, "automatic tolerance: too many errors are this large to be rounding"
         return limits, "automatic tolerance"
 

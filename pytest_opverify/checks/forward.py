@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from pytest_opverify.checks.compare import Finding
+from pytest_opverify.checks.elementwise import Shape, elementwise_shape
 from pytest_opverify.checks.exhibit import Exhibit
 from pytest_opverify.checks.inputs import changed_input, in_place_arrays
 from pytest_opverify.checks.outputs import Standard
 from pytest_opverify.checks.pairing import FormMismatch
 from pytest_opverify.checks.reference import Probe, Reference, written
+from pytest_opverify.checks.sweep import LARGE, sweep
 from pytest_opverify.checks.verdict import explain, require_agreement, take_note
 from pytest_opverify.core.arguments import Arguments
 from pytest_opverify.core.errors import OutputCountFault, UsageError
@@ -62,10 +64,10 @@ class Subject:
         )
         return Reference(run, self.title, self.in_place(arguments), name)
 
-    def outputs(self, given: Arguments, host: Arguments) -> Any:
+    def outputs(self, given: Arguments, host: Arguments, copies: bool = True) -> Any:
         """Run the kernel, and require that its inputs are unchanged."""
         in_place = self.in_place(host)
-        seen = self.invoker.observe(given)
+        seen = self.invoker.observe(given, copies=copies)
         after = seen.after if host is given else self.on_host(given.with_arrays(seen.after)).arrays
         if problem := changed_input(host, after, in_place):
             raise AssertionError(f"{self.title}: {problem}")
@@ -91,9 +93,15 @@ class Subject:
         place = self.invoker.place
         # Read before the run, since a kernel may overwrite a tensor that the test passed in.
         host = self.on_host(given)
+        shape = self._large_elementwise_shape(host) if expect is None else None
         with Exhibit(host) as call:
-            call.actual = self.outputs(given, host)
-            if expect is None and self.invoker.case.oracle.ref is not None:
+            # Such a reference calls only ufuncs, so it cannot write to a buffer of the kernel's.
+            call.actual = self.outputs(given, host, copies=shape is None)
+            swept = shape and sweep(self.standard, self.reference(host), host, call.actual, shape)
+            if swept:
+                findings: list[Finding] = [swept]
+                call.expected = lambda: self.reference(host)(host)
+            elif expect is None and self.invoker.case.oracle.ref is not None:
                 findings, _ = self.against_reference(call)
             elif expect is None and place.kind == "cpu":
                 place._evidence.gap = NOTHING_TO_COMPARE
@@ -102,6 +110,12 @@ class Subject:
                 call.expected = self._on_cpu(host) if expect is None else self.to_host(expect)
                 findings = self.standard.judge(call.actual, call.expected)
             take_note(place._evidence, require_agreement(findings, self.title))
+
+    def _large_elementwise_shape(self, host: Arguments) -> Shape | None:
+        ref, is_large = self.invoker.case.oracle.ref, any(a.size >= LARGE for a in host.arrays)
+        if ref is None or not is_large or self.standard.tolerance or self.in_place(host):
+            return None
+        return elementwise_shape(ref, host)
 
     def _on_cpu(self, host: Arguments) -> Any:
         reference = Reference(self.invoker.on_cpu(self.invoker.mode), "", self.in_place(host))

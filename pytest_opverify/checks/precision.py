@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 
-from pytest_opverify.core.dtypes import Array, DType, is_inexact, real_part
+from pytest_opverify.core.dtypes import Array, DType, is_inexact, real_part, widened
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,10 @@ class Precision:
     def drift(self, terms: float) -> float:
         """The relative error of a sum whose roundings all go the same way."""
         return terms * self.accumulator / 4
+
+    def floor_at(self, output_size: float, input_size: float) -> float:
+        """The error that any element may have, given the typical sizes."""
+        return self.floor * self.roundoff * min(output_size, input_size or output_size)
 
     @property
     def roundoff(self) -> float:
@@ -107,10 +111,17 @@ def step_at(values: Array, digits: int, least_exponent: int) -> Array:
     return np.asarray(np.ldexp(1.0, np.maximum(exponents, least_exponent) + 1 - digits))
 
 
+def sample_of(array: Array) -> Array:
+    """Flat, with some thousands of evenly spaced elements."""
+    # An odd stride keeps clear of the powers of two that shapes are made of.
+    stride = array.size // 8192 | 1
+    return array.reshape(-1) if stride == 1 else np.asarray(array.flat[::stride])
+
+
 def typical(array: Array) -> float:
     """The upper quartile of the finite magnitudes that are not zero; zero if there are none."""
-    # An odd stride keeps clear of the powers of two that shapes are made of.
-    sizes = np.abs(array.reshape(-1)[:: array.size // 8192 | 1]).astype(np.float64, copy=False)
+    values = sample_of(array)
+    sizes = np.abs(values.astype(widened(values.dtype), copy=False)).astype(np.float64, copy=False)
     sizes = sizes[(sizes > 0) & (sizes < np.inf)]
     rank = 3 * sizes.size // 4
     return float(np.partition(sizes, rank)[rank]) if sizes.size else 0.0

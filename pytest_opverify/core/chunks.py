@@ -14,20 +14,20 @@ CHUNK = 32_768
 _Array = np.ndarray[Any, np.dtype[Any]]
 
 
-def chunks(*arrays: _Array) -> Iterator[tuple[int, list[_Array]]]:
+def chunks(*arrays: _Array, most: int = CHUNK) -> Iterator[tuple[int, list[_Array]]]:
     """The flat position of each piece, and that piece of each of the arrays, which have one shape.
 
     A piece is flat, in C order, and may be a view.
     """
     size = arrays[0].size
-    if size <= CHUNK:
+    if size <= most:
         if size:
             yield 0, [array.reshape(-1) for array in arrays]
         return
     if all(array.flags.c_contiguous for array in arrays):
         arrays = tuple(array.reshape(-1) for array in arrays)
     start = 0
-    for block in _blocks(arrays[0].shape):
+    for block in _blocks(arrays[0].shape, most):
         pieces = [_flat(array[block]) for array in arrays]
         yield start, pieces
         start += pieces[0].size
@@ -47,10 +47,11 @@ def _flat(block: _Array) -> _Array:
     return (block.copy("K") if is_turned else block).ravel()
 
 
-def _blocks(shape: tuple[int, ...]) -> Iterator[tuple[int | slice, ...]]:
+def _blocks(shape: tuple[int, ...], most: int) -> Iterator[tuple[int | slice, ...]]:
     inner = math.prod(shape[1:])
-    if inner > CHUNK:
-        yield from ((row, *block) for row in range(shape[0]) for block in _blocks(shape[1:]))
+    if inner > most:
+        for row in range(shape[0]):
+            yield from ((row, *block) for block in _blocks(shape[1:], most))
     else:
-        rows = CHUNK // inner
+        rows = most // inner
         yield from ((slice(row, row + rows),) for row in range(0, shape[0], rows))

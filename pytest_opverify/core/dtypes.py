@@ -178,8 +178,8 @@ def same_bits(left: Array, right: Array) -> bool:
     """Whether two arrays hold the very same values. Any NaN stands for any other."""
     if left.shape != right.shape or not same_dtype(left, right):
         return False
-    if left.size > CHUNK:
-        return all(same_bits(*pieces) for _, pieces in chunks(left, right))
+    if left.size > 16 * CHUNK:  # Its temporaries are only booleans.
+        return all(same_bits(*pieces) for _, pieces in chunks(left, right, most=16 * CHUNK))
     if left.dtype == right.dtype and left.itemsize in (1, 2, 4, 8) and not left.dtype.hasobject:
         if left.nbytes <= _FEW_BYTES and left.tobytes() == right.tobytes():
             return True

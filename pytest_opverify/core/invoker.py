@@ -75,15 +75,17 @@ class Invoker:
         function: Callable[..., Any] | None = None,
         views: Mapping[int, View] | None = None,
         stale: Sequence[Array] = (),
+        copies: bool = True,
     ) -> Observation:
         """Run `function` on tensors, by default the kernel.
 
         The arrays in `views` become views on the device. Memory of the sizes of `stale` is
-        poisoned and freed just before, for the kernel to get when it allocates.
+        poisoned and freed just before, for the kernel to get when it allocates. Without
+        `copies`, the result may share its memory with the kernel's.
         """
         if function is not None or self.kernel.function is not None:
             function = function or self.bound()
-            seen = self.counted(self._observe, arguments, function, views or {}, stale)
+            seen = self.counted(self._observe, arguments, function, views or {}, stale, copies)
         elif views:
             raise Unsupported("an operator that runs by slots takes no views")
         else:
@@ -97,10 +99,11 @@ class Invoker:
         function: Callable[..., Any],
         views: Mapping[int, View],
         stale: Sequence[Array],
+        copies: bool,
     ) -> Observation:
         backend = self.place._backend
         sent = arguments
-        shared: list[Any] = []
+        shared: dict[str, Any] = {}
         for index, view in views.items():
             sent = sent.replacing(index, view.buffer)
 
@@ -125,11 +128,14 @@ class Invoker:
             in_place = [backend._shared_array(tensor, self.place) for tensor in tensors]
             if any(array is None for array in in_place):
                 return result, tensors
-            shared[:] = in_place
-            return result, []
+            shared["inputs"] = in_place
+            if not copies and backend.is_tensor(result):
+                shared["result"] = backend._shared_array(result, self.place)
+            return result if shared.get("result") is None else None, []
 
         result, after = self.call(watched, sent.args, sent.attrs)
-        after = list(after or shared or sent.arrays)
+        result = shared.get("result") if result is None else result
+        after = list(after or shared.get("inputs") or sent.arrays)
         overrun = [index for index in views if not views[index].is_intact_outside(after[index])]
         for index, view in views.items():
             after[index] = view.within(after[index])
