@@ -36,5 +36,5 @@ def softmax_reference(x, dim):
 @op_case(my_softmax, ref=softmax_reference, backends="torch", dtypes="floating")
 def test_softmax(op, gen):
     op.check(gen((8, 50_000)), dim=-1)
-    op.check_grad(gen((4, 9)), dim=-1)
+    op.check_grad(gen((3, 11)), dim=-1)
     op.explore(gen((4, 64)), dim=-1)

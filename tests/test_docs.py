@@ -125,3 +125,12 @@ def test_the_flags_of_the_commands_exist(project):
     used = flag.findall("".join(block for page in PAGES for block in blocks(page, "sh")))
     known = re.findall(rf"^  ({flag.pattern})", project.run("--help").text, re.M)
     assert used and set(used) <= set(known)
+
+
+def test_the_readme_shows_the_first_example_and_its_real_output(project):
+    source = (ROOT / "examples/test_first.py").read_text("utf-8")
+    assert source.split('"""')[2].split() == blocks("README.md", "python")[0].split()
+    (project.path / "test_first.py").write_text(source)
+    run = project.without_frameworks().spawn()
+    shown = type(run)(0, blocks("README.md", "text")[0] + "=")
+    assert len(shown.summary) > 3 and shown.summary == run.summary

@@ -10,11 +10,16 @@ import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from importlib.metadata import entry_points
 from pathlib import Path
 
 from speeds.rows import Row
 
-_OFF = ("-p", "no:pytest_opverify")
+_OFF = ("-pno:pytest_opverify",)
+# Other plugins would add to both sides, and flatter the ratio.
+_OTHERS_OFF = [
+    f"-pno:{name}" for name in entry_points(group="pytest11").names - {"pytest_opverify"}
+]
 # Each test has two dtypes and 50 lengths, and each file ten tests.
 _CASES_IN_FILE = 1000
 _HEAD = "import numpy as np\nimport pytest\n"
@@ -68,8 +73,8 @@ class Project:
         # With bytecode, as in any installation, but none of it left in the checkout.
         env = os.environ | {"PYTHONPYCACHEPREFIX": str(self.path.parent / "bytecode")}
         env.pop("PYTHONDONTWRITEBYTECODE", None)
-        env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
-        command = [sys.executable, "-m", "pytest", "-q", *self.flags]
+        env.pop("PYTEST_DISABLE_PLUGIN_AUTOLOAD", None)
+        command = [sys.executable, "-m", "pytest", "-q", *_OTHERS_OFF, *self.flags]
         with tempfile.TemporaryFile("w+") as output:
             start = time.perf_counter()
             process = subprocess.Popen(command, cwd=self.path, env=env, stdout=output)
@@ -94,7 +99,7 @@ def _write(path: Path, cases: int, head: str, test: str, tail: str = "", **field
 def ours(root: Path, cases: int, backend: str = "numpy") -> Project:
     head = "from pytest_opverify import op_case\n"
     path = _write(root / f"{backend}{cases}", cases, head, _OURS, backend=backend)
-    return Project(path, ("-p", "pytest_opverify"), f"cases: {cases} verified")
+    return Project(path, (), f"cases: {cases} verified")
 
 
 def plain(root: Path, cases: int) -> Project:
@@ -122,7 +127,7 @@ def case_rows(scale: float) -> Iterator[Row]:
         we, they = _best_in_turn([ours(root, cases), plain(root, cases)], 4)
         yield Row(f"{cases:,} cases on NumPy", "`parametrize`", we.seconds, they.seconds, 1.25)
         on_torch = ours(root, cases, "torch")
-        left_out = Project(on_torch.path, (*on_torch.flags, "--op-dtype=int8"), "deselected")
+        left_out = Project(on_torch.path, ("--op-dtype=int8",), "deselected")
         we, they, none = _best_in_turn([on_torch, generic(root, cases), left_out], 3)
         yield Row(f"{cases:,} cases on torch", "device-generic", we.seconds, they.seconds, 1 / 2)
         yield Row("The same, all left out by a flag", "run", none.seconds, we.seconds, None)
@@ -145,8 +150,13 @@ def start_rows(scale: float) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
         path = _write(Path(folder) / "project", 0, "", "")
         (path / "test_one.py").write_text("def test_one():\n    pass\n")
-        on, off = (Project(path, flags, "1 passed") for flags in (("-p", "pytest_opverify"), _OFF))
-        pairs = [(on.run().seconds, off.run().seconds) for _ in range(max(5, int(100 * scale)))]
+        on, off = (Project(path, flags, "1 passed") for flags in ((), _OFF))
+        runs = [on, off, off, on] * max(3, int(75 * scale))
+        seconds = [project.run().seconds for project in runs]
+    pairs = [
+        *zip(seconds[::4], seconds[1::4], strict=True),
+        *zip(seconds[3::4], seconds[2::4], strict=True),
+    ]
     # The noise is larger than the difference, and neighbours in time share most of it.
     ratio = statistics.median(we / they for we, they in pairs)
     theirs = statistics.median(they for _, they in pairs)

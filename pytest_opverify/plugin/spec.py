@@ -28,15 +28,11 @@ from pytest_opverify.core.names import (
     parse_word,
 )
 from pytest_opverify.core.tolerance import stated_tolerance
-from pytest_opverify.plugin.marker import MARK, Operator
+from pytest_opverify.plugin.marker import KEYWORDS, MARK, Operator
 
 T = TypeVar("T")
 Options = dict[str, Any]
 
-_KEYWORDS = (
-    *("op", "ref", "dtypes", "places", "backends", "modes", "out_dtype", "rtol", "atol"),
-    *("inplace", "allow_fallback", "allow_tf32"),
-)
 _LENT = ("op", "ref", "backends", "out_dtype", "inplace")
 
 
@@ -141,8 +137,8 @@ def _options(mark: pytest.Mark) -> Options:
     if len(mark.args) + ("op" in mark.kwargs) > 1:
         raise UsageError("it takes one operator. Stack two markers to test two.")
     for keyword in mark.kwargs:
-        if keyword not in _KEYWORDS:
-            raise unknown("keyword", keyword, _KEYWORDS)
+        if keyword not in KEYWORDS:
+            raise unknown("keyword", keyword, KEYWORDS)
     options = {**dict(zip(["op"], mark.args, strict=False)), **mark.kwargs}
     return {keyword: value for keyword, value in options.items() if value is not None}
 

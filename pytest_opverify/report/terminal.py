@@ -114,7 +114,9 @@ def _margins(results: Sequence[Result]) -> Iterator[Line]:
         closest = max(passed, key=lambda r: (r.share, _heading(r), r.dtype))
         operator, backend, place = _heading(closest)
         case = f"{operator} on {backend} {place}, {closest.dtype}"
-        yield Line(f"tolerance: at most {closest.share:.0%} of a bound was used ({case})")
+        text = f"tolerance: at most {closest.share:.0%} of a bound was used ({case})"
+        is_alarming = (closest.share or 0) > 0.5
+        yield Line(text + "; an automatic bound grows only as far as needed" * is_alarming)
     samples: Counter[str] = Counter()
     for result in results:
         samples.update(dict(result.samples))

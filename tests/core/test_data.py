@@ -85,3 +85,9 @@ def test_indices_into_an_axis_of_one_may_be_zero():
 def test_impossible_requests(dtype, args, message):
     with pytest.raises(ValueError, match=message):
         gen_for(dtype)(*args)
+
+
+def test_the_values_are_those_of_every_release():
+    gen = Gen(np.dtype("float32"), 7, "test_it.py::test_a")
+    assert gen(2).tolist() == [0.8106141686439514, -0.31942808628082275]
+    assert gen(3, dtype="int8").tolist() == [15, -34, -10]

@@ -100,3 +100,60 @@ def test_our_ci_refuses_a_skip_for_a_missing_framework(project, monkeypatch, roo
     )
     run = project.spawn("--continue-on-collection-errors")
     assert ("1 skipped, 2 errors" if required else "3 skipped") in run.text
+
+
+def test_a_project_without_the_marker_loads_only_the_start_up(project):
+    project.pytester.makepyfile(
+        """
+        import sys, unittest
+
+        class TestPlain(unittest.TestCase):
+            def test_plain(self):
+                ours = {name.rpartition(".")[2] for name in sys.modules if "opverify." in name}
+                assert ours == {
+                    "bytecode", "hookspecs", "plugin", "startup", "flags", "marker", "fixtures"
+                }
+        """
+    )
+    project.spawn().assert_green(1)
+
+
+@pytest.mark.parametrize("first", ["function", "class", "unittest"])
+def test_the_first_marked_test_may_come_late_and_in_any_form(project, first):
+    marker = '@op_case(np.negative, ref=lambda x: -x, dtypes="float32", places="cpu")'
+    forms = {
+        "function": CASE,
+        "class": f"{marker}\nclass TestIt:\n    def test_a(self, op, gen): op.check(gen(3))\n",
+        "unittest": f"import unittest\n{marker}\nclass TestIt(unittest.TestCase):\n"
+        "    def test_a(self): assert_close(self.place.tensor(np.ones(1, 'f4')), [1])\n",
+    }
+    project.write("def test_plain(): pass", name="test_a")
+    project.write(forms[first], name="test_b").write("".join(forms.values()), name="test_c")
+    run = project.run()
+    assert (run.code, run.summary[-1]) == (0, "cases: 3 verified"), run.text
+    assert run.text.count(" PASSED") == 4
+
+
+def test_pytest_does_not_compile_our_modules_again(project):
+    project.write(
+        CASE
+        + """
+def test_loaders():
+    import sys
+    ours = [module for name, module in sys.modules.items() if name.startswith("pytest_opverify.")]
+    rewritten = [m.__name__ for m in ours if type(m.__loader__).__name__ != "SourceFileLoader"]
+    assert len(ours) > 50 and rewritten == ["pytest_opverify.bytecode"]
+"""
+    )
+    project.spawn().assert_green(2)
+
+
+@pytest.mark.parametrize("module", ["op_test", "op_test_xpu", "something_else"])
+def test_a_missing_harness_points_to_the_flag(project, module):
+    run = project.write(f"import {module}").run()
+    assert ("Pass --op-legacy" in run.text) == (module != "something_else")
+
+
+def test_the_rerun_command_keeps_a_lifted_time_limit(project):
+    project.ini("op_timeout = 100").write(CASE.replace("-x", "x"))
+    assert "--op-timeout=0 --op-seed=0" in project.run("--op-timeout=0").text

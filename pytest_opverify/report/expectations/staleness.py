@@ -9,7 +9,7 @@ from typing import Any
 
 from pytest_opverify.core.text import counted, printable
 from pytest_opverify.report.expectations.entries import SKIP, Entry, Expectations
-from pytest_opverify.report.record import FAILING, NOT_RUN, PASSING, Result
+from pytest_opverify.report.record import NOT_RUN, PASSING, WRONG, Result
 
 Value = tuple[str, int]
 """A selector, and a position in its list."""
@@ -135,6 +135,6 @@ def _verdict(entry: Entry, families: frozenset[str], result: Result) -> str | No
         if families.intersection(result.failed_families):
             return _HOLDS
         return _PASSES if families.intersection(result.families) else _UNTRIED
-    if result.outcome in (*FAILING, "xfailed"):
+    if result.outcome in WRONG:
         return _HOLDS
     return _PASSES if result.outcome in PASSING else _UNTRIED
