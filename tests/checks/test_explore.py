@@ -424,3 +424,9 @@ def picked_median(grad, x, axis):
 @pytest.mark.parametrize("draw", range(6))
 def test_the_median_of_equal_values_may_pick_any_one(op, gen, draw):
     op.explore(gen((4, 6)), axis=1, only="gradients", backward=picked_median)
+
+
+@op_case(lambda x, least: x.clip(least).astype(x.dtype), ref=lambda x, least: x, dtypes="int4")
+def test_a_narrow_integer_gets_a_verdict(op, gen):
+    op.explore(gen(9, 1, 3), least=-8)
+    assert "negative" in families(failure(op, gen(9, 1, 3), least=0))

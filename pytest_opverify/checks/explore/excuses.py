@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from pytest_opverify.checks.compare import Match, distance
@@ -20,7 +21,7 @@ from pytest_opverify.checks.tracing import Trace
 from pytest_opverify.core.dtypes import Array, is_inexact, kind_of, rounded, widened
 from pytest_opverify.core.trees import leaves, with_leaves
 
-OVERFLOW, UNDERFLOW, INVALID, DIVISION = "overflow", "underflow", "invalid value", "divide by zero"
+OVERFLOW, UNDERFLOW, INVALID = "overflow", "underflow", "invalid value"
 _COMPARISONS = frozenset(("less", "less_equal", "greater", "greater_equal"))
 # A tie survives each try half the time.
 _TIE_BREAKS = 24
@@ -109,7 +110,7 @@ class Excuses:
         ]
 
     def _exceeds(self, wide: Array, truth: Array) -> bool:
-        limits = np.iinfo(truth.dtype)
+        limits = ml_dtypes.iinfo(truth.dtype)
         return not ((limits.min <= wide) & (wide < limits.max + 1.0)).all()
 
     def _wrong_in_narrow_types(self) -> Iterator[list[Array]]:
