@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 
 from pytest_opverify.checks.explore.axes import find_axes
+from pytest_opverify.checks.explore.ignored import find_ignored
 from pytest_opverify.checks.explore.options import Options
 from pytest_opverify.checks.precision import typical
-from pytest_opverify.checks.reference import Reference, widen
+from pytest_opverify.checks.reference import Reference, quietly, widen
 from pytest_opverify.core.arguments import Arguments
 from pytest_opverify.core.dtypes import Array, DType, is_inexact, kind_of, rounded, widened
 from pytest_opverify.core.trees import leaves
@@ -41,9 +42,11 @@ class Example:
         self.scales = [
             typical(output) if is_inexact(output.dtype) else 0 for output in self.outputs
         ]
-        self.axes = find_axes(arguments, self.accepts, self._has_same_outputs)
         self.is_elementwise = self._is_elementwise()
         unused = [index for index in range(len(arguments.arrays)) if self._is_unused(index)]
+        stays = self._has_same_outputs
+        self._ignored = find_ignored(arguments, self.outputs, unused, reference.in_place, stays)
+        self.axes = find_axes(arguments, self.outputs, self._ignored, self.accepts, stays)
         self.buffers = [index for index in unused if index in reference.in_place]
         """In-place arguments that the reference does not read."""
         # With no other input, the result depends on nothing but special values, as for `isnan`.
@@ -53,7 +56,8 @@ class Example:
 
     def _evaluate(self, arguments: Arguments) -> list[Array] | None:
         try:
-            return arrays_of(self.reference.run(widen(arguments)))
+            with quietly():
+                return arrays_of(self.reference.run(widen(arguments)))
         except Exception:
             return None
 
@@ -128,18 +132,37 @@ class Example:
                 length if own == group else int(min(old, max(most, self.axes.least[own])))
                 for own, old in enumerate(self.axes.lengths(self.arguments))
             ]
-            shapes = self.axes.shapes(self.arguments, lengths)
-            if max(map(math.prod, shapes)) <= MOST_ELEMENTS:
-                return self.shaped(shapes)
+            if call := self.with_lengths(lengths):
+                return call
         return None
+
+    def with_lengths(self, lengths: Sequence[int]) -> Arguments | None:
+        """One for each group. None if the call is too large."""
+        shapes = self.axes.shapes(self.arguments, lengths)
+        resized = (own for index, own in enumerate(shapes) if index not in self._ignored.results)
+        if max(map(math.prod, resized), default=0) > MOST_ELEMENTS:
+            return None
+        return self.shaped(shapes)
 
     def shaped(self, shapes: Sequence[tuple[int, ...]]) -> Arguments:
         arrays = [self._draw(index, shape) for index, shape in enumerate(shapes)]
         if all(
             len(shape) == old.ndim for shape, old in zip(shapes, self.arguments.arrays, strict=True)
         ):
-            return self.axes.with_arrays(self.arguments, arrays)
-        return self.arguments.with_arrays(arrays)
+            return self.fitted(self.axes.with_arrays(self.arguments, arrays))
+        return self.fitted(self.arguments.with_arrays(arrays))
+
+    def fitted(self, call: Arguments) -> Arguments:
+        """With each output buffer in the shape of its result."""
+        outputs = self._evaluate(call) if self._ignored.results else None
+        if outputs is None or len(outputs) != len(self.outputs):
+            return call
+        for index, position in self._ignored.results.items():
+            old, output = self.arguments.arrays[index], outputs[position]
+            shape = output.shape if old.shape == self.outputs[position].shape else (output.size,)
+            if call.arrays[index].shape != shape:
+                call = call.replacing(index, np.resize(old, shape))
+        return call
 
     def _draw(self, index: int, shape: tuple[int, ...]) -> Array:
         """Values like the example's: in its range, and sorted or distinct if those are."""

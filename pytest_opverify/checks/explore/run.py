@@ -103,6 +103,8 @@ class _Exploration:
             if self._checked.total() >= budget or sample.grows in slow:
                 self._fates[OVER_BUDGET] += 1
                 continue
+            # The shape of a result may depend on the values too.
+            sample = dataclasses.replace(sample, arguments=self._example.fitted(sample.arguments))
             verdict = self._trial(sample)
             self._fates[verdict.fate] += 1
             self._checked[sample.family] += verdict.fate == CHECKED
@@ -116,6 +118,10 @@ class _Exploration:
 
     def _conclude(self) -> None:
         evidence = self._evidence
+        example = self._example
+        for key in example.axes.pinned_by if example.options.may_resize else ():
+            reason = f"argument {key!r}, which the reference ignores, may depend on the sizes"
+            self._fates[f"dropped, as {reason}"] += 1
         evidence.samples += self._fates
         evidence.checked_families.update(+self._checked)
         evidence.failed_families.update(self._failures)

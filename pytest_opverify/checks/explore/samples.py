@@ -86,7 +86,8 @@ def sizes(example: Example, compiles: bool) -> Iterator[Sample]:
         yield Sample("one", example.shaped(axes.shapes(example.arguments, [1] * len(groups))))
     is_whole_reduction = all(output.ndim == 0 for output in example.outputs)
     has_rank = any(array.ndim for array in example.arguments.arrays)
-    if has_rank and not axes.followers and (example.is_elementwise or is_whole_reduction):
+    is_free = not (axes.followers or axes.pinned_by)
+    if has_rank and is_free and (example.is_elementwise or is_whole_reduction):
         yield Sample("0-d", example.shaped([()] * len(example.arguments.arrays)))
 
 

@@ -32,13 +32,13 @@ class Shrinker:
             lengths = self._example.axes.lengths(self.sample.arguments)
             for group in sorted(range(len(lengths)), key=lambda group: lengths[group]):
                 self._shorten(group)
-        for index in self._example.data:
+        for index in (*self._example.data, *self._example.buffers):
             self._simplify(index)
 
     def _fails(self, arguments: Arguments) -> bool:
         """Keeps `arguments` if they fail in the same way."""
-        sample = dataclasses.replace(self.sample, arguments=arguments)
-        if not all(can_lay_out(arguments.arrays[i], sample.family) for i in sample.viewed):
+        sample = dataclasses.replace(self.sample, arguments=self._example.fitted(arguments))
+        if not all(can_lay_out(sample.arguments.arrays[i], sample.family) for i in sample.viewed):
             return False
         verdict = self._trial(sample)
         if not verdict.problem or verdict.raised != self.verdict.raised:

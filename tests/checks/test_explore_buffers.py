@@ -1,0 +1,140 @@
+"""`op.explore` on kernels that take buffers and sizes which their references ignore."""
+
+import numpy as np
+import pytest
+
+from pytest_opverify import op_case
+
+pytestmark = op_case(places="cpu", dtypes="float32")
+
+
+def failure(op, *args, **attrs):
+    with pytest.raises(AssertionError) as error:
+        op.explore(*args, **attrs)
+    return str(error.value)
+
+
+def filling(function, calls=None):
+    """A kernel with its output last, which is as strict about that as C is."""
+
+    def kernel(*arrays, out=None):
+        *inputs, out = arrays if out is None else (*arrays, out)
+        result = function(*inputs)
+        if calls is not None:
+            calls.append((np.shape(result), out.shape))
+        assert np.shape(result) == out.shape
+        out[...] = result
+
+    return kernel
+
+
+def pad(x):
+    return np.pad(x, 1)
+
+
+def positive(x):
+    return x[x > 0]
+
+
+@op_case(np.add, ref=lambda x, y: x + y)
+@op_case("add", ref=lambda x, y: x + y, backends="torch")
+@op_case(filling(np.add), ref=lambda x, y: x + y)
+def test_out_follows_the_result(op, gen):
+    op.explore(gen(100), gen(100), out=gen(100))
+
+
+@op_case(filling(np.matmul), ref=lambda a, b, c: a @ b, inplace=2)
+@pytest.mark.parametrize("shapes", [((6, 6), (6, 6), (6, 6)), ((3, 5), (5, 4), (3, 4))])
+def test_a_buffer_that_the_reference_takes_and_ignores(op, gen, shapes):
+    op.explore(*map(gen, shapes))
+
+
+@op_case(filling(pad), ref=pad)
+def test_a_result_whose_length_no_input_has(op, gen):
+    op.explore(gen(9), out=gen(11))
+
+
+@op_case(filling(positive), ref=positive)
+def test_a_result_whose_length_depends_on_the_values(op, gen):
+    op.explore(gen(9, low=1, high=2), out=gen(9))
+
+
+def flat_outer(x, y, out):
+    assert out.shape == (x.size * y.size,)
+    out[...] = np.outer(x, y).ravel()
+    return out.reshape(x.size, y.size)
+
+
+@op_case(flat_outer, ref=lambda x, y: np.outer(x, y))
+def test_a_flat_buffer(op, gen):
+    op.explore(gen(3), gen(5), out=gen(15), only="sizes")
+
+
+def margins(x, rows, columns):
+    assert (*rows.shape, *columns.shape) == x.shape
+    rows[...], columns[...] = x.sum(1), x.sum(0)
+
+
+@op_case(margins, ref=lambda x, rows, columns: (x.sum(1), x.sum(0)), inplace=(1, 2))
+def test_buffers_of_one_shape_follow_their_own_results(op, gen):
+    op.explore(gen((6, 6)), gen(6), gen(6), only="sizes")
+
+
+CALLS = []
+
+
+@op_case(filling(lambda x: pad(x) * (x.size < 40), CALLS), ref=pad)
+def test_a_buffer_fits_while_a_failure_is_shrunk(op, gen):
+    message = failure(op, gen(9), out=gen(11), only="blocks")
+    assert "op.check(np.full((40,), 1.0, op.dtype), out=np.full((42,), 1.0, op.dtype))" in message
+    assert all(result == buffer for result, buffer in CALLS)
+
+
+def with_workspace(x, work, most):
+    assert work.shape == x.shape
+    return -x * (x.size < most)
+
+
+@op_case(with_workspace, ref=lambda x, work, most: -x)
+def test_an_ignored_array_changes_with_the_axes_of_its_length(op, gen):
+    op.explore(gen(9), gen(9), np.inf)
+    assert "failed: blocks" in failure(op, gen(9), gen(9), 2000.0)
+
+
+def counted_sum(rows, hidden_dim, x, size=None):
+    assert x.shape == (rows, hidden_dim) and size in (None, x.size)
+    return x.sum(-1)
+
+
+@op_case(counted_sum, ref=lambda rows, hidden_dim, x, size=None: x.sum(-1))
+@pytest.mark.parametrize("number", [int, np.int32])
+def test_ignored_numbers_agree_with_the_arrays(op, gen, number):
+    op.explore(number(4), number(9), gen((4, 9)))
+    op.explore(number(6), number(9), gen((6, 9)))
+    op.explore(number(6), number(9), gen((6, 9)), size=number(54))
+
+
+@op_case(lambda rows, x, BLOCK: x[:, :999].sum(-1), ref=lambda rows, x, BLOCK: x.sum(-1))
+def test_a_length_that_stays_keeps_no_other_from_changing(op, gen):
+    assert "failed: blocks" in failure(op, 4, gen((4, 64)), BLOCK=256)
+
+
+@op_case(lambda x, y: np.isin(x, y) | (y.size > 999), ref=np.isin)
+def test_an_array_that_only_happens_not_to_matter_is_resized(op):
+    assert "failed: blocks" in failure(op, np.arange(9, dtype="f") + 4, -np.arange(1, 8, dtype="f"))
+
+
+def test_sizes_that_stay_are_counted(project):
+    project.write(
+        """
+        def kernel(x, work):
+            assert work.size == 2 * x.size
+            return -x
+
+        @op_case(kernel, ref=lambda x, work: -x, dtypes="float32", inplace="work")
+        def test_it(op, gen): op.explore(gen(9), work=gen(18))
+        """
+    )
+    run = project.run("--op-place=cpu")
+    run.assert_green(1)
+    assert "argument 'work', which the reference ignores, may depend on the sizes" in run.text
