@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pytest_opverify.core.dtypes import Array, poison, same_bits
+from pytest_opverify.core.dtypes import Array, DType, is_inexact, poison, rounded, same_bits
 
 TRANSPOSED, SLICED, OFFSET, STRIDE_0 = LAYOUTS = ("transposed", "sliced", "offset", "stride-0")
 
@@ -39,8 +39,11 @@ def can_lay_out(array: Array, layout: str) -> bool:
     return array.size > 0 and long_axes >= {TRANSPOSED: 2, OFFSET: 0}.get(layout, 1)
 
 
-def lay_out(array: Array, layout: str) -> View:
-    """The gaps hold poison. A stride-0 view has stride 0 on each axis where the values repeat."""
+def lay_out(array: Array, layout: str, mark: int | None = None) -> View:
+    """The gaps hold poison, or else a value that differs for each `mark`.
+
+    A stride-0 view has stride 0 on each axis where the values repeat.
+    """
     shape = array.shape
     if layout == TRANSPOSED:
         strides = _packed(shape[::-1])[::-1]
@@ -55,10 +58,18 @@ def lay_out(array: Array, layout: str) -> View:
     offset = _MARGIN if layout == OFFSET else 0
     extent = 1 + sum(stride * (size - 1) for stride, size in zip(strides, shape, strict=True))
     # At least the array's size, so a kernel that ignores the strides reads poison and survives.
-    buffer = poison((offset + max(extent, array.size) + _MARGIN,), array.dtype)
+    size = offset + max(extent, array.size) + _MARGIN
+    buffer = poison((size,), array.dtype) if mark is None else _marked(size, array.dtype, mark)
     view = View(buffer, shape, strides, offset)
     view.within(buffer)[...] = array
     return view
+
+
+def _marked(size: int, dtype: DType, mark: int) -> Array:
+    """Finite, since a NaN's payload need not survive a transfer or a kernel's arithmetic."""
+    # Negative and fractional, so that abs, relu and rounding change it. A boolean poison is true.
+    value = -7.3 - mark if is_inexact(dtype) else 0 if dtype == np.bool_ else 90 - mark
+    return rounded(np.full(size, value), dtype)
 
 
 def repeated(array: Array, axes: tuple[int, ...]) -> Array:

@@ -14,6 +14,14 @@ def failure(op, *args, **attrs):
     return str(error.value)
 
 
+def longer(view, extra):
+    """With what follows it in memory. Only an offset view has room there."""
+    if isinstance(view, np.ndarray):
+        has_room = view.base is not None and view.base.size > view.size
+        return np.lib.stride_tricks.as_strided(view, (view.size + extra * has_room,))
+    return view.as_strided((len(view) + extra * (view.storage_offset() > 0),), (1,))
+
+
 def filling(function, calls=None):
     """A kernel with its output last, which is as strict about that as C is."""
 
@@ -138,3 +146,43 @@ def test_sizes_that_stay_are_counted(project):
     run = project.run("--op-place=cpu")
     run.assert_green(1)
     assert "argument 'work', which the reference ignores, may depend on the sizes" in run.text
+
+
+def copy(x, out, extra):
+    x, out = longer(x, extra), longer(out, extra)
+    out[: len(x)] = x[: len(out)]
+
+
+@op_case(copy, ref=lambda x, extra: x, backends="numpy, torch", dtypes="all")
+def test_a_write_past_the_end_of_what_was_read_past_the_end(op, gen):
+    op.explore(gen(9), out=gen(9), extra=0, only="offset")
+    message = failure(op, gen(9), out=gen(9), extra=1, only="offset")
+    assert "wrote outside the view of argument 'out'" in message
+
+
+def rectify(x, extra):
+    x = longer(x, extra)
+    x[x < 0] = 0
+
+
+@op_case(rectify, ref=lambda x, extra: np.maximum(x, 0), backends="numpy, torch", inplace=0)
+def test_a_write_past_the_end_in_place(op, gen):
+    op.explore(gen(9), extra=0, only="offset")
+    assert "wrote outside the view" in failure(op, gen(9), extra=1, only="offset")
+
+
+def double(x, out, extra):
+    np.multiply(x, 2, out=out)
+    out += 0 * longer(out, extra)[-1]
+
+
+@op_case(double, ref=lambda x, extra: 2 * x)
+def test_a_read_past_the_end_of_an_output(op, gen):
+    op.explore(gen(9), out=gen(9), extra=0, only="offset")
+    assert "output differs" in failure(op, gen(9), out=gen(9), extra=1, only="offset")
+
+
+@op_case("scale_", ref=lambda x, scale: x * scale, backends="paddle")
+@op_case(lambda x, scale: x.mul_(scale), ref=np.multiply, backends="torch", inplace=0)
+def test_a_frameworks_in_place_operator_leaves_the_gaps_alone(op, gen):
+    op.explore(gen((3, 5)), 2.0, only="offset")

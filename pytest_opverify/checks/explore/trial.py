@@ -73,6 +73,11 @@ class Trial:
                 verdict = dataclasses.replace(verdict, problem=problem)
             if verdict.problem or verdict.fate != CHECKED:
                 break
+        is_written = any(index in self._example.reference.in_place for index in sample.viewed)
+        if is_written and verdict.fate == CHECKED and not verdict.problem:
+            # Poison shows a stray read, but a stray write may put poison where poison was.
+            with quietly():
+                verdict = self._run(sample, expected, flags, marked=True)
         if verdict.problem and verdict.exhibit is None:
             verdict = dataclasses.replace(verdict, exhibit=Exhibit(expected=expected))
         return dataclasses.replace(verdict, seconds=seconds)
@@ -104,13 +109,14 @@ class Trial:
             raise Unsupported(OVER_BUDGET)
         return expected, flags
 
-    def _run(self, sample: Sample, expected: Any, flags: set[str]) -> Verdict:
-        given = sample.arguments
+    def _run(self, sample: Sample, expected: Any, flags: set[str], marked: bool = False) -> Verdict:
+        given, in_place = sample.arguments, self._example.reference.in_place
         for index in sample.poisoned:
             given = given.replacing(
                 index, poison(given.arrays[index].shape, given.arrays[index].dtype)
             )
-        views = {index: lay_out(given.arrays[index], sample.family) for index in sample.viewed}
+        marks = {index: rank for rank, index in enumerate(in_place) if marked}
+        views = {i: lay_out(given.arrays[i], sample.family, marks.get(i)) for i in sample.viewed}
         try:
             seen = self._subject.invoker.observe(
                 given, self._function, views, self._stale(expected)
@@ -123,7 +129,6 @@ class Trial:
             return Verdict(
                 problem=f"the operator raised {describe(error)[:_LONGEST_ERROR]}", raised=True
             )
-        in_place = self._example.reference.in_place
         if problem := changed_input(given, seen.after, in_place):
             return Verdict(problem=problem)
         for index in seen.overrun:
