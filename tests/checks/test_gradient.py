@@ -51,7 +51,7 @@ def off_at(backward, position, factor):
 def test_softmax(op, gen, axis):
     x = gen((64, 48))
     op.check_grad(x, axis=axis, backward=softmax_backward)
-    with fails(r"the gradient of argument 0 \(x\) is wrong in at least 5 of 3072 elements"):
+    with fails(r"the gradient of argument 0 \(x\) is wrong in at least 5 of 3072 .* stopped"):
         op.check_grad(x, axis=axis, backward=lambda grad, x, axis: np.zeros_like(x))
     with fails("is wrong"):
         op.check_grad(x, axis=axis, backward=rounded_once(lambda g, x, axis: softmax(x, axis) * g))
@@ -64,7 +64,8 @@ def test_one_element_in_ten_thousand_is_named(op, gen, shape):
         index = tuple(int(i) for i in np.unravel_index(position, shape))
         with pytest.raises(AssertionError) as error:
             op.check_grad(gen(shape), backward=off_at(softmax_backward, position, 1.01))
-        _, heading, row = str(error.value).splitlines()
+        title, heading, row = str(error.value).splitlines()
+        assert "stopped" not in title
         assert heading.split()[:3] == ["index", "actual", "expected"]
         assert row.strip().startswith(str(index))
 

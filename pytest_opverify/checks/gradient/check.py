@@ -81,7 +81,7 @@ def against_differences(
             if outcome.wrong:
                 hint = "\nThe operator gives it none. If it should not, use no_grad=."
                 found = _mismatch(name, outcome, gradient)
-                problem = _explain(found, incoming) + hint * (given is None)
+                problem = _explain(found, incoming, outcome.stopped) + hint * (given is None)
                 truth = functools.partial(_true_gradient, search, outcome, gradient)
                 shown = Exhibit(backward.arguments, gradient, truth, [found], incoming.arrays)
                 raise failure(f"{backward.title}: {problem}", shown)
@@ -160,10 +160,12 @@ def _mismatch(name: str, outcome: Outcome, gradient: Array) -> ValueMismatch:
     return ValueMismatch(pair, positions.size, "", worst, lambda: [positions], is_complete)
 
 
-def _explain(found: ValueMismatch, incoming: Incoming) -> str:
+def _explain(found: ValueMismatch, incoming: Incoming, stopped: bool) -> str:
     count = found.count if found.is_complete else f"at least {found.count}"
     size = counted(found.pair.actual.size, "element")
     heading = f"{found.pair.name} is wrong in {count} of {size}, for {incoming.description}"
+    if stopped and not found.is_complete and found.count < found.pair.actual.size:
+        heading += ". The search stopped there, so all the others may be wrong too"
     return "\n".join([heading, *tabulate(found.worst)])
 
 

@@ -45,6 +45,8 @@ class Outcome:
     wrong: list[WrongElement]
     flagged: Array | None
     """The positions of all wrong elements, where the screen could judge each on its own."""
+    stopped: bool
+    """The search ended with suspects left."""
     share: float
     zeros_pass: bool
     covered: bool
@@ -130,11 +132,12 @@ class Search:
         shares = shares_of(limits)
 
         suspects = [int(g) for g in np.argsort(-suspicion)[:_MOST_SEARCHES] if suspicion[g] > 1]
-        wrong, cleared = self._search(suspects)
+        wrong, cleared, waiting = self._search(suspects)
         shares[cleared] = 0
         return Outcome(
             wrong,
             flagged=np.flatnonzero(shares[groups.of_input] > 1) if screen.is_elementwise else None,
+            stopped=bool(waiting) or int((suspicion > 1).sum()) > len(suspects),
             share=float(shares[shares <= 1].max(initial=0)),
             zeros_pass=bool((sizes <= limits).all() and self._zeros_pass(sizes - doubts)),
             covered=bool(judged.any()),
@@ -182,8 +185,8 @@ class Search:
                 spread = np.maximum(spread, np.abs(change))
         return 2 * spread
 
-    def _search(self, suspects: Sequence[int]) -> tuple[list[WrongElement], list[int]]:
-        """The wrong elements, and the groups that proved innocent."""
+    def _search(self, suspects: Sequence[int]) -> tuple[list[WrongElement], list[int], list[int]]:
+        """The wrong elements, the groups that proved innocent, and those that are left."""
         wrong: list[WrongElement] = []
         waiting, cleared, guilty = list(suspects), [], set()
         for _ in range(_MOST_SEARCHES):
@@ -204,7 +207,7 @@ class Search:
                 waiting.append(group)
             elif not found:
                 cleared.append(group)
-        return wrong, cleared
+        return wrong, cleared, waiting
 
     def _narrow(self, positions: Array) -> int | None:
         """The most suspect of `positions`, by halving. None if together they seem right."""
