@@ -186,3 +186,27 @@ def test_a_read_past_the_end_of_an_output(op, gen):
 @op_case(lambda x, scale: x.mul_(scale), ref=np.multiply, backends="torch", inplace=0)
 def test_a_frameworks_in_place_operator_leaves_the_gaps_alone(op, gen):
     op.explore(gen((3, 5)), 2.0, only="offset")
+
+
+def negate(x, width, out=None):
+    """It lacks the loop over the tail."""
+    out = np.empty_like(x) if out is None else out
+    end = x.shape[-1] // width * width
+    np.negative(x[..., :end], out=out[..., :end])
+    return out
+
+
+@op_case(negate, ref=lambda x, width: -x)
+def test_a_missing_tail_shows_in_the_lengths(op, gen):
+    op.explore(gen((3, 64)), width=1, only="one, blocks")
+    message = failure(op, gen((3, 64)), width=8, out=gen((3, 64)), only="one, blocks")
+    assert "axis 1 of argument 0 (x) fails at length 17, 31, 33, 65," in message
+    assert "and passes at 8, 32, 64, 256, 1024\n" in message and "axis 0" not in message
+    assert "argument 'out' held this before the call: it was probably never written." in message
+
+
+@op_case(lambda x, odd: -x if x.size % 2 == 0 else np.full_like(x, odd), ref=lambda x, odd: -x)
+def test_only_the_poison_itself_is_taken_for_unwritten(op, gen):
+    assert "probably never written" in failure(op, gen(8), np.nan, only="blocks")
+    for other in (-np.nan, 0.0):
+        assert "never written" not in failure(op, gen(8), other, only="blocks")

@@ -12,6 +12,7 @@ from typing import Any
 from pytest_opverify.checks.compare import Finding
 from pytest_opverify.checks.conditioning import Conditioning
 from pytest_opverify.checks.exhibit import Exhibit, failure
+from pytest_opverify.checks.explore import hints
 from pytest_opverify.checks.explore import samples as derive
 from pytest_opverify.checks.explore.code import as_code
 from pytest_opverify.checks.explore.example import MOST_ELEMENTS, Example
@@ -85,6 +86,8 @@ class _Exploration:
         self._fates: Counter[str] = Counter()
         self._checked: Counter[str] = Counter()
         self._failures: dict[str, list[Failure]] = defaultdict(list)
+        self._passed: list[Sample] = []
+        """Of those that change one length."""
         self._exhibits: list[Exhibit] = []
 
     def run(self, call: Exhibit, findings: list[Finding]) -> None:
@@ -108,6 +111,8 @@ class _Exploration:
             verdict = self._trial(sample)
             self._fates[verdict.fate] += 1
             self._checked[sample.family] += verdict.fate == CHECKED
+            if sample.grows is not None and verdict.fate == CHECKED and not verdict.problem:
+                self._passed.append(sample)
             if sample.grows is not None and verdict.seconds > _SLOW_SECONDS:
                 slow.add(sample.grows)
             if verdict.problem:
@@ -206,6 +211,9 @@ class _Exploration:
             if twin != family:
                 self._exhibits.pop()
             yield from [heading, *lines] if twin == family else [f"{heading}, as for {twin}"]
+        failed_samples = [sample for family in families for sample, _ in self._failures[family]]
+        if pattern := "\n".join(hints.lengths(self._example, failed_samples, self._passed)):
+            yield f"\n{pattern}"
         yield "\nIf the operator is not meant for these, pass skip=[...] or domain=(low, high)."
         yield "To track a known failure instead, list its family in a file for --op-expect."
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from pytest_opverify.checks.compare import Finding, Match
 from pytest_opverify.checks.exhibit import Exhibit
-from pytest_opverify.checks.explore import excuses
+from pytest_opverify.checks.explore import excuses, hints
 from pytest_opverify.checks.explore.example import MOST_ELEMENTS, Example, arrays_of
 from pytest_opverify.checks.explore.gradients import GradientTrial
 from pytest_opverify.checks.explore.options import GROUPS
@@ -141,6 +141,8 @@ class Trial:
             return Verdict(REFUSED)
         if verdict.exhibit is not None:
             verdict.exhibit.actual, verdict.exhibit.expected = result, expected
+            hint = hints.unwritten(self._example, sample, given, verdict.exhibit.mismatches)
+            verdict = dataclasses.replace(verdict, problem=verdict.problem + hint)
         if not verdict.problem and (stale := self._stale_operand(seen)) is not None:
             return Verdict(problem=f"the result is right, but {given.name(stale)} does not hold it")
         return verdict
