@@ -39,7 +39,7 @@ def as_code(sample: Sample, dtype: DType, backward: object = None) -> str:
     method = "explore" if needs_explore else "check"
     if sample.family == "gradients":
         name = getattr(backward, "__name__", "")
-        method = "check_grad"
+        method = "explore" if needs_explore else "check_grad"
         parts += [f"backward={name if name.isidentifier() else '...'}"] * (backward is not None)
     return "\n".join([*writer.lines, f"op.{method}({', '.join(parts)})"])
 

@@ -31,7 +31,7 @@ def lengths(example: Example, failed: Sequence[Sample], passed: Sequence[Sample]
 def unwritten(
     example: Example, sample: Sample, given: Arguments, found: Sequence[ValueMismatch]
 ) -> str:
-    """A line for wrong values that were in the output's memory before the call, if there are any."""
+    """A line for wrong values that were in the output's memory before the call, if any."""
     for mismatch in found:
         actual = mismatch.pair.actual
         if kind_of(actual.dtype) in ("bool", "other"):  # Half of all wrong booleans would match.

@@ -68,7 +68,7 @@ def find_ignored(
 
 def _results(example: Arguments, buffers: list[int], outputs: Sequence[Array]) -> dict[int, int]:
     """Buffers and outputs of one shape pair up in order, if there are as many of each."""
-    results = {}
+    results: dict[int, int] = {}
     for shape in {example.arrays[index].shape for index in buffers}:
         own = [index for index in buffers if example.arrays[index].shape == shape]
         alike = [position for position, output in enumerate(outputs) if output.shape == shape]

@@ -44,14 +44,19 @@ class Options:
     domains: Mapping[int, Range | None]
     """By array. None keeps it to the example's values."""
     budget: int
-    may_resize: bool
-    """False where the case skips `blocks`: its kernel takes the example's sizes and no others."""
+    skipped: frozenset[str]
+    """The families that the kernel is not meant for, unlike those that `only` leaves out."""
     is_hasty: bool
     """No budget is stated, so a backend that compiles each shape gets few of them."""
 
+    @property
+    def may_resize(self) -> bool:
+        """A kernel that is not meant for `blocks` takes the example's sizes and no others."""
+        return "blocks" not in self.skipped
+
     def without(self, families: frozenset[str]) -> Options:
-        may_resize = self.may_resize and "blocks" not in families
-        return dataclasses.replace(self, families=self.families - families, may_resize=may_resize)
+        skipped = self.skipped | families
+        return dataclasses.replace(self, families=self.families - families, skipped=skipped)
 
     def allows(self, index: int, array: Array) -> Array:
         """Which elements lie in the array's domain. NaN lies in none that is stated."""
@@ -80,7 +85,7 @@ def parse_options(
         frozenset(families),
         _parse_domains(example, domain),
         int(budget),
-        "blocks" not in skipped,
+        frozenset(skipped),
         is_hasty,
     )
     for index in options.domains:

@@ -33,13 +33,15 @@ from pytest_opverify.core.text import counted
 
 __tracebackhide__ = True
 
-# Past the widest vector body, with a tail that has room for each special value.
-_BODY_AND_TAIL = 71
 # Several warps, and past where a bfloat16 sum of equal terms stops growing.
 _LONG = 1031
 # A reference this slow is quadratic or worse, so longer samples would take seconds each.
 _SLOW_SECONDS = 0.05
 _MOST_FAMILIES_SHRUNK = 6
+_WRONG_GRADIENT = (
+    "the example's gradient is not the reference's, so op.explore checked none. See how it differs "
+    'with op.check_grad, or if it is meant to, pass skip="gradients".'
+)
 
 Failure = tuple[Sample, Verdict]
 
@@ -146,7 +148,7 @@ class _Exploration:
         given = example.arguments
         is_small = max(array.size for array in given.arrays) <= MOST_ELEMENTS
         is_enough = is_small and example.options.families == {"gradients"}
-        call = (None if is_enough else self._plain_call(_BODY_AND_TAIL)) or given
+        call = (None if is_enough else self._plain_call(derive.BODY_AND_TAIL)) or given
         long_call = (None if call is given else self._plain_call(_LONG)) or call
         own = [given] if is_small or call is given else []
         by_family: dict[str, list[Sample]] = {family: [] for family in FAMILIES}
@@ -159,6 +161,8 @@ class _Exploration:
                 derive.layouts(example, _distinct(*own, *[call] * (not own or not compiles))),
                 values.samples(),
                 values.for_gradients(small) if with_gradients else (),
+                derive.gradient_sizes(example) if with_gradients and not is_costly else (),
+                derive.gradient_layouts(example, small) if with_gradients else (),
                 derive.reruns(example, _distinct(*own, long_call)),
             ):
                 by_family[sample.family].append(sample)
@@ -174,8 +178,12 @@ class _Exploration:
         if verdict.problem and self._backward is not None:
             self._checked["gradients"] += 1
             self._failures["gradients"].append((Sample("gradients", call), verdict))
+        elif verdict.raised:
+            self._fates["dropped, as the operator has no gradient"] += 1
         elif verdict.problem:
             self._fates["dropped, as the example's gradient is not the reference's"] += 1
+            if _WRONG_GRADIENT not in self._evidence.weaknesses:
+                self._evidence.weaknesses.append(_WRONG_GRADIENT)
         return verdict.fate == CHECKED and not verdict.problem
 
     def _plain_call(self, length: int) -> Arguments | None:
@@ -229,7 +237,7 @@ class _Exploration:
         )
         if sample.viewed:
             names = " and ".join(map(sample.arguments.name, sample.viewed))
-            problem = f"with {names} {sample.family}, {problem}"
+            problem = f"with {names} {sample.layout}, {problem}"
         code = as_code(sample, self._example.dtype, self._backward)
         return [textwrap.indent(code, "    "), textwrap.indent(problem, "  ")]
 

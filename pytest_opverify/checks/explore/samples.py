@@ -9,7 +9,16 @@ from pytest_opverify.checks.compare import Match
 from pytest_opverify.checks.exhibit import Exhibit
 from pytest_opverify.checks.explore.example import Example
 from pytest_opverify.core.arguments import Arguments
-from pytest_opverify.core.views import LAYOUTS, STRIDE_0, can_lay_out, repeated
+from pytest_opverify.core.errors import describe
+from pytest_opverify.core.views import (
+    LAYOUTS,
+    OFFSET,
+    SLICED,
+    STRIDE_0,
+    TRANSPOSED,
+    can_lay_out,
+    repeated,
+)
 
 CHECKED = "checked"
 REFUSED = "refused by the reference"
@@ -41,7 +50,13 @@ _MAIN_LENGTHS = (
 _OTHER_LENGTHS = (2, 17, 33, 129, 1025)
 # Where each new shape is a compilation. The values' samples add a middling and a long one.
 _FEW_LENGTHS = (7,)
+BODY_AND_TAIL = 71
+"""Past the widest vector body, with a tail that has room for each special value."""
+# One more than the narrowest vector, and short enough for every axis at once.
+_SHORT_AND_ODD = 5
 _REPEATS = 8
+# Only the start of a framework's error says what is wrong. The rest is its own stack.
+_LONGEST_ERROR = 400
 MOST_SINGLED_OUT = 4
 """How many inputs each get samples in which only they change."""
 
@@ -51,7 +66,8 @@ class Sample:
     family: str
     arguments: Arguments
     viewed: tuple[int, ...] = ()
-    """The arrays that go to the device in the layout that the family names."""
+    """The arrays that go to the device as views."""
+    layout: str = ""
     poisoned: tuple[int, ...] = ()
     runs: int = 1
     grows: int | None = None
@@ -63,11 +79,16 @@ class Verdict:
     fate: str = CHECKED
     problem: str = ""
     raised: bool = False
+    """Or, of a backward, gave no gradient at all."""
     matches: tuple[Match, ...] = ()
     seconds: float = 0
     """Of processor time, for one call of the reference."""
     exhibit: Exhibit | None = None
     """Of a problem."""
+
+
+def raising(who: str, error: BaseException) -> Verdict:
+    return Verdict(problem=f"{who} raised {describe(error)[:_LONGEST_ERROR]}", raised=True)
 
 
 def sizes(example: Example, compiles: bool) -> Iterator[Sample]:
@@ -103,10 +124,10 @@ def layouts(example: Example, calls: list[Arguments]) -> Iterator[Sample]:
             singles = [[index] for index in fitting[:MOST_SINGLED_OUT]] if len(fitting) > 1 else []
             for viewed in filter(None, (*singles, fitting)):
                 if layout != STRIDE_0:
-                    yield Sample(layout, call, tuple(viewed))
+                    yield Sample(layout, call, tuple(viewed), layout)
                     continue
                 for end in (0, -1)[: 1 + any(call.arrays[index].ndim > 1 for index in viewed)]:
-                    yield Sample(layout, _repeating(call, viewed, end), tuple(viewed))
+                    yield Sample(layout, _repeating(call, viewed, end), tuple(viewed), layout)
 
 
 def _repeating(call: Arguments, indices: list[int], end: int) -> Arguments:
@@ -116,6 +137,26 @@ def _repeating(call: Arguments, indices: list[int], end: int) -> Arguments:
         long_axes = [axis for axis, length in enumerate(array.shape) if length > 1]
         call = call.replacing(index, repeated(array, (long_axes[end],)))
     return call
+
+
+def gradient_sizes(example: Example) -> Iterator[Sample]:
+    main, least = example.main_group, example.axes.least
+    if main is None or not example.options.may_resize:
+        return
+    calls = [
+        example.sized(main, max(BODY_AND_TAIL, least[main]), slim=True),
+        example.with_lengths([max(_SHORT_AND_ODD, length) for length in least]),
+    ]
+    if least[main] <= 1 and "one" not in example.options.skipped:
+        calls.append(example.sized(main, 1, slim=True))
+    yield from (Sample("gradients", call) for call in calls if call is not None)
+
+
+def gradient_layouts(example: Example, call: Arguments) -> Iterator[Sample]:
+    for layout in (TRANSPOSED, SLICED, OFFSET):
+        viewed = tuple(i for i, array in enumerate(call.arrays) if can_lay_out(array, layout))
+        if viewed and layout not in example.options.skipped:
+            yield Sample("gradients", call, viewed, layout)
 
 
 def reruns(example: Example, calls: list[Arguments]) -> Iterator[Sample]:

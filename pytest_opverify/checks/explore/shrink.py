@@ -38,7 +38,7 @@ class Shrinker:
     def _fails(self, arguments: Arguments) -> bool:
         """Keeps `arguments` if they fail in the same way."""
         sample = dataclasses.replace(self.sample, arguments=self._example.fitted(arguments))
-        if not all(can_lay_out(sample.arguments.arrays[i], sample.family) for i in sample.viewed):
+        if not all(can_lay_out(sample.arguments.arrays[i], sample.layout) for i in sample.viewed):
             return False
         verdict = self._trial(sample)
         if not verdict.problem or verdict.raised != self.verdict.raised:

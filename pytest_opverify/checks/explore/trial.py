@@ -13,7 +13,7 @@ from pytest_opverify.checks.compare import Finding, Match
 from pytest_opverify.checks.exhibit import Exhibit
 from pytest_opverify.checks.explore import excuses, hints
 from pytest_opverify.checks.explore.example import MOST_ELEMENTS, Example, arrays_of
-from pytest_opverify.checks.explore.gradients import GradientTrial
+from pytest_opverify.checks.explore.gradients import NO_GRADIENT, GradientTrial
 from pytest_opverify.checks.explore.options import GROUPS
 from pytest_opverify.checks.explore.samples import (
     BEYOND,
@@ -22,6 +22,7 @@ from pytest_opverify.checks.explore.samples import (
     REFUSED,
     Sample,
     Verdict,
+    raising,
 )
 from pytest_opverify.checks.forward import Subject
 from pytest_opverify.checks.inputs import changed_input
@@ -31,15 +32,12 @@ from pytest_opverify.checks.precision import has_wide_range, precision_of
 from pytest_opverify.checks.reference import Probe, quietly, widen, written
 from pytest_opverify.checks.verdict import explain
 from pytest_opverify.core.dtypes import Array, is_inexact, poison, same_bits
-from pytest_opverify.core.errors import ReferenceFault, Unsupported, describe
+from pytest_opverify.core.errors import ReferenceFault, Unsupported
 from pytest_opverify.core.invoker import Observation
 from pytest_opverify.core.trees import map_leaves
 from pytest_opverify.core.views import lay_out
 
 __tracebackhide__ = True
-
-# Only the start of a framework's error says what is wrong. The rest is its own stack.
-_LONGEST_ERROR = 400
 
 
 class Trial:
@@ -56,7 +54,7 @@ class Trial:
 
     def __call__(self, sample: Sample) -> Verdict:
         if sample.family == "gradients":
-            return self._gradients(sample.arguments)
+            return self._gradient(sample)
         if sample.family == "subnormals" and self._flushes():
             return Verdict(f"dropped, as {self._subject.invoker.place.backend} flushes subnormals")
         start = time.thread_time()
@@ -81,6 +79,16 @@ class Trial:
         if verdict.problem and verdict.exhibit is None:
             verdict = dataclasses.replace(verdict, exhibit=Exhibit(expected=expected))
         return dataclasses.replace(verdict, seconds=seconds)
+
+    def _gradient(self, sample: Sample) -> Verdict:
+        """Only where the forward is right, since the other families report on that."""
+        if not self._example.accepts(sample.arguments):
+            return Verdict(REFUSED)
+        if sample.viewed:
+            forward = self(dataclasses.replace(sample, family=sample.layout))
+            if forward.problem or forward.fate != CHECKED:
+                return Verdict(NO_GRADIENT if forward.problem else forward.fate)
+        return self._gradients(sample)
 
     def _flushes(self) -> bool:
         dtype = self._conditions.dtype
@@ -116,7 +124,7 @@ class Trial:
                 index, poison(given.arrays[index].shape, given.arrays[index].dtype)
             )
         marks = {index: rank for rank, index in enumerate(in_place) if marked}
-        views = {i: lay_out(given.arrays[i], sample.family, marks.get(i)) for i in sample.viewed}
+        views = {i: lay_out(given.arrays[i], sample.layout, marks.get(i)) for i in sample.viewed}
         try:
             seen = self._subject.invoker.observe(
                 given, self._function, views, self._stale(expected)
@@ -126,9 +134,7 @@ class Trial:
         except Exception as error:
             if sample.family == "0-d":  # Unlike a length, a rank is part of what a kernel accepts.
                 return Verdict("refused by the operator for their rank")
-            return Verdict(
-                problem=f"the operator raised {describe(error)[:_LONGEST_ERROR]}", raised=True
-            )
+            return raising("the operator", error)
         if problem := changed_input(given, seen.after, in_place):
             return Verdict(problem=problem)
         for index in seen.overrun:

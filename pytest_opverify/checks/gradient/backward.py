@@ -20,7 +20,7 @@ from pytest_opverify.core.place import Place
 from pytest_opverify.core.slot_calls import slot_call
 from pytest_opverify.core.tolerance import Tolerance
 from pytest_opverify.core.trees import leaves, map_leaves, with_leaves
-from pytest_opverify.core.views import can_lay_out, lay_out
+from pytest_opverify.core.views import View, can_lay_out, lay_out
 
 __tracebackhide__ = True
 
@@ -69,7 +69,10 @@ class Backward:
         arguments: Arguments,
         no_grad: Sequence[Key],
         own: Callable[..., Any] | None,
+        views: Mapping[int, View] | None = None,
     ) -> None:
+        """On the way back, the arrays in `views` are views on the device."""
+        self._views = views or {}
         self.subject, self.arguments, self.own = subject, arguments, own
         left_out = {*arguments.require("op.check_grad: no_grad", no_grad), *arguments.find("out")}
         self.wanted = [index for index in arguments.floating if index not in left_out]
@@ -119,7 +122,7 @@ class Backward:
             seen = invoker.counted(self._by_slots, incoming)
         else:
             everything = Arguments((self.arguments.args, self.arguments.attrs, incoming), {})
-            seen = invoker.observe(everything, self._on_tensors, views)
+            seen = invoker.observe(everything, self._on_tensors, {**self._views, **views})
         self._require_unchanged(seen, incoming)
         return [
             None if gradient is None else _conjugated(self._checked(index, gradient), conjugates)
@@ -172,8 +175,9 @@ class Backward:
                     f"{title}: the backward changed its incoming gradient, which other operators "
                     f"may still need: {describe_change(before, after)}."
                 )
-        if seen.overrun:
-            raise AssertionError(f"{title}: the backward wrote outside its incoming gradient.")
+        for index in seen.overrun:
+            view = self.arguments.name(index) if index < count else "its incoming gradient"
+            raise AssertionError(f"{title}: the backward wrote outside {view}.")
 
     def _checked(self, index: int, gradient: Any) -> Array:
         array, source = np.asarray(gradient), self.arguments.arrays[index]
