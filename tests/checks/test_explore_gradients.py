@@ -35,9 +35,7 @@ def summing(count):
 
 
 @op_case(softmax, ref=softmax)
-@pytest.mark.parametrize(
-    "count", [lambda n: n // 8 * 8, lambda n: min(n, 64), lambda n: n * (n > 1)]
-)
+@pytest.mark.parametrize("count", [lambda n: n // 8 * 8, lambda n: min(n, 64)])
 def test_a_sum_that_misses_some_columns(op, gen, count):
     op.explore(gen((4, 16)), only="gradients", backward=summing(lambda n: n))
     op.check_grad(gen((4, 16)), backward=summing(count))
@@ -51,6 +49,25 @@ def test_a_tail_along_an_outer_axis(op, gen):
         return grad, grad[: len(grad) // 4 * 4 or None].sum(0)
 
     failure(op, gen((8, 16)), gen(16), only="gradients", backward=backward)
+
+
+@op_case(np.matmul, ref=np.matmul)
+def test_an_axis_of_length_one(op, gen):
+    def backward(grad, a, b):
+        return grad @ b.T * (min(b.shape) > 1), a.T @ grad
+
+    failure(op, gen((4, 8)), gen((8, 3)), only="gradients", backward=backward)
+    op.explore(gen((4, 8)), gen((8, 3)), only="gradients", skip="one", backward=backward)
+
+
+def unit(x):
+    return x / (x * x).sum(-1)[:, None] ** 0.5
+
+
+@op_case(unit, ref=unit, backends="torch", dtypes="float32, bfloat16")
+@op_case(lambda x: x.std(-1, unbiased=False), ref=lambda x: x.std(-1), backends="paddle")
+def test_one_normalized_element_has_no_slope_to_get_right(op, gen):
+    op.explore(gen((4, 16)), only="gradients")
 
 
 def from_the_start(x):

@@ -23,6 +23,8 @@ MOST_ELEMENTS = 2**16
 """In one array of a sample."""
 # What the other axes are cut to when one is long. Odd, and more than a first and a last.
 _FEW = 3
+# A slope that falls to this share has lost three bits to cancellation.
+_FLAT = 1 / 8
 
 
 class Example:
@@ -163,6 +165,25 @@ class Example:
             if call.arrays[index].shape != shape:
                 call = call.replacing(index, np.resize(old, shape))
         return call
+
+    def is_flat_at(self, call: Arguments) -> bool:
+        """Whether an input moves the result far less than in the example."""
+        return not self.is_elementwise and any(
+            self._response(call, index) < _FLAT * self._response(self.arguments, index)
+            for index in self.arguments.floating
+        )
+
+    def _response(self, call: Arguments, index: int) -> float:
+        """By what share the first output typically moves when an input does by a small one."""
+        array = widen(call).arrays[index]
+        moved = array * (1 + np.random.default_rng(0).uniform(1e-4, 1e-3, array.shape))
+        before, after = (
+            self._evaluate(c) for c in (call, call.replacing(index, np.asarray(moved)))
+        )
+        for old, new in zip(before or (), after or (), strict=False):
+            if is_inexact(old.dtype) and old.size and old.shape == new.shape:
+                return float(np.median(np.abs(new - old) / np.maximum(np.abs(old), 1e-100)))
+        return 0
 
     def _draw(self, index: int, shape: tuple[int, ...]) -> Array:
         """Values like the example's: in its range, and sorted or distinct if those are."""

@@ -148,7 +148,9 @@ def gradient_sizes(example: Example) -> Iterator[Sample]:
         example.with_lengths([max(_SHORT_AND_ODD, length) for length in least]),
     ]
     if least[main] <= 1 and "one" not in example.options.skipped:
-        calls.append(example.sized(main, 1, slim=True))
+        single = example.sized(main, 1, slim=True)
+        # One element, once normalized, has no slope. A right backward leaves only rounding there.
+        calls.append(None if single is None or example.is_flat_at(single) else single)
     yield from (Sample("gradients", call) for call in calls if call is not None)
 
 
