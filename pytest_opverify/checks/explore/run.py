@@ -12,6 +12,7 @@ from typing import Any
 from pytest_opverify.checks.compare import Finding
 from pytest_opverify.checks.conditioning import Conditioning
 from pytest_opverify.checks.exhibit import Exhibit, failure
+from pytest_opverify.checks.explore import hints
 from pytest_opverify.checks.explore import samples as derive
 from pytest_opverify.checks.explore.code import as_code
 from pytest_opverify.checks.explore.example import MOST_ELEMENTS, Example
@@ -32,13 +33,15 @@ from pytest_opverify.core.text import counted
 
 __tracebackhide__ = True
 
-# Past the widest vector body, with a tail that has room for each special value.
-_BODY_AND_TAIL = 71
 # Several warps, and past where a bfloat16 sum of equal terms stops growing.
 _LONG = 1031
 # A reference this slow is quadratic or worse, so longer samples would take seconds each.
 _SLOW_SECONDS = 0.05
 _MOST_FAMILIES_SHRUNK = 6
+_WRONG_GRADIENT = (
+    "the example's gradient is not the reference's, so op.explore checked none. See how it differs "
+    'with op.check_grad, or if it is meant to, pass skip="gradients".'
+)
 
 Failure = tuple[Sample, Verdict]
 
@@ -85,6 +88,8 @@ class _Exploration:
         self._fates: Counter[str] = Counter()
         self._checked: Counter[str] = Counter()
         self._failures: dict[str, list[Failure]] = defaultdict(list)
+        self._passed: list[Sample] = []
+        """Of those that change one length."""
         self._exhibits: list[Exhibit] = []
 
     def run(self, call: Exhibit, findings: list[Finding]) -> None:
@@ -103,9 +108,13 @@ class _Exploration:
             if self._checked.total() >= budget or sample.grows in slow:
                 self._fates[OVER_BUDGET] += 1
                 continue
+            # The shape of a result may depend on the values too.
+            sample = dataclasses.replace(sample, arguments=self._example.fitted(sample.arguments))
             verdict = self._trial(sample)
             self._fates[verdict.fate] += 1
             self._checked[sample.family] += verdict.fate == CHECKED
+            if sample.grows is not None and verdict.fate == CHECKED and not verdict.problem:
+                self._passed.append(sample)
             if sample.grows is not None and verdict.seconds > _SLOW_SECONDS:
                 slow.add(sample.grows)
             if verdict.problem:
@@ -116,6 +125,10 @@ class _Exploration:
 
     def _conclude(self) -> None:
         evidence = self._evidence
+        example = self._example
+        for key in example.axes.pinned_by if example.options.may_resize else ():
+            reason = f"argument {key!r}, which the reference ignores, may depend on the sizes"
+            self._fates[f"dropped, as {reason}"] += 1
         evidence.samples += self._fates
         evidence.checked_families.update(+self._checked)
         evidence.failed_families.update(self._failures)
@@ -135,7 +148,7 @@ class _Exploration:
         given = example.arguments
         is_small = max(array.size for array in given.arrays) <= MOST_ELEMENTS
         is_enough = is_small and example.options.families == {"gradients"}
-        call = (None if is_enough else self._plain_call(_BODY_AND_TAIL)) or given
+        call = (None if is_enough else self._plain_call(derive.BODY_AND_TAIL)) or given
         long_call = (None if call is given else self._plain_call(_LONG)) or call
         own = [given] if is_small or call is given else []
         by_family: dict[str, list[Sample]] = {family: [] for family in FAMILIES}
@@ -148,6 +161,8 @@ class _Exploration:
                 derive.layouts(example, _distinct(*own, *[call] * (not own or not compiles))),
                 values.samples(),
                 values.for_gradients(small) if with_gradients else (),
+                derive.gradient_sizes(example) if with_gradients and not is_costly else (),
+                derive.gradient_layouts(example, small) if with_gradients else (),
                 derive.reruns(example, _distinct(*own, long_call)),
             ):
                 by_family[sample.family].append(sample)
@@ -163,8 +178,12 @@ class _Exploration:
         if verdict.problem and self._backward is not None:
             self._checked["gradients"] += 1
             self._failures["gradients"].append((Sample("gradients", call), verdict))
+        elif verdict.raised:
+            self._fates["dropped, as the operator has no gradient"] += 1
         elif verdict.problem:
             self._fates["dropped, as the example's gradient is not the reference's"] += 1
+            if _WRONG_GRADIENT not in self._evidence.weaknesses:
+                self._evidence.weaknesses.append(_WRONG_GRADIENT)
         return verdict.fate == CHECKED and not verdict.problem
 
     def _plain_call(self, length: int) -> Arguments | None:
@@ -200,6 +219,9 @@ class _Exploration:
             if twin != family:
                 self._exhibits.pop()
             yield from [heading, *lines] if twin == family else [f"{heading}, as for {twin}"]
+        failed_samples = [sample for family in families for sample, _ in self._failures[family]]
+        if pattern := "\n".join(hints.lengths(self._example, failed_samples, self._passed)):
+            yield f"\n{pattern}"
         yield "\nIf the operator is not meant for these, pass skip=[...] or domain=(low, high)."
         yield "To track a known failure instead, list its family in a file for --op-expect."
 
@@ -215,7 +237,7 @@ class _Exploration:
         )
         if sample.viewed:
             names = " and ".join(map(sample.arguments.name, sample.viewed))
-            problem = f"with {names} {sample.family}, {problem}"
+            problem = f"with {names} {sample.layout}, {problem}"
         code = as_code(sample, self._example.dtype, self._backward)
         return [textwrap.indent(code, "    "), textwrap.indent(problem, "  ")]
 
