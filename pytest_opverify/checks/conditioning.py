@@ -76,8 +76,7 @@ class Conditioning:
 
     @property
     def noise(self) -> float:
-        """The relative change to the inputs that the kernel's roundings may amount to."""
-        return self.precision.input_noise * self.precision.roundoff + self.sum_error
+        return self.precision.noise(self.sum_error)
 
     def shake(self) -> tuple[list[Array], list[Array]] | None:
         """The outputs with the inputs moved by a hair, and then by `noise`, in one direction.

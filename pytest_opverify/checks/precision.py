@@ -43,6 +43,10 @@ class Precision:
         """The relative error of a sum whose roundings all go the same way."""
         return terms * self.accumulator / 4
 
+    def noise(self, sum_error: float) -> float:
+        """The relative change to the inputs that the kernel's roundings may amount to."""
+        return self.input_noise * self.roundoff + sum_error
+
     def floor_at(self, output_size: float, input_size: float) -> float:
         """The error that any element may have, given the typical sizes."""
         return self.floor * self.roundoff * min(output_size, input_size or output_size)

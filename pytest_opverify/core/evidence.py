@@ -15,6 +15,7 @@ from pytest_opverify.core.kernel_log import KernelLog
 from pytest_opverify.core.trees import leaves
 
 NOT_COMPILED = "only a call through `op` is compiled, and there was none"
+NO_SESSION = "only an operator or a model that op_case names is known to run on the provider"
 
 
 @dataclass

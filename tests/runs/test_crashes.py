@@ -228,3 +228,20 @@ def test_a_new_worker_takes_the_device_of_the_one_it_replaces(project):
         ("npu", "verified"),
         ("npu:1", "verified"),
     ]
+
+
+@pytest.mark.parametrize("flags", [(), ("-p", "xdist.plugin", "-n1")], ids=["alone", "xdist"])
+def test_a_crash_names_its_sample(project, flags):
+    project.write(
+        """
+        import os
+
+        def kernel(x):
+            return os.abort() if x.size == 1025 else -x
+
+        @op_case(kernel, ref=lambda x: -x, places="cpu", dtypes="float32")
+        def test_it(op, gen):
+            op.explore(gen(64))
+        """
+    )
+    assert "in family blocks with shapes (1025,)" in project.spawn(*flags).text

@@ -10,12 +10,11 @@ from typing import Any
 
 from pytest_opverify.backends.protocol import Backend
 from pytest_opverify.core.dtypes import Array
+from pytest_opverify.core.evidence import NO_SESSION
 from pytest_opverify.core.place import Place
 from pytest_opverify.core.slots import SlotOperator
 
 __tracebackhide__ = True
-
-NO_SESSION = "only an operator or a model that op_case names is known to run on the provider"
 
 
 class OnnxRuntimeBackend(Backend):

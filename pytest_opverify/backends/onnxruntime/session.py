@@ -7,8 +7,9 @@ from typing import Any
 
 import onnxruntime
 
-from pytest_opverify.backends.onnxruntime import NO_SESSION, tensors
+from pytest_opverify.backends.onnxruntime import tensors
 from pytest_opverify.backends.onnxruntime.providers import CPU, CUDA
+from pytest_opverify.core.evidence import NO_SESSION
 from pytest_opverify.core.place import Place
 from pytest_opverify.core.scope import Scope
 

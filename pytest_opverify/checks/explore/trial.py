@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import time
+import types
 import warnings
 from typing import Any
 
@@ -53,6 +54,13 @@ class Trial:
         """The in-place arguments that hold an output afterwards, as the first run showed."""
 
     def __call__(self, sample: Sample) -> Verdict:
+        # A crash or a hang leaves only the stack, so one of its frames names the sample.
+        shapes = ", ".join(str(array.shape) for array in sample.arguments.arrays[:4])
+        name = f"family {sample.family} with shapes {shapes}"
+        code = _call.__code__.replace(co_filename="op.explore", co_name=name)
+        return types.FunctionType(code, globals())(self._try, sample)  # type: ignore[no-any-return]
+
+    def _try(self, sample: Sample) -> Verdict:
         if sample.family == "gradients":
             return self._gradient(sample)
         if sample.family == "subnormals" and self._flushes():
@@ -201,6 +209,10 @@ class Trial:
         for pair, mask in zip(whole, masks, strict=True):
             pair.actual[mask] = pair.expected[mask]
         return _verdict(standard.judge(result, expected, probe))
+
+
+def _call(function: Any, argument: Any) -> Any:
+    return function(argument)
 
 
 def _verdict(findings: list[Finding]) -> Verdict:

@@ -170,7 +170,7 @@ class Search:
     def _spread(self, slopes: Slopes, groups: Groups, pairs: int) -> Array:
         """How far the true slope moves when the inputs and the incoming gradient are rounded."""
         differences, precision = self._differences, self._differences.precision
-        noise = precision.input_noise * precision.roundoff + self._screen.sum_error
+        noise = precision.noise(self._screen.sum_error)
         arrays = [self._incoming, *differences.probe.inputs]
         spread = np.zeros(groups.count)
         for _ in range(pairs):
