@@ -5,6 +5,7 @@ Every run of pytest loads this module, so it imports nothing else of ours until 
 
 from __future__ import annotations
 
+import copy
 import re
 from typing import Any
 
@@ -96,7 +97,7 @@ def add_flags(parser: pytest.Parser) -> None:
     for key, (kind, default) in _KEYS.items():
         usual = f"The default for --{key.replace('_', '-')}."
         text = _FALLBACK_HELP if key == "op_allow_fallback" else usual
-        parser.addini(key, text, type=kind, default=default)
+        parser.addini(key, text, type=kind, default=copy.copy(default))
 
 
 def _parser(name: str) -> Any:

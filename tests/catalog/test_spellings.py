@@ -60,7 +60,7 @@ def test_an_entry_replaces_the_built_in_one_and_the_others_stay(project, catalog
         ("sqrt", "lambda x: np.sqrt(np.abs(x))", "ref=lambda x: np.sqrt(np.abs(x))"),
         ("sin", "lambda x: np.sin(x) * np.float32(1.001)", "rtol=2e-3, atol=1e-44"),
         ("abs", "lambda x: np.abs(x.astype('float64'))", "out_dtype='float64'"),
-        ("abs", "lambda x: np.fmax(np.abs(x), 0)", "skip='nan'"),
+        ("abs", "lambda x: np.fmax(np.abs(x), np.zeros_like(x))", "skip='nan'"),
     ],
 )
 def test_a_difference_holds_only_in_its_dtypes(project, catalog, name, kernel, difference):

@@ -81,7 +81,7 @@ def test_the_picture_shows_where_the_errors_lie(project, shape, where, rows):
             out[{where}] += 100
             return out
 
-        @op_case(flawed, ref=lambda x: x * 2, places="cpu", dtypes=["float32", "int32"])
+        @op_case(flawed, ref=lambda x: x + x, places="cpu", dtypes=["float32", "int32"])
         def test_it(op, gen): op.check(gen({shape}))
         """
     ).run("--op-report=r.json")
