@@ -11,7 +11,7 @@ import numpy as np
 
 from pytest_opverify.checks.pairing import FormMismatch, Pair
 from pytest_opverify.checks.sieve import sieve_for
-from pytest_opverify.core.chunks import chunks, in_memory_order
+from pytest_opverify.core.chunks import CHUNK, chunks, in_memory_order
 from pytest_opverify.core.dtypes import Array, is_inexact, kind_of, widened
 from pytest_opverify.core.tolerance import Tolerance, default_tolerance
 
@@ -83,8 +83,10 @@ def _scan(pair: Pair, stated: Tolerance | None) -> Match | ValueMismatch:
     tolerance = stated or default_tolerance(dtype) if is_inexact(dtype) else None
     count, share, nonzero, telling = 0, 0.0, 0, 0
     worst: list[tuple[float, int]] = []
+    # The sieve's temporaries are half as wide as float64, so twice as many fit in the cache.
+    most = 2 * CHUNK if dtype.itemsize <= 4 else CHUNK
     with np.errstate(all="ignore"):
-        for start, (a, e) in chunks(pair.actual, pair.expected):
+        for start, (a, e) in chunks(pair.actual, pair.expected, most=most):
             positions, badness, share = _wrong_in(a, e, tolerance, share)
             if positions.size:
                 count += positions.size
