@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import pytest
 
-from pytest_opverify.backends import builtin
 from pytest_opverify.plugin import (
     announcing,
     collection,
@@ -29,7 +28,7 @@ def assemble(config: pytest.Config) -> None:
     config.stash[options.SELECTION] = options.read_selection(config)
     given = config.stash[run_options.RUN_OPTIONS] = run_options.read_run_options(config)
     register, is_worker = config.pluginmanager.register, hasattr(config, "workerinput")
-    for plugin in (builtin, collection, unittests, selection, runner, results, faults):
+    for plugin in (collection, unittests, selection, runner, results, faults):
         register(plugin)
     register(Header(config))
     if given.expect:

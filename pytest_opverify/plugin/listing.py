@@ -6,7 +6,6 @@ from collections.abc import Iterator
 
 import pytest
 
-from pytest_opverify.backends import builtin
 from pytest_opverify.backends.installation import Installation
 from pytest_opverify.core.case import Obstacle
 from pytest_opverify.core.errors import BackendFault, UsageError
@@ -18,7 +17,6 @@ from pytest_opverify.plugin.options import read_selection
 
 def describe_machine(config: pytest.Config) -> list[str]:
     wanted = read_selection(config).backends
-    config.pluginmanager.register(builtin)
     machine = machine_of(config, config.hook)
     try:
         installations = machine.by_name().values()

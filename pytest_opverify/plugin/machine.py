@@ -11,7 +11,7 @@ from typing import Any
 import pluggy
 import pytest
 
-from pytest_opverify.backends.builtin import REPLACEABLE
+from pytest_opverify.backends import builtin
 from pytest_opverify.backends.installation import Installation
 from pytest_opverify.backends.protocol import Backend
 from pytest_opverify.core.errors import BackendFault, UsageError, describe, unknown
@@ -32,7 +32,7 @@ class Machine:
         found: dict[str, Installation] = {}
         for installation in self.installations:
             first = found.setdefault(installation.name, installation)
-            if first.backend._builtin and first.name in REPLACEABLE:
+            if first.backend._builtin and first.name in builtin.REPLACEABLE:
                 found[first.name] = installation
             elif first is not installation:
                 classes = " and ".join(type(i.backend).__qualname__ for i in (first, installation))
@@ -78,6 +78,9 @@ class Machine:
 
 def machine_of(config: pytest.Config, hooks: Any) -> Machine:
     """What `hooks` can see."""
+    # Here, since a conftest that imports the legacy harness asks before the plugin is assembled.
+    if not config.pluginmanager.is_registered(builtin):
+        config.pluginmanager.register(builtin)
     known = config.stash.setdefault(_ANSWERS, {})
     impls = hooks.pytest_opverify_backends.get_hookimpls()
     # Called one by one, so that an error can name its plugin and each is asked only once.
