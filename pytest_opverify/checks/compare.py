@@ -83,8 +83,8 @@ def _scan(pair: Pair, stated: Tolerance | None) -> Match | ValueMismatch:
     tolerance = stated or default_tolerance(dtype) if is_inexact(dtype) else None
     count, share, nonzero, telling = 0, 0.0, 0, 0
     worst: list[tuple[float, int]] = []
-    # The sieve's temporaries are half as wide as float64, so twice as many fit in the cache.
-    most = 2 * CHUNK if dtype.itemsize <= 4 else CHUNK
+    # The sieve's temporaries are narrower than float64, so more of them fit in the cache.
+    most = 3 * CHUNK // 2 if dtype.itemsize <= 4 else CHUNK
     with np.errstate(all="ignore"):
         for start, (a, e) in chunks(pair.actual, pair.expected, most=most):
             positions, badness, share = _wrong_in(a, e, tolerance, share)
