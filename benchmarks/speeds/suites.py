@@ -7,7 +7,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.metadata import entry_points
@@ -75,16 +74,12 @@ class Project:
         env.pop("PYTHONDONTWRITEBYTECODE", None)
         env.pop("PYTEST_DISABLE_PLUGIN_AUTOLOAD", None)
         command = [sys.executable, "-m", "pytest", "-q", *_OTHERS_OFF, *self.flags]
-        with tempfile.TemporaryFile("w+") as output:
-            start = time.perf_counter()
-            process = subprocess.Popen(command, cwd=self.path, env=env, stdout=output)
-            usage = os.wait4(process.pid, 0)[2]
-            seconds = time.perf_counter() - start
-            process.wait()
-            output.seek(0)
-            if self.outcome not in (text := output.read()):
-                sys.exit(f"expected {self.outcome!r} from {self.path.name}:\n{text[-3000:]}")
-        return Cost(seconds, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3))
+        launcher = [sys.executable, "-I", "-S", str(Path(__file__).with_name("launch.py"))]
+        text = subprocess.check_output([*launcher, *command], cwd=self.path, env=env, text=True)
+        if self.outcome not in text:
+            sys.exit(f"expected {self.outcome!r} from {self.path.name}:\n{text[-3000:]}")
+        seconds, peak = map(float, text.splitlines()[-1].split())
+        return Cost(seconds, peak / 1e6)
 
 
 def _write(path: Path, cases: int, head: str, test: str, tail: str = "", **fields: str) -> Path:
