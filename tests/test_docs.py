@@ -111,11 +111,11 @@ def anchors(path):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize("page", [*PAGES.values(), ROOT / "CHANGELOG.md"], ids=lambda p: p.name)
 def test_links_resolve(page):
-    for link in re.findall(r"\]\((?!\w+:)([^)\s]+)\)", prose(PAGES[page])):
+    for link in re.findall(r"\]\((?!\w+:)([^)\s]+)\)", prose(page)):
         name, _, anchor = link.partition("#")
-        target = PAGES[page].parent / name if name else PAGES[page]
+        target = page.parent / name if name else page
         assert target.exists(), link
         assert not anchor or anchor in anchors(target), link
 
