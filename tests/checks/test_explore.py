@@ -128,7 +128,8 @@ def test_special_values_lie_in_the_body_and_in_the_tail(op, gen, spy):
         }
         assert min(spots) < 8 and max(spots) >= 2 * 71 // 8 * 8, value
     assert any((x == 0).all() for x in arrays) and any((x < 0).all() for x in arrays)
-    assert any(2.5 in x for x in arrays) and any(x.min() > 10 * np.ptp(x) / 2 > 0 for x in arrays)
+    assert any(2.5 in x for x in arrays)
+    assert any(x.min() / 5 > np.ptp(x) > 0 for x in arrays if x.min() > 0)
 
 
 @spying(np.negative, dtypes="int64")

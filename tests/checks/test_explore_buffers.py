@@ -132,6 +132,18 @@ def test_an_array_that_only_happens_not_to_matter_is_resized(op):
     assert "failed: blocks" in failure(op, np.arange(9, dtype="f") + 4, -np.arange(1, 8, dtype="f"))
 
 
+def is_among(x, y):
+    try:
+        return (x[:, None] == y).any(1)
+    except TypeError:
+        return np.zeros(x.shape, bool)
+
+
+@op_case(lambda x, y: np.isin(x, y) | (y.size > 999), ref=is_among)
+def test_a_reference_that_swallows_errors_still_reads_its_arguments(op):
+    assert "failed: blocks" in failure(op, np.arange(9, dtype="f") + 4, -np.arange(1, 8, dtype="f"))
+
+
 def test_sizes_that_stay_are_counted(project):
     project.write(
         """

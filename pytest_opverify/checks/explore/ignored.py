@@ -33,11 +33,15 @@ class Ignored:
 class _Untouchable:
     """Any use of it raises. A result may stay the same for several mere values by chance."""
 
+    is_touched = False
+    """For code that swallows the error, as `==` does before NumPy 1.25."""
+
     def __bool__(self) -> NoReturn:
+        self.is_touched = True
         raise TypeError
 
-    def __eq__(self, other: object) -> NoReturn:
-        raise TypeError
+    def __eq__(self, other: object) -> bool:
+        return bool(self)
 
 
 def find_ignored(
@@ -50,18 +54,22 @@ def find_ignored(
     """`unused` are the arrays whose values do not matter. `stays` says whether the result does."""
 
     def is_ignored(index: int) -> bool:
-        old = example.arrays[index]
+        old, probe = example.arrays[index], _Untouchable()
         others = [np.zeros([n + step for n in old.shape], old.dtype) for step in (1, -1)]
-        others += [np.full(old.shape, _Untouchable())] * (index not in in_place)
-        return all(stays(example.replacing(index, other)) for other in others)
+        others += [np.full(old.shape, probe)] * (index not in in_place)
+        all_stay = all(stays(example.replacing(index, other)) for other in others)
+        return all_stay and not probe.is_touched
+
+    def is_ignored_number(key: Key) -> bool:
+        probe = _Untouchable()
+        return stays(with_argument(example, key, probe)) and not probe.is_touched
 
     arrays = list(filter(is_ignored, unused))
     results = _results(example, [index for index in arrays if index in in_place], outputs)
     numbers = {
         key: np.ravel(value).tolist()
         for key, value in example.items
-        if _may_be_sizes(parameter(example, key), value)
-        and stays(with_argument(example, key, _Untouchable()))
+        if _may_be_sizes(parameter(example, key), value) and is_ignored_number(key)
     }
     return Ignored(results, [index for index in arrays if index not in results], numbers)
 
