@@ -1,5 +1,6 @@
 """Drives the plugin through pytester, as a user would."""
 
+import importlib.util
 import json
 import os
 import re
@@ -178,6 +179,11 @@ class Project:
         return [case["outcome"] for case in self.report(name)["cases"]]
 
     def _finish(self, result):
+        # Bytecode would outlive an edit that keeps a file's size and falls in the same second.
+        sources = list(self.path.rglob("*.py"))
+        for cache in {Path(importlib.util.cache_from_source(path)).parent for path in sources}:
+            for compiled in cache.glob("*.pyc"):
+                compiled.unlink()
         return Run(result.ret, "\n".join([*result.outlines, *result.errlines]))
 
 
