@@ -23,7 +23,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return int(options.run(options))
     except UsageError as error:
         print(f"error: {error}", file=sys.stderr)
-        return report.REFUSED
+    except MemoryError:
+        print("error: there is not enough memory for these files.", file=sys.stderr)
+    return report.REFUSED
 
 
 if __name__ == "__main__":

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Iterator
-from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -13,57 +10,88 @@ import numpy as np
 from pytest_opverify.backends.foreign import to_host
 from pytest_opverify.checks.compare import compare
 from pytest_opverify.checks.exhibit import Exhibit
-from pytest_opverify.checks.pairing import pair_up
-from pytest_opverify.checks.verdict import require_agreement, take_note
+from pytest_opverify.checks.pairing import FormMismatch, Pair, pair_up
+from pytest_opverify.checks.verdict import require_agreement
+from pytest_opverify.core.agreement import Match
+from pytest_opverify.core.current import of_the_test
+from pytest_opverify.core.dtypes import kind_of
 from pytest_opverify.core.place import Place
-from pytest_opverify.core.tolerance import stated_tolerance
-from pytest_opverify.core.trees import map_leaves
+from pytest_opverify.core.run import CaseRun
+from pytest_opverify.core.tolerance import Tolerance, stated_tolerance
+from pytest_opverify.core.trees import leaves, map_leaves
 
 __tracebackhide__ = True
 
-# `assert_close` takes no fixture, so this is the only way for it to find the running case.
-_running: ContextVar[tuple[Place, str] | None] = ContextVar("opverify_case", default=None)
-
-
-@contextlib.contextmanager
-def reporting_to(place: Place, title: str) -> Iterator[None]:
-    outer = _running.get()
-    _running.set((place, title))
-    try:
-        yield
-    finally:
-        _running.set(outer)
+_NOT_THE_KERNELS = (
+    "assert_close did not compare a result of {} in the case's dtype with anything else. A view, "
+    "a copy or a cast of one counts, and nothing that is computed from it"
+)
 
 
 def assert_close(
     actual: Any, expected: Any, *, rtol: float | None = None, atol: float | None = None
 ) -> None:
-    """Assert that two arrays or tensors, or lists, tuples and dicts of them, agree.
+    """Assert that two arrays or tensors, or lists, tuples, dicts and dataclasses of them, agree.
 
     Count, shape and dtype must be the same; nothing is broadcast. Integers and booleans are
     exact, and NaN and infinity must match by position. Other floating values must satisfy
-    `abs(actual - expected) <= atol + rtol * abs(expected)`. Both bounds default by dtype; if you
-    state one, the other is zero.
+    `abs(actual - expected) <= atol + rtol * abs(expected)`. Both bounds default by dtype, and
+    `atol` shrinks with small expected values. If you state one, the other is zero.
     """
-    stated = stated_tolerance(rtol, atol)
-    place, title = _running.get() or (None, "")
-    name = "output"
+    stated, run = stated_tolerance(rtol, atol), of_the_test()
+    if not isinstance(run, CaseRun):
+        _compare(actual, expected, stated, None, "output", "")
+        return
+    with run.checking():
+        place, name = run.case.place and run.place, run.origins.name_of(actual) or "output"
+        found = _compare(actual, expected, stated, place, name, run.case.title if place else "")
+        by_hand = not run.has_op
+        counted = [
+            match
+            for pair, match in found
+            if run.origins.tests_the_kernel(pair.actual, pair.expected, by_hand)
+        ]
+        if counted and not _is_itself(actual, expected):
+            run.agreed(counted)
+        else:
+            run.discount(_NOT_THE_KERNELS.format("the place" if by_hand else "`op`"))
+
+
+def _compare(
+    actual: Any, expected: Any, stated: Tolerance | None, place: Place | None, name: str, title: str
+) -> list[tuple[Pair, Match]]:
+    """Raises unless they agree."""
     if place is not None:
-        name = place._evidence.variable_name(actual) or name
         # Through the place, which refuses a result that lies on another device.
         actual = map_leaves(actual, functools.partial(_read, place))
     actual, expected = to_host(actual, place, False), to_host(expected, place, False)
     if actual is None and expected is None:
         raise AssertionError("both values are None, so nothing was compared.")
-    pairs = list(pair_up(actual, expected, name))
-    findings = [found for pair in pairs for found in compare(pair, stated)]
+    pairs = [_as_held(pair, place) for pair in pair_up(actual, expected, name)]
+    found = [(pair, finding) for pair in pairs for finding in compare(pair, stated)]
     with Exhibit(None, actual, expected):
-        matches = require_agreement(findings, title)
-    if place is not None:
-        take_note(place._evidence, matches)
+        require_agreement([finding for _, finding in found], title)
+    return found  # type: ignore[return-value]
 
 
 def _read(place: Place, leaf: Any) -> Any:
     # Beside a device, a NumPy array is what `op` or `scope` has already read from there.
     is_read = place.kind != "cpu" and (type(leaf) is np.ndarray or isinstance(leaf, np.generic))
-    return place._look_at(leaf) if place._backend.is_tensor(leaf) and not is_read else leaf
+    return place._read(leaf, False) if place._backend.is_tensor(leaf) and not is_read else leaf
+
+
+def _as_held(pair: Pair | FormMismatch, place: Place | None) -> Pair | FormMismatch:
+    """NumPy's indices are int64, which a framework may be set to hold in fewer bits."""
+    if place is None or not isinstance(pair, Pair) or pair.actual.dtype == pair.expected.dtype:
+        return pair
+    given = pair.expected
+    if kind_of(given.dtype) != "integer":
+        return pair
+    held = given.astype(place._backend._held_dtype(given.dtype))
+    return Pair(pair.name, pair.actual, held) if (held == given).all() else pair
+
+
+def _is_itself(actual: Any, expected: Any) -> bool:
+    """Python has one object for each small integer, so those tell nothing."""
+    both = zip(leaves(actual), leaves(expected), strict=False)
+    return all(left is right and not isinstance(left, (int, np.bool_)) for left, right in both)

@@ -16,17 +16,16 @@ from pytest_opverify.checks.gradient.backward import Backward
 from pytest_opverify.checks.gradient.check import check_gradient
 from pytest_opverify.checks.outputs import Standard
 from pytest_opverify.core.arguments import Arguments, Key, parse_keys
-from pytest_opverify.core.case import Case
 from pytest_opverify.core.data import Gen
-from pytest_opverify.core.dtypes import in_precision_of, rounded
-from pytest_opverify.core.errors import Unsupported, UsageError, type_name
+from pytest_opverify.core.dtypes import Array, in_precision_of, is_inexact, rounded
+from pytest_opverify.core.errors import Mendable, Unsupported, UsageError, type_name
 from pytest_opverify.core.function_slots import run_function
 from pytest_opverify.core.invoker import Invoker
-from pytest_opverify.core.place import Place
+from pytest_opverify.core.run import CaseRun, dtypes_in
 from pytest_opverify.core.scope import Scope, TensorArray
 from pytest_opverify.core.slots import Binding, check_call, parse_binding
 from pytest_opverify.core.tolerance import Tolerance
-from pytest_opverify.core.trees import map_leaves
+from pytest_opverify.core.trees import leaves, map_leaves, refuse_hidden_arrays
 
 __tracebackhide__ = True
 
@@ -37,35 +36,39 @@ class Op:
     """The `op` fixture."""
 
     def __init__(
-        self,
-        case: Case,
-        place: Place,
-        gen: Gen,
-        to_host: Callable[[Any], Any],
-        tolerance: Tolerance | None,
+        self, run: CaseRun, gen: Gen, to_host: Callable[[Any], Any], tolerance: Tolerance | None
     ) -> None:
-        self.place = place
+        case, backend = run.case, run.place._backend
+        self.place = run.place
         self.dtype = gen.dtype
-        self._gen = gen
-        self._was_called = False
-        self._invoker = invoker = Invoker(case, place, case.mode)
+        self._run, self._gen = run, gen
+        self._invoker = invoker = Invoker(run, case.mode)
         self._parameters = case.parameters
-        conditions = Conditions(self.dtype, case.allow_tf32, place._backend._flushes_subnormals)
+        conditions = Conditions(
+            self.dtype, case.allow_tf32, backend._flushes_subnormals, backend._held_dtype
+        )
         standard = Standard(
             case.title, conditions, case.oracle.out_dtypes, tolerance, self._output_name()
         )
         self._subject = Subject(invoker, standard, to_host)
+        run.has_op = True
 
     def __repr__(self) -> str:
         return f"<op {self._subject.title}>"
 
     def __call__(self, /, *args: Any, **attrs: Any) -> Any:
         """Run the operator on the place: NumPy arrays in, NumPy arrays out."""
-        return self._invoker.run(self._arguments(args, attrs))
+        with self._run.checking():
+            arguments = self._arguments(args, attrs)
+            result = self._invoker.invoke(arguments)
+            inputs = (arguments.args, arguments.attrs)
+            self._run.computed([result, self._written(arguments)], dtypes_in(inputs), inputs)
+            return result
 
     def check(self, /, *args: Any, expect: Any = None, **attrs: Any) -> None:
         """Run the operator and compare with `expect`, else the case's `ref`, else the CPU."""
-        self._subject.check(self._arguments(args, attrs), expect)
+        with self._run.checking():
+            self._subject.check(self._arguments(args, attrs), expect)
 
     def check_grad(
         self,
@@ -86,17 +89,17 @@ class Op:
             grad_output: The incoming gradient. By default it is random, or with `expect` all ones.
             expect: The gradients to compare with, in place of differences.
         """
-        left_out = parse_keys("op.check_grad: no_grad", no_grad)
-        arguments, stated = (
-            self._host_arguments(args, attrs),
-            self._subject.to_host((grad_output, expect)),
-        )
-        try:
-            check_gradient(
-                Backward(self._subject, arguments, left_out, _callable(backward)), *stated
-            )
-        except Unsupported as reason:
-            self.place._evidence.gap = f"the gradient cannot be checked: {reason}"
+        with self._run.checking():
+            left_out = parse_keys("op.check_grad: no_grad", no_grad)
+            arguments = self._host_arguments(args, attrs)
+            stated = self._subject.to_host((grad_output, expect))
+            try:
+                gradients = Backward(self._subject, arguments, left_out, _callable(backward))
+                check_gradient(gradients, *stated)
+            except Mendable as reason:
+                self._run.mendable.append(f"the gradient cannot be checked: {reason}.")
+            except Unsupported as reason:
+                self._run.gap = ("uncompared", f"the gradient cannot be checked: {reason}")
 
     def explore(
         self,
@@ -119,9 +122,10 @@ class Op:
             budget: The most samples to run. By default 200, with few sizes where each is compiled.
             backward: As for `check_grad`.
         """
-        example = self._host_arguments(args, attrs)
-        options = parse_options(example, domain, skip, only, budget)
-        explore(self._subject, example, options, _callable(backward))
+        with self._run.checking():
+            example = self._host_arguments(args, attrs)
+            options = parse_options(example, domain, skip, only, budget)
+            explore(self._subject, example, options, _callable(backward))
 
     def _explore_gradient(
         self,
@@ -132,9 +136,10 @@ class Op:
         backward: Callable[..., Any] | None,
     ) -> None:
         """`explore` has no `no_grad`: that keyword is the operator's."""
-        example = self._host_arguments(args, attrs)
-        options = parse_options(example, domain, (), "gradients", None)
-        explore(self._subject, example, options, backward, no_grad)
+        with self._run.checking():
+            example = self._host_arguments(args, attrs)
+            options = parse_options(example, domain, (), "gradients", None)
+            explore(self._subject, example, options, backward, no_grad)
 
     def run(
         self,
@@ -144,17 +149,23 @@ class Op:
         attrs: Mapping[str, Any] | None = None,
     ) -> None:
         """Run the operator on variables of `scope`, and leave its outputs there."""
-        self._was_called = True
-        if not isinstance(scope, Scope):
-            raise UsageError(
-                f"op.run takes the `scope` fixture or a child of it, not a {type_name(scope)}."
-            )
-        if attrs is not None and not isinstance(attrs, Mapping):
-            raise UsageError(f"op.run: attrs is a dict from name to value, not {attrs!r}.")
-        call = (parse_binding("input", inputs), parse_binding("output", outputs), attrs or {})
-        invoker, kernel = self._invoker, self._invoker.kernel
-        if self.place._evidence.keeps_calls:
-            self.place._evidence.last_call = Arguments((), {**_read(scope, call[0]), **call[2]})
+        with self._run.checking():
+            if not isinstance(scope, Scope):
+                raise UsageError(
+                    f"op.run takes the `scope` fixture or a child of it, not a {type_name(scope)}."
+                )
+            if attrs is not None and not isinstance(attrs, Mapping):
+                raise UsageError(f"op.run: attrs is a dict from name to value, not {attrs!r}.")
+            bindings = parse_binding("input", inputs), parse_binding("output", outputs)
+            self._run_on(scope, *bindings, attrs or {})
+            scope._note_call(*(leaves(binding) for binding in bindings))
+
+    def _run_on(
+        self, scope: Scope, inputs: Binding, outputs: Binding, attrs: Mapping[str, Any]
+    ) -> None:
+        invoker, kernel, call = self._invoker, self._invoker.kernel, (inputs, outputs, attrs)
+        if self._run.keeps_calls:
+            self._run.last_call = Arguments((), {**_read(scope, inputs), **attrs})
         if kernel.slots is not None:
             check_call(kernel.slots, scope, *call)
             invoker.counted(kernel.slots.run, scope, invoker.mode, *call, by_slots=True)
@@ -163,19 +174,37 @@ class Op:
             invoker.counted(run_function, *names, invoker.call, scope, *call)
 
     def _arguments(self, args: tuple[Any, ...], attrs: dict[str, Any]) -> Arguments:
-        self._was_called = True
         arguments = Arguments(args, attrs, self._parameters).mapped(self._round)
-        if self.place._evidence.keeps_calls:
-            self.place._evidence.last_call = self._subject.on_host(arguments)
+        if self._run.keeps_calls:
+            self._run.last_call = self._subject.on_host(arguments)
         return arguments
+
+    def _written(self, arguments: Arguments) -> list[Array]:
+        """The test's own tensors that the operator is declared to write to, as they are now."""
+        is_tensor = self.place._backend.is_tensor
+
+        def is_own(leaf: Any) -> bool:
+            return is_tensor(leaf) and not isinstance(leaf, (np.ndarray, np.generic))
+
+        if arguments.is_plain or not any(map(is_own, leaves((arguments.args, arguments.attrs)))):
+            return []
+        # Each as an array that holds it, so that only those which are asked for are read.
+        boxed = arguments.mapped(lambda leaf: _boxed(leaf) if is_own(leaf) else leaf)
+        boxes = (boxed.arrays[index] for index in self._subject.in_place(boxed))
+        return [self._subject.to_host(box.item()[0]) for box in boxes if box.dtype.hasobject]
 
     def _host_arguments(self, args: tuple[Any, ...], attrs: dict[str, Any]) -> Arguments:
         return self._subject.on_host(self._arguments(args, attrs))
 
     def _round(self, leaf: Any) -> Any:
-        if not isinstance(leaf, np.ndarray) or leaf.dtype in self._gen._chosen:
+        refuse_hidden_arrays(leaf)
+        if not isinstance(leaf, np.ndarray) or not is_inexact(leaf.dtype):
             return leaf
-        return rounded(leaf, in_precision_of(leaf.dtype, self.dtype))
+        if leaf.dtype is self.dtype:
+            return leaf
+        is_chosen = leaf.dtype in self._gen._chosen
+        dtype = leaf.dtype if is_chosen else in_precision_of(leaf.dtype, self.dtype)
+        return rounded(leaf, self.place._backend._held_dtype(dtype))
 
     def _output_name(self) -> str:
         kernel = self._invoker.kernel
@@ -195,6 +224,12 @@ def _read(scope: Scope, slots: Binding) -> dict[str, Any]:
             return list(found) if isinstance(found, TensorArray) else found
 
     return {slot: map_leaves(names, value) for slot, names in slots.items()}
+
+
+def _boxed(tensor: Any) -> Array:
+    box = np.empty((), object)
+    box[()] = [tensor]
+    return box
 
 
 def _callable(backward: Any) -> Callable[..., Any] | None:

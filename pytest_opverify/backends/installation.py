@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import importlib.util
 import sys
@@ -16,12 +15,12 @@ import numpy as np
 
 from pytest_opverify.backends.lookup import function_of
 from pytest_opverify.backends.protocol import Backend
-from pytest_opverify.core.case import Kernel, Obstacle
+from pytest_opverify.core.case import Case, Kernel, Obstacle
 from pytest_opverify.core.dtypes import parse_dtype, same_bits
 from pytest_opverify.core.errors import BackendFault, PlaceUnavailable, describe
-from pytest_opverify.core.evidence import Evidence
 from pytest_opverify.core.names import STANDARD_KINDS, Device, PlaceName, listed, parse_place
 from pytest_opverify.core.place import Place
+from pytest_opverify.core.run import CaseRun
 
 
 class Installation:
@@ -153,9 +152,10 @@ class Installation:
 
 def try_out(place: Place) -> bool:
     """Whether data comes back from the device as it went there."""
-    place, backend = dataclasses.replace(place, _evidence=Evidence()), place._backend
+    backend = place._backend
     data = np.arange(2).astype(parse_dtype(listed(backend.usual_dtypes)[0]))
-    with backend.activate(place, backend.modes[0]):
+    spare = CaseRun(Case("a trial", place.backend, str(place), dtype=data.dtype, place=place))
+    with spare.in_force(), backend.activate(place, backend.modes[0]):
         return same_bits(place.numpy(place.tensor(data)), data)
 
 

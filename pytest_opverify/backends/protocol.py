@@ -13,9 +13,10 @@ import numpy as np
 
 from pytest_opverify.backends.host import cpu_name
 from pytest_opverify.core.dtypes import Array, DType
-from pytest_opverify.core.errors import Unsupported
+from pytest_opverify.core.errors import Mendable, Unsupported
 from pytest_opverify.core.names import EAGER
 from pytest_opverify.core.place import Place
+from pytest_opverify.core.run import current_run
 from pytest_opverify.core.slots import SlotOperator
 from pytest_opverify.core.store import DictStore, Store
 from pytest_opverify.core.trees import map_leaves
@@ -157,6 +158,14 @@ class Backend(abc.ABC):
         """What `to_numpy` would give, without the copy, if `tensor` is on `place` and the host."""
         return None
 
+    def _held_dtype(self, dtype: DType) -> DType:
+        """The dtype in which the framework, as it is set up now, holds values of `dtype`."""
+        return dtype
+
+    def _in_full_width(self) -> contextlib.AbstractContextManager[object]:
+        """For a reference that uses the framework: inside, float64 is real."""
+        return contextlib.nullcontext()
+
     def _lacks(self, op: Any, place: Place) -> str:
         """Why `op` makes no sense on this place, if it does not."""
         return ""
@@ -184,7 +193,9 @@ class Backend(abc.ABC):
         incoming: list[Any],
     ) -> list[Any]:
         """The gradient of each input, or None, given that of each output of `forward(*inputs)`."""
-        raise Unsupported(
+        # Where the test also runs on other backends, it is written for those that have some.
+        lack = Unsupported if current_run().case.has_other_backends else Mendable
+        raise lack(
             f"the {self.name} backend has no automatic gradients. Pass your own function as "
             "op.check_grad(..., backward=...)"
         )

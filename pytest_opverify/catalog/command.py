@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import os
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from pytest_opverify.core.errors import UsageError, describe, unknown
+from pytest_opverify.core.files import write_output
 
 _EXPECTATIONS = Path(__file__).parent / "expectations"
 
@@ -32,9 +34,9 @@ def add_command(commands: Any) -> None:
 
 def run(options: argparse.Namespace) -> int:
     if options.expectations is None:
-        print("\n".join(_listing()))
+        write_output("".join(f"{line}\n" for line in _listing()).encode())
     else:
-        print(_expectations_of(options.expectations))
+        write_output(os.fsencode(f"{_expectations_of(options.expectations)}\n"))
     return 0
 
 

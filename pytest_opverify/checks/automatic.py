@@ -8,12 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pytest_opverify.checks.compare import (
-    Match,
-    ValueMismatch,
-    distance,
-    identical,
-)
+from pytest_opverify.checks.compare import ValueMismatch, distance, identical
 from pytest_opverify.checks.conditioning import Conditioning, magnitudes
 from pytest_opverify.checks.deviation import Deviation
 from pytest_opverify.checks.pairing import Pair
@@ -25,6 +20,7 @@ from pytest_opverify.checks.precision import (
 )
 from pytest_opverify.checks.reference import Probe, quietly
 from pytest_opverify.checks.tracing import Trace
+from pytest_opverify.core.agreement import Match
 from pytest_opverify.core.arguments import Arguments
 from pytest_opverify.core.chunks import chunks
 from pytest_opverify.core.dtypes import Array, DType, is_inexact, rounded, widened
@@ -57,6 +53,8 @@ class Conditions:
     """TF32 and its kin are allowed."""
     flushes: bool = False
     """The backend is documented to treat subnormal numbers as zero."""
+    held: Callable[[DType], DType] = lambda dtype: dtype
+    """The dtype in which the framework, as it is set up, holds values of another."""
     scales: Sequence[float] = ()
     """For a derived call, the size of each output in the example that it came from."""
     may_be_exact: bool = True

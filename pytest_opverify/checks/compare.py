@@ -11,9 +11,10 @@ import numpy as np
 
 from pytest_opverify.checks.pairing import FormMismatch, Pair
 from pytest_opverify.checks.sieve import sieve_for
+from pytest_opverify.core.agreement import Match, constant_in
 from pytest_opverify.core.chunks import CHUNK, chunks, in_memory_order
 from pytest_opverify.core.dtypes import Array, is_inexact, kind_of, widened
-from pytest_opverify.core.tolerance import Tolerance, default_tolerance
+from pytest_opverify.core.tolerance import Tolerance, fixed_tolerance
 
 WORST_KEPT = 5
 
@@ -39,16 +40,6 @@ class ValueMismatch:
     """The flat positions of the wrong elements, in batches. Found only when asked for."""
     is_complete: bool = True
     """False where further elements may be wrong."""
-
-
-@dataclass(frozen=True)
-class Match:
-    share: float
-    """The largest share of its bound that an element used."""
-    size: int
-    zeros_pass: bool
-    loose: Tolerance | None = None
-    """The stated tolerance, if it is as large as most of the values."""
 
 
 Mismatch = FormMismatch | ValueMismatch
@@ -80,7 +71,7 @@ def compare(pair: Pair | FormMismatch, stated: Tolerance | None) -> Iterator[Fin
 
 def _scan(pair: Pair, stated: Tolerance | None) -> Match | ValueMismatch:
     dtype = pair.actual.dtype
-    tolerance = stated or default_tolerance(dtype) if is_inexact(dtype) else None
+    tolerance = stated or fixed_tolerance(pair.expected) if is_inexact(dtype) else None
     count, share, nonzero, telling = 0, 0.0, 0, 0
     worst: list[tuple[float, int]] = []
     # The sieve's temporaries are narrower than float64, so more of them fit in the cache.
@@ -101,7 +92,8 @@ def _scan(pair: Pair, stated: Tolerance | None) -> Match | ValueMismatch:
         elements = tuple(element_at(pair, position) for _, position in worst)
         rule = str(tolerance or "compared exactly")
         return ValueMismatch(pair, count, rule, elements, lambda: _wrong(pair, tolerance))
-    return Match(share, pair.actual.size, not telling, stated if 2 * telling < nonzero else None)
+    loose = stated if 2 * telling < nonzero else None
+    return Match(share, pair.actual.size, constant_in(pair.actual, not telling), loose)
 
 
 def _wrong_in(

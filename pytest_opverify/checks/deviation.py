@@ -8,7 +8,6 @@ import numpy as np
 
 from pytest_opverify.checks.compare import (
     WORST_KEPT,
-    Match,
     ValueMismatch,
     distance,
     element_at,
@@ -16,6 +15,7 @@ from pytest_opverify.checks.compare import (
 )
 from pytest_opverify.checks.pairing import Pair
 from pytest_opverify.checks.precision import Precision, digits_of, limits_of, step_at
+from pytest_opverify.core.agreement import Match, constant_in
 from pytest_opverify.core.dtypes import Array, is_inexact, kind_of, rounded
 
 # With fewer different values than this, all may be rounded alike.
@@ -119,4 +119,6 @@ class Deviation:
             return ValueMismatch(pair, count, rule, worst, lambda: [self.positions[shares > 1]])
         hidden = np.count_nonzero((np.abs(self.truth) <= bound) & (self.pick(pair.expected) != 0))
         telling = np.count_nonzero(pair.expected != 0) > hidden
-        return Match(float(shares.max(initial=0)), pair.actual.size, zeros_pass=not telling)
+        return Match(
+            float(shares.max(initial=0)), pair.actual.size, constant_in(pair.actual, not telling)
+        )

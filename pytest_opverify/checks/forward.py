@@ -2,29 +2,35 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pytest_opverify.checks.compare import Finding
+import numpy as np
+
+from pytest_opverify.checks.compare import Finding, identical
 from pytest_opverify.checks.elementwise import Shape, elementwise_shape
 from pytest_opverify.checks.exhibit import Exhibit
 from pytest_opverify.checks.inputs import changed_input, in_place_arrays
 from pytest_opverify.checks.outputs import Standard
-from pytest_opverify.checks.pairing import FormMismatch
+from pytest_opverify.checks.pairing import FormMismatch, Pair, pair_up
+from pytest_opverify.checks.precision import digits_of
 from pytest_opverify.checks.reference import Probe, Reference, written
 from pytest_opverify.checks.sweep import LARGE, sweep
-from pytest_opverify.checks.verdict import explain, require_agreement, take_note
-from pytest_opverify.core.arguments import Arguments
+from pytest_opverify.checks.verdict import explain, require_agreement
+from pytest_opverify.core.agreement import Match
+from pytest_opverify.core.arguments import Arguments, arrays_in
+from pytest_opverify.core.dtypes import is_inexact, same_bits, widened
 from pytest_opverify.core.errors import OutputCountFault, UsageError
 from pytest_opverify.core.invoker import Invoker
+from pytest_opverify.core.run import CaseRun
 
 __tracebackhide__ = True
 
-NOTHING_TO_COMPARE = (
-    "nothing to compare with: the case ran on the CPU, and has neither "
-    "op_case(ref=...) nor op.check(expect=...)"
+_NOTHING_WRITTEN = (
+    "neither the operator nor its reference changed the argument that holds the result"
 )
 
 
@@ -39,6 +45,10 @@ class Subject:
     @property
     def title(self) -> str:
         return self.standard.title
+
+    @property
+    def run(self) -> CaseRun:
+        return self.invoker.run
 
     def on_host(self, arguments: Arguments) -> Arguments:
         """With the tensors that the test has made itself as arrays too."""
@@ -57,7 +67,8 @@ class Subject:
         def run(*args: Any, **attrs: Any) -> Any:
             if drops_out:
                 del attrs["out"]
-            return self.to_host(function(*args, **attrs))
+            with invoker.place._backend._in_full_width():
+                return self.to_host(function(*args, **attrs))
 
         name = (
             "the reference" if own else "the operator in float64 on the CPU, for want of a `ref`,"
@@ -87,7 +98,47 @@ class Subject:
                 f"{explain(findings)}. No values were compared. Correct the reference, unless the "
                 "operator really lacks an output."
             )
+        if not explain(findings):
+            self._require_full_width(call)
         return findings, probe
+
+    def _require_full_width(self, call: Exhibit) -> None:
+        """Beside a narrower reference, only a kernel that loses the same digits agrees."""
+        for pair in pair_up(call.actual, call.expected, ""):
+            if isinstance(pair, Pair) and _is_too_narrow(pair):
+                self.run.mendable.append(
+                    f"the reference returns {pair.expected.dtype}, which is too narrow to judge a "
+                    f"{pair.actual.dtype} result. Let it compute in float64."
+                )
+
+    def agreed(self, call: Exhibit, matches: Sequence[Match]) -> None:
+        """Put a call on record whose outputs agreed with the reference's."""
+        given = call.arguments
+        assert given is not None
+        if self.has_written(given, call.actual):
+            self._agreed(given, call.actual, matches)
+        else:
+            self.run.discount(_NOTHING_WRITTEN)
+
+    def _agreed(self, given: Arguments, actual: Any, matches: Sequence[Match]) -> None:
+        if self.run.is_in_dtype(given.args, given.attrs, actual):
+            self.run.agreed(matches)
+
+    def has_written(self, given: Arguments, result: Any) -> bool:
+        """False where the result is only what the arguments to write to held before the call."""
+        buffers = [given.arrays[index] for index in sorted(self.in_place(given))]
+        if not any(buffer.size for buffer in buffers):
+            return True
+        outputs = arrays_in(result)
+        return len(outputs) != len(buffers) or not all(map(same_bits, outputs, buffers))
+
+    def lacks_a_reference(self, way_out: str) -> None:
+        """On the CPU there is no other place to compare with."""
+        problem = "nothing to compare with: the case runs on the CPU, and has no reference"
+        if self.invoker.case.has_device:
+            self.run.gap = ("uncompared", problem)
+        else:
+            self.run.mendable.append(f"{problem}. {way_out}, or give the test a device to run on.")
 
     def check(self, given: Arguments, expect: Any) -> None:
         place = self.invoker.place
@@ -104,12 +155,20 @@ class Subject:
             elif expect is None and self.invoker.case.oracle.ref is not None:
                 findings, _ = self.against_reference(call)
             elif expect is None and place.kind == "cpu":
-                place._evidence.gap = NOTHING_TO_COMPARE
+                self.lacks_a_reference("Pass op_case(ref=...) or op.check(expect=...)")
                 return
             else:
                 call.expected = self._on_cpu(host) if expect is None else self.to_host(expect)
                 findings = self.standard.judge(call.actual, call.expected)
-            take_note(place._evidence, require_agreement(findings, self.title))
+            matches = require_agreement(findings, self.title)
+        if expect is None:
+            self.agreed(call, matches)
+        elif (stated := arrays_in(expect)) and all(map(self.run.origins.is_result, stated)):
+            self.run.discount("`expect` is a result of the operator itself")
+        else:
+            self._agreed(
+                host, call.actual, [dataclasses.replace(m, is_stated=True) for m in matches]
+            )
 
     def _large_elementwise_shape(self, host: Arguments) -> Shape | None:
         ref, is_large = self.invoker.case.oracle.ref, any(a.size >= LARGE for a in host.arrays)
@@ -127,6 +186,19 @@ class Subject:
                 f"{self.title}: without `ref` or `expect` the result is compared with the "
                 f"same backend's CPU, which could not run it ({error}). Give the case a `ref`."
             ) from error
+
+
+def _is_too_narrow(pair: Pair) -> bool:
+    """Whole numbers, as in a mask, lose nothing."""
+    actual, expected = pair.actual, pair.expected
+    if actual.dtype == expected.dtype or not (
+        is_inexact(actual.dtype) and is_inexact(expected.dtype)
+    ):
+        return False
+    if digits_of(expected.dtype) >= min(digits_of(actual.dtype), 53):
+        return False
+    wide = expected.astype(widened(expected.dtype))
+    return not identical(wide, np.rint(wide)).all()
 
 
 def _takes_out(function: Callable[..., Any]) -> bool:

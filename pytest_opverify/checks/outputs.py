@@ -9,10 +9,18 @@ from typing import Any
 import numpy as np
 
 from pytest_opverify.checks.automatic import Conditions, Judgement
-from pytest_opverify.checks.compare import Finding, Match, compare
+from pytest_opverify.checks.compare import Finding, compare
 from pytest_opverify.checks.pairing import FormMismatch, Pair, pair_up
 from pytest_opverify.checks.reference import Probe
-from pytest_opverify.core.dtypes import in_precision_of, is_inexact, kind_of, rounded, same_bits
+from pytest_opverify.core.agreement import Match, constant_in
+from pytest_opverify.core.dtypes import (
+    Array,
+    in_precision_of,
+    is_inexact,
+    kind_of,
+    rounded,
+    same_bits,
+)
 from pytest_opverify.core.errors import UsageError
 from pytest_opverify.core.tolerance import Tolerance
 
@@ -35,7 +43,7 @@ class Standard:
         pairs = self.pairs(actual, expected)
         whole = [pair for pair in pairs if isinstance(pair, Pair)]
         if probe and not self.tolerance and len(whole) == len(pairs) and all(map(_is_same, whole)):
-            return [Match(0, pair.actual.size, not np.count_nonzero(pair.actual)) for pair in whole]
+            return [_exact_match(pair.actual) for pair in whole]
         truth = probe.flatten(expected) if probe and not self.tolerance else None
         if probe is None or truth is None or len(whole) < len(pairs):
             return [found for pair in pairs for found in compare(pair, self.tolerance)]
@@ -75,6 +83,8 @@ class Standard:
     def _in_due_dtype(self, pair: Pair, stated: str | None) -> Pair | FormMismatch:
         actual, given = pair.actual, pair.expected
         due = np.dtype(stated) if stated else in_precision_of(given.dtype, self.conditions.dtype)
+        if actual.dtype != due and actual.dtype == self.conditions.held(due):
+            due = actual.dtype
         if actual.dtype != due and actual.shape == given.shape and kind_of(due) != "other":
             return FormMismatch(
                 pair.name,
@@ -92,6 +102,10 @@ class Standard:
                 f"out_dtype={due.name!r}. Correct the reference or out_dtype."
             )
         return Pair(pair.name, actual, expected)
+
+
+def _exact_match(actual: Array) -> Match:
+    return Match(0, actual.size, constant_in(actual, not np.count_nonzero(actual)))
 
 
 def _is_same(pair: Pair) -> bool:

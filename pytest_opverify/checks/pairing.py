@@ -10,7 +10,7 @@ import numpy as np
 
 from pytest_opverify.core.dtypes import Array, DType, is_inexact, kind_of, rounded
 from pytest_opverify.core.errors import type_name
-from pytest_opverify.core.trees import leaves
+from pytest_opverify.core.trees import is_record, leaves, members_of
 
 __tracebackhide__ = True
 
@@ -40,6 +40,8 @@ def pair_up(actual: Any, expected: Any, name: str) -> Iterator[Pair | FormMismat
     ):  # The most usual, and the tests below are slow.
         yield Pair(name, _native(actual), _native(expected))
         return
+    if is_record(actual) or is_record(expected):
+        actual, expected = _opened(actual, expected), _opened(expected, actual)
     if isinstance(expected, Mapping) and hasattr(actual, "_asdict"):
         actual = actual._asdict()
     if actual is None and expected is None:
@@ -63,6 +65,13 @@ def pair_up(actual: Any, expected: Any, name: str) -> Iterator[Pair | FormMismat
             )
     else:
         yield _pair_leaves(actual, expected, name)
+
+
+def _opened(value: Any, other: Any) -> Any:
+    """A record's members: in order beside a list or a tuple, else by name."""
+    if not is_record(value):
+        return value
+    return tuple(members_of(value).values()) if _is_sequence(other) else members_of(value)
 
 
 def _pair_leaves(actual: Any, expected: Any, name: str) -> Pair | FormMismatch:
@@ -98,7 +107,7 @@ def _as_array(value: Any) -> Array | None:
     if not _is_sequence(value) and not isinstance(value, (*_NUMBERS, str, bytes)):
         raise TypeError(
             f"cannot compare a {type_name(value)}. Pass arrays, tensors or numbers, "
-            "or lists, tuples and dicts of them."
+            "or lists, tuples, dicts and dataclasses of them."
         )
     # A list of arrays is several outputs, never one stacked array.
     items = list(value) if _is_sequence(value) else value

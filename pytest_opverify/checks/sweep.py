@@ -14,12 +14,13 @@ from typing import Any
 import numpy as np
 
 from pytest_opverify.checks.automatic import Judgement, Whole, has_subnormals
-from pytest_opverify.checks.compare import Match, ValueMismatch, element_at, identical
+from pytest_opverify.checks.compare import ValueMismatch, element_at, identical
 from pytest_opverify.checks.elementwise import Shape
 from pytest_opverify.checks.outputs import Standard
 from pytest_opverify.checks.pairing import Pair
 from pytest_opverify.checks.precision import limits_of, precision_of, sample_of, typical
 from pytest_opverify.checks.reference import Probe, Reference, widen
+from pytest_opverify.core.agreement import ZEROS, Match, constant_in
 from pytest_opverify.core.arguments import Arguments
 from pytest_opverify.core.chunks import CHUNK, chunks
 from pytest_opverify.core.dtypes import Array, kind_of
@@ -96,7 +97,7 @@ class _Sweep:
             if isinstance(found, ValueMismatch):
                 return self._in_the_whole(found, positions)
             self._share = max(self._share, found.share)
-        return Match(self._share, whole.size, not is_telling)
+        return Match(self._share, whole.size, constant_in(self._actual, not is_telling))
 
     def _call_on(self, inputs: Sequence[Array]) -> Arguments:
         supply = iter(inputs)
@@ -169,7 +170,7 @@ class _Sweep:
         # A part may seem to only move where the whole does not. If it does, nothing was settled.
         if judgement.is_exact(0) and (has_settled or isinstance(found, ValueMismatch)):
             raise _NoShortcut
-        is_hidden = isinstance(found, Match) and found.zeros_pass
+        is_hidden = isinstance(found, Match) and found.constant == ZEROS
         if is_hidden and np.count_nonzero(self._actual) <= actual.size:
             raise _NoShortcut  # Whether zeros would pass takes all of the bounds to tell.
         return found

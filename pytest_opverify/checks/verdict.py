@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from pytest_opverify.checks.compare import Element, Finding, Match, Mismatch
+from pytest_opverify.checks.compare import Element, Finding, Mismatch
 from pytest_opverify.checks.exhibit import Exhibit, failure
 from pytest_opverify.checks.pairing import FormMismatch
-from pytest_opverify.core.evidence import Evidence
+from pytest_opverify.core.agreement import Match
 from pytest_opverify.core.text import table
 
 __tracebackhide__ = True
@@ -23,21 +23,6 @@ def require_agreement(findings: Sequence[Finding], title: str) -> list[Match]:
         text = explain(findings)
         raise failure(f"{title}: {text}" if title else text, Exhibit(findings=findings))
     return matches
-
-
-def take_note(
-    evidence: Evidence, matches: Sequence[Match], kind: str = "result", derived: bool = False
-) -> None:
-    """Record a comparison that agreed, and unless we chose its data, what it was worth."""
-    evidence.comparisons += len(matches)
-    evidence.share = max([evidence.share or 0, *(match.share for match in matches)])
-    filled = [match for match in matches if match.size and not derived]
-    if matches and not derived:
-        evidence.kernels.agreed(kind == "gradient")
-    if filled:
-        zeros_pass = all(match.zeros_pass for match in filled)
-        evidence.zeros_pass[kind] = evidence.zeros_pass.get(kind, True) and zeros_pass
-    evidence.loose.update(str(match.loose) for match in filled if match.loose)
 
 
 def explain(findings: Sequence[Finding]) -> str:

@@ -7,7 +7,7 @@ import dataclasses
 import pytest
 
 from pytest_opverify import Gen, Place, PlaceUnavailable, assert_close, op_case
-from pytest_opverify.core.evidence import Evidence
+from pytest_opverify.core.run import CaseRun, current_run
 
 pytestmark = op_case(backends="all")
 
@@ -35,17 +35,18 @@ def test_is_tensor(place: Place, gen: Gen) -> None:
 
 def test_cpu_tensor_is_refused(place: Place, gen: Gen) -> None:
     backend = place._backend
-    if place.kind == "cpu" or place._evidence.doubts:
+    if place.kind == "cpu" or current_run().doubts:
         pytest.skip("the place keeps its tensors on the CPU")
     try:
         native = backend.device("cpu", 0)
     except PlaceUnavailable:
         pytest.skip("the backend has no CPU place")
     cpu = Place(place.backend, "cpu", 0, native, backend)
-    strict = dataclasses.replace(place, _allow_fallback=False, _evidence=Evidence())
+    strict = CaseRun(dataclasses.replace(current_run().case, allow_fallback=False))
     tensor = cpu.tensor(gen(3))
-    with pytest.raises(Exception):  # noqa: B017  The backend may raise an error of its own.
-        strict.numpy(tensor)
+    # The backend may raise an error of its own.
+    with strict.in_force(), pytest.raises(Exception):  # noqa: B017
+        place.numpy(tensor)
     assert_usable(place, gen)
 
 
@@ -53,9 +54,13 @@ def test_usable_after_a_failure(place: Place, gen: Gen) -> None:
     sent = gen(3)
     earlier = place.tensor(sent)
     for mode in place._backend.modes:
-        other = dataclasses.replace(place, _evidence=Evidence())
-        with pytest.raises(ZeroDivisionError), place._backend.activate(other, mode):
-            other.tensor(gen(3))
+        other = CaseRun(current_run().case)
+        with (
+            other.in_force(),
+            pytest.raises(ZeroDivisionError),
+            place._backend.activate(place, mode),
+        ):
+            place.tensor(gen(3))
             raise ZeroDivisionError
     assert_close(place.numpy(earlier), sent, atol=0)
     assert_usable(place, gen)

@@ -49,10 +49,11 @@ def test_extreme_values(place: Place, dtype: DType) -> None:
 
 @pytest.mark.parametrize("shape", SHAPES, ids=lambda shape: "x".join(map(str, shape)) or "0d")
 def test_round_trip(place: Place, gen: Gen, shape: tuple[int, ...]) -> None:
-    sent = gen(shape)
-    back = place.numpy(place.tensor(sent))
-    assert type(back) is np.ndarray
-    assert_close(back, sent, atol=0)
+    # With a neighbour, since an empty array alone verifies nothing.
+    for sent in (gen(shape), gen(3)):
+        back = place.numpy(place.tensor(sent))
+        assert type(back) is np.ndarray
+        assert_close(back, sent, atol=0)
 
 
 @pytest.mark.parametrize("view", VIEWS)

@@ -9,12 +9,10 @@ from typing import Any, Literal
 
 from pytest_opverify.core.arguments import Key, positional_names
 from pytest_opverify.core.dtypes import DType
-from pytest_opverify.core.evidence import Evidence
 from pytest_opverify.core.names import EAGER, Device, title_of
 from pytest_opverify.core.place import Place
 from pytest_opverify.core.slots import SlotOperator
 from pytest_opverify.core.tolerance import Tolerance
-from pytest_opverify.core.values import replaced
 
 
 @dataclass(frozen=True)
@@ -81,22 +79,14 @@ class Case:
     differences: tuple[str, ...] = ()
     """How the backend is documented to depart from the usual meaning, which the case allows for."""
     known: KnownFamilies = KnownFamilies()
+    has_device: bool = False
+    """The test also has cases on a place other than the CPU, though they may be absent here."""
+    has_other_backends: bool = False
     variant: str = ""
     """Ends the id where a test has several markers that would otherwise share it."""
 
     def __repr__(self) -> str:
         return f"<case {self.operator} {self.id}>"
-
-    def place_with(self, evidence: Evidence) -> Place:
-        """The place as one run of this case sees it."""
-        assert self.place is not None
-        return replaced(
-            self.place,
-            allow_tf32=self.allow_tf32,
-            _allow_fallback=self.allow_fallback,
-            _evidence=evidence,
-            _title=self.title,
-        )
 
     def kernel_name(self, by_slots: bool = False) -> str:
         """What the place's registry calls the operator, if anything."""

@@ -24,16 +24,27 @@ _INTEGER_RANGE = (-50, 50)
 _MOST_DRAWS = 64
 
 Shape = tuple[int, ...]
+Example = tuple[object, Callable[[], str]]
+"""An object for one run of a test's body, and a text that is the same for a run that repeats it."""
 
 
 class Gen:
     """The `gen` fixture. Its values depend on the seed, the key and the calls before, only."""
 
-    def __init__(self, dtype: DType, seed: int, key: str) -> None:
+    def __init__(
+        self,
+        dtype: DType,
+        seed: int,
+        key: str,
+        example: Callable[[], Example | None] = lambda: None,
+    ) -> None:
+        """A test's body may run many times, and `example` then tells which time this is."""
         self.dtype = dtype
         self._chosen: set[DType] = set()
         self._was_called = False
-        self._rng = np.random.Generator(np.random.PCG64(_seed_sequence(seed, key)))
+        self._seed, self._key, self._example_now = seed, key, example
+        self._example: object = None
+        self._rng = _generator(seed, key)
 
     def __repr__(self) -> str:
         return f"<gen {self.dtype}>"
@@ -48,6 +59,7 @@ class Gen:
         """Uniform values from `low` up to but not including `high`, never all zero or all alike."""
         sizes = (shape,) if type(shape) is int and shape >= 0 else _parse_shape(shape)
         self._was_called = True
+        self._follow_the_example()
         for bound in (low, high):
             _check_bound(bound)
         target = self.dtype if dtype is None else parse_dtype(dtype)
@@ -75,6 +87,13 @@ class Gen:
                 break
         return array
 
+    def _follow_the_example(self) -> None:
+        """Each has data of its own, and the same whenever it is replayed."""
+        example = self._example_now()
+        if example is not None and example[0] is not self._example:
+            self._example = example[0]
+            self._rng = _generator(self._seed, self._key + example[1]())
+
     def _integers(self, shape: Shape, first: int, last: int, dtype: DType) -> Array:
         wide: Any = np.int64 if first < 0 else np.uint64
         values = self._rng.integers(first, last, shape, dtype=wide, endpoint=True)
@@ -89,6 +108,10 @@ class Gen:
 
         values = part() + 1j * part() if kind_of(dtype) == "complex" else part()
         return np.asarray(values).astype(dtype)
+
+
+def _generator(seed: int, key: str) -> np.random.Generator:
+    return np.random.Generator(np.random.PCG64(_seed_sequence(seed, key)))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -11,6 +11,7 @@ T = TypeVar("T")
 
 # A longer list hides the answer instead of giving it.
 _MOST_CHOICES_SHOWN = 50
+_LONGEST_NAME = 200
 
 
 class UsageError(ValueError):
@@ -33,6 +34,10 @@ class Unsupported(Exception):
     """The check cannot be made here. Neither test nor kernel is at fault, and nothing passes."""
 
 
+class Mendable(Unsupported):
+    """The check cannot be made, and the test's author can change that. The text says how."""
+
+
 class WeakTestWarning(UserWarning):
     """A test passed, but would have passed for a wrong kernel too."""
 
@@ -53,7 +58,7 @@ def unknown(what: str, value: object, choices: Iterable[str], hint: str = "") ->
     """The error for a name that is not among `choices`, with near matches and the valid ones."""
     valid = list(dict.fromkeys(choices))
     by_lower = {choice.lower(): choice for choice in valid}
-    near = difflib.get_close_matches(str(value).lower(), by_lower, n=4)
+    near = difflib.get_close_matches(str(value)[:_LONGEST_NAME].lower(), by_lower, n=4)
     sentences = [f"unknown {what} {value!r}."]
     if near:
         sentences.append(f"Did you mean {' or '.join(repr(by_lower[name]) for name in near)}?")

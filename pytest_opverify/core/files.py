@@ -8,6 +8,7 @@ import os
 import shutil
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from pytest_opverify.core.errors import UsageError
@@ -19,13 +20,16 @@ def read_file(path: Path, most: int) -> bytes:
     try:
         with path.open("rb") as file:
             # A pipe has no size to ask for.
-            is_large = os.fstat(file.fileno()).st_size > most
-            data = b"" if is_large else file.read(most + 1)
+            size = os.fstat(file.fileno()).st_size
+            data = bytearray()
+            # In pieces, since asking for the limit at once would take that much memory.
+            while max(size, len(data)) <= most and (piece := file.read(MEGABYTE)):
+                data += piece
     except OSError as error:
         raise UsageError(f"{path}: cannot read it: {error.strerror}.") from None
-    if is_large or len(data) > most:
+    if max(size, len(data)) > most:
         raise UsageError(f"{path}: it is larger than {most // MEGABYTE} MB, which is the limit.")
-    return data
+    return bytes(data)
 
 
 def replace_file(path: Path, data: bytes) -> None:
@@ -38,11 +42,16 @@ def replace_file(path: Path, data: bytes) -> None:
             file.flush()
             os.fsync(file.fileno())
         with contextlib.suppress(FileNotFoundError):
-            status = target.stat()
-            with contextlib.suppress(OSError, AttributeError):
-                os.chown(draft, status.st_uid, status.st_gid)
-            shutil.copymode(target, draft)
+            copy_access(target, draft)
         os.replace(draft, target)
+
+
+def copy_access(source: Path, target: Path) -> None:
+    """The permissions, and the owner where we may."""
+    status = source.stat()
+    with contextlib.suppress(OSError, AttributeError):
+        os.chown(target, status.st_uid, status.st_gid)
+    shutil.copymode(source, target)
 
 
 def require_writable(path: Path) -> None:
@@ -60,9 +69,28 @@ def write_output(data: bytes) -> None:
     try:
         sys.stdout.buffer.write(data)
         sys.stdout.buffer.flush()
-    except BrokenPipeError:
-        # `| head` must not stop a command halfway.
+    except OSError as error:
+        # Python would try again as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if not isinstance(error, BrokenPipeError):  # `| head` must not stop a command halfway.
+            raise UsageError(f"cannot write the output: {error.strerror}.") from None
+
+
+@contextlib.contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Keep other processes that lock it from changing the file, which is made if need be."""
+    if sys.platform == "win32":  # There an open file cannot be replaced.
+        yield
+        return
+    import fcntl
+
+    while True:
+        with path.open("ab") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            # The holder before us may have put another file in its place.
+            if os.path.samestat(os.fstat(file.fileno()), path.stat()):
+                yield
+                return
 
 
 def _writable_target(path: Path) -> Path:

@@ -11,11 +11,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from pytest_opverify.core.arguments import Arguments
-from pytest_opverify.core.case import Case
 from pytest_opverify.core.dtypes import Array, poison
 from pytest_opverify.core.errors import Unsupported, WrongPlaceError, type_name
-from pytest_opverify.core.evidence import Evidence
 from pytest_opverify.core.place import Place
+from pytest_opverify.core.run import CaseRun, dtypes_in
 from pytest_opverify.core.slot_calls import slot_call
 from pytest_opverify.core.trees import leaves, with_leaves
 from pytest_opverify.core.views import View
@@ -35,9 +34,10 @@ class Observation:
 
 
 class Invoker:
-    def __init__(self, case: Case, place: Place, mode: str) -> None:
-        assert case.kernel is not None
-        self.case, self.kernel, self.place, self.mode = case, case.kernel, place, mode
+    def __init__(self, run: CaseRun, mode: str) -> None:
+        assert run.case.kernel is not None
+        self.run, self.case, self.kernel = run, run.case, run.case.kernel
+        self.place, self.mode = run.place, mode
 
     def bound(self, function: Callable[..., Any] | None = None) -> Callable[..., Any]:
         """The kernel as it runs on tensors. In a compiled mode it keeps what it has compiled."""
@@ -49,24 +49,24 @@ class Invoker:
 
     def counted(self, call: Callable[..., T], *arguments: Any, by_slots: bool = False) -> T:
         """Make one call of the kernel under test, watching for a fallback."""
-        place = self.place
+        place, run = self.place, self.run
+        run.attempts += 1
         if self.case.undeclared and place.kind != "cpu" and not place._backend._sees_fallback:
             what = f"{place.backend} declares no {self.case.dtype} kernel on {place}"
             place.report_fallback(what)
-        log = place._evidence.kernels
-        if log.is_on:
-            log.calling(self.case.kernel_name(by_slots))
+        if run.kernels.is_on:
+            run.kernels.calling(self.case.kernel_name(by_slots))
         with place._watched():
             result = call(*arguments)
-        place._evidence.calls += 1
+        run.calls += 1
         return result
 
-    def run(self, arguments: Arguments) -> Any:
+    def invoke(self, arguments: Arguments) -> Any:
         if self.kernel.function is None:
             result = self.counted(self._run_slots, arguments)
         else:
             result = self.counted(self.call, self.bound(), arguments.args, arguments.attrs)
-        self.place._evidence.saw((arguments.args, arguments.attrs, result))
+        self.run.dtypes |= dtypes_in((arguments.args, arguments.attrs, result))
         return result
 
     def observe(
@@ -90,7 +90,7 @@ class Invoker:
             raise Unsupported("an operator that runs by slots takes no views")
         else:
             seen = self.counted(self._observe_slots, arguments)
-        self.place._evidence.saw((arguments.args, arguments.attrs, seen.result))
+        self.run.dtypes |= dtypes_in((arguments.args, arguments.attrs, seen.result))
         return seen
 
     def _observe(
@@ -189,13 +189,11 @@ class Invoker:
 
         def run(*args: Any, **attrs: Any) -> Any:
             backend = self.place._backend
-            cpu = dataclasses.replace(
-                self.place, kind="cpu", index=0, native=backend.device("cpu", 0),
-                allow_tf32=False, _allow_fallback=False, _evidence=Evidence(),
-            )  # fmt: skip
+            cpu = Place(self.place.backend, "cpu", 0, backend.device("cpu", 0), backend)
+            spare = CaseRun(dataclasses.replace(self.case, allow_fallback=False), cpu)
             arguments = Arguments(args, attrs)
-            with backend.activate(cpu, mode):
-                seen = Invoker(self.case, cpu, mode).observe(arguments)
+            with spare.in_force(), backend.activate(cpu, mode):
+                seen = Invoker(spare, mode).observe(arguments)
             # As a reference would, so that what it writes in place shows.
             for array, after in zip(arguments.arrays, seen.after, strict=True):
                 if array.shape == after.shape:

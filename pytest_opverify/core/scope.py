@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from pytest_opverify.core.dtypes import Array
+from pytest_opverify.core.current import current
+from pytest_opverify.core.dtypes import Array, DType
 from pytest_opverify.core.errors import type_name, unknown
 from pytest_opverify.core.place import Place
 from pytest_opverify.core.store import Store
@@ -27,6 +28,10 @@ class Scope:
         self.parent = parent
         self._store = store
         self._children: list[Scope] = []
+        self._dtypes: dict[str, set[DType]] = {}
+        """For each variable, those of the data that went into it."""
+        self._results: set[str] = set()
+        """The variables that the operator under test has written, and the test has not since."""
 
     def __repr__(self) -> str:
         return f"<scope on {self.place.backend} {self.place}: {', '.join(self) or 'empty'}>"
@@ -48,16 +53,19 @@ class Scope:
                 f"not from a {type_name(items)}."
             )
         # Converted first, so that a bad item leaves the scope as it was.
-        tensors = [
-            self._pack(item, f"item {position} of the tensor array {name!r}")
+        arrays = [
+            self._checked(item, f"item {position} of the tensor array {name!r}")
             for position, item in enumerate(items or ())
         ]
-        self._store.set_array(_checked(name), tensors)
+        self._store.set_array(_checked_name(name), list(map(self._store.pack, arrays)))
+        self._note(name, arrays)
         return TensorArray(self, name)
 
     def __setitem__(self, name: str, value: Any) -> None:
         hint = " For a tensor array, call scope.tensor_array(name, items)."
-        self._store.set(_checked(name), self._pack(value, f"the variable {name!r}", hint))
+        array = self._checked(value, f"the variable {name!r}", hint)
+        self._store.set(_checked_name(name), self._store.pack(array))
+        self._note(name, [array])
 
     def __getitem__(self, name: str) -> Any:
         """The variable as a NumPy array, or as a live `TensorArray`."""
@@ -66,7 +74,7 @@ class Scope:
             raise KeyError(str(unknown("variable", name, self)))
         if owner._store.is_array(name):
             return TensorArray(owner, name)
-        return self._unpack(owner._store.get(name), name)
+        return owner._unpack(owner._store.get(name), name)
 
     def __delitem__(self, name: str) -> None:
         if name not in self._store.names():
@@ -102,7 +110,7 @@ class Scope:
         else:
             self._home(name)[name] = np.asarray(value)
 
-    def _pack(self, value: Any, what: str, hint: str = "") -> Any:
+    def _checked(self, value: Any, what: str, hint: str = "") -> Array:
         if not isinstance(value, (np.ndarray, np.generic)):
             if not self.place._backend.is_tensor(value):
                 raise TypeError(
@@ -113,12 +121,29 @@ class Scope:
         array = np.asarray(value)
         if array.dtype.kind in "OSU":
             raise TypeError(f"{what} must hold numbers, not {array.dtype.name}.")
-        self.place._evidence.saw(array)
-        return self._store.pack(array)
+        return array
 
-    def _unpack(self, tensor: Any, name: str) -> Array:
-        array = self._store.unpack(tensor, name)
-        self.place._evidence.read_variable(name, array)
+    def _note(self, name: str, arrays: Sequence[Array]) -> None:
+        """These have gone into the variable, which so holds no result any more."""
+        self._dtypes[name] = {array.dtype for array in arrays}
+        self._results.discard(name)
+        if run := current():
+            for array in arrays:
+                run.sent(array)
+
+    def _note_call(self, inputs: Iterable[str], outputs: Iterable[str]) -> None:
+        """The operator under test has computed these outputs from these inputs."""
+        dtypes = {dtype for name in inputs for dtype in self._home(name)._dtypes.get(name, ())}
+        for name in outputs:
+            self._home(name)._dtypes[name] = dtypes
+            self._home(name)._results.add(name)
+
+    def _unpack(self, tensor: Any, name: str, item: str = "") -> Array:
+        array = self._store.unpack(tensor, name + item)
+        if run := current():
+            run.read(array, name + item)
+            if name in self._results:
+                run.computed(array, self._dtypes[name])
         return array
 
     def _clear(self) -> None:
@@ -148,7 +173,7 @@ class TensorArray(Sequence[Array]):
         if isinstance(index, slice):
             return [self[position] for position in range(len(self))[index]]
         position = self._position(index)
-        return self._scope._unpack(self._tensors[position], f"{self.name}[{position}]")
+        return self._scope._unpack(self._tensors[position], self.name, f"[{position}]")
 
     def __setitem__(self, index: int, value: Any) -> None:
         self._tensors[self._position(index)] = self._pack(value)
@@ -162,7 +187,9 @@ class TensorArray(Sequence[Array]):
         return store.get(self.name)
 
     def _pack(self, value: Any) -> Any:
-        return self._scope._pack(value, f"an item of the tensor array {self.name!r}")
+        array = self._scope._checked(value, f"an item of the tensor array {self.name!r}")
+        self._scope._note(self.name, [array])
+        return self._scope._store.pack(array)
 
     def _position(self, index: int) -> int:
         size = len(self)
@@ -171,7 +198,7 @@ class TensorArray(Sequence[Array]):
         return operator.index(index) % size
 
 
-def _checked(name: object) -> str:
+def _checked_name(name: object) -> str:
     if not isinstance(name, str) or not name:
         raise TypeError(f"a variable's name is a non-empty string, not {name!r}.")
     return name

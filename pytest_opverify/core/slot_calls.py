@@ -11,7 +11,7 @@ import numpy as np
 
 from pytest_opverify.core.arguments import Arguments
 from pytest_opverify.core.dtypes import Array, is_inexact, parse_dtype, rounded
-from pytest_opverify.core.errors import Unsupported, Unwritten, UsageError
+from pytest_opverify.core.errors import Mendable, Unsupported, Unwritten, UsageError
 from pytest_opverify.core.place import Place
 from pytest_opverify.core.scope import Scope, TensorArray
 from pytest_opverify.core.slots import (
@@ -84,7 +84,7 @@ class SlotCall:
             raise Unsupported(f"{scope.place.backend} has no gradients")
         sources = [self._variables.get(id(self._arguments.arrays[index])) for index in wanted]
         if None in sources:
-            raise Unsupported("an attribute or a tensor array has no gradient. Use no_grad=")
+            raise Mendable("an attribute or a tensor array has no gradient. Use no_grad=")
         outputs = [str(name) for name in self._outputs.values()]
         seeds = {outputs[position]: f"incoming.{position}" for position in incoming}
         for name, array in zip(seeds.values(), incoming.values(), strict=True):

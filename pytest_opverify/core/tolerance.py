@@ -1,4 +1,4 @@
-"""Tolerances that are stated, or fixed by dtype."""
+"""Tolerances that are stated, or fixed by the dtype and the size of the expected values."""
 
 from __future__ import annotations
 
@@ -7,7 +7,11 @@ import math
 import numbers
 from dataclasses import dataclass
 
-from pytest_opverify.core.dtypes import DType, real_part
+import ml_dtypes
+import numpy as np
+
+from pytest_opverify.core.chunks import chunks
+from pytest_opverify.core.dtypes import Array, DType, real_part, widened
 from pytest_opverify.core.errors import UsageError
 
 __tracebackhide__ = True
@@ -37,13 +41,41 @@ _DEFAULTS = {
 }
 # In a type of eight bits or fewer, a single step is an error of several percent.
 _EXACT = Tolerance(rtol=0, atol=0)
+# Once in this many draws, the largest of n random values is too small by its nth root.
+_RARELY = 1000
+
+
+def fixed_tolerance(expected: Array) -> Tolerance:
+    """For an inexact output, where there is no reference from which to derive a bound.
+
+    `atol` allows for cancellation among terms that are as large as the output, and of size one
+    at most. An output of zeros tells nothing about its terms, so they count as one too.
+    """
+    dtype, size = expected.dtype, 0.0
+    if expected.size and 0.5 < abs(complex(expected.item(0))) < math.inf:
+        return _at_scale(dtype, 0)
+    # A sum that lands near zero by chance is still off by as much as its terms explain.
+    luck = _RARELY ** (1 / max(expected.size, 1))
+    for _, (piece,) in chunks(expected):
+        with np.errstate(all="ignore"):
+            sizes = np.abs(piece if dtype.char in "fdFD" else piece.astype(widened(dtype)))
+        largest = sizes.max()
+        if not largest < math.inf:
+            largest = sizes.max(initial=0, where=sizes < math.inf)
+        size = max(size, float(largest) * luck)
+        if size > 0.5:
+            break
+    return _at_scale(dtype, math.ceil(math.log2(size)) if 0 < size < 1 else 0)
 
 
 @functools.cache
-def default_tolerance(dtype: DType) -> Tolerance:
-    """For an inexact dtype, where there is no reference from which to derive a bound."""
+def _at_scale(dtype: DType, exponent: int) -> Tolerance:
     part = real_part(dtype)
-    return _DEFAULTS["float64"] if part.itemsize > 8 else _DEFAULTS.get(part.name, _EXACT)
+    usual = _DEFAULTS["float64"] if part.itemsize > 8 else _DEFAULTS.get(part.name, _EXACT)
+    limits = ml_dtypes.finfo(part)
+    # Libraries flush results below float32's normal range. Below float16's, steps stop shrinking.
+    least = 4 * limits.smallest_subnormal if part.name == "float16" else limits.smallest_normal
+    return Tolerance(usual.rtol, min(usual.atol, max(usual.atol * 2.0**exponent, float(least))))
 
 
 def stated_tolerance(rtol: object, atol: object) -> Tolerance | None:

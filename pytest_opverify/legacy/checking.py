@@ -61,7 +61,7 @@ class Subject:
         )
 
     def _on_record(self, run: Callable[[Entry], T], entry: Entry) -> T:
-        entry.evidence.last_call = Arguments((), {**self.call.inputs.values, **self.call.attrs})
+        entry.last_call = Arguments((), {**self.call.inputs.values, **self.call.attrs})
         return run(entry)
 
     def outputs(self, left_out: Collection[str] | None = None) -> list[str]:

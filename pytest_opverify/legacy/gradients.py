@@ -15,13 +15,14 @@ from typing import Any
 
 import numpy as np
 
-from pytest_opverify.checks.compare import Finding, Match, compare
+from pytest_opverify.checks.compare import Finding, compare
 from pytest_opverify.checks.gradient.check import against_differences
 from pytest_opverify.checks.gradient.differences import inner
 from pytest_opverify.checks.pairing import Pair
 from pytest_opverify.checks.precision import precision_of, typical
 from pytest_opverify.checks.reference import Reference
 from pytest_opverify.checks.verdict import explain, require_agreement
+from pytest_opverify.core.agreement import GRADIENT, Match
 from pytest_opverify.core.arguments import Arguments
 from pytest_opverify.core.dtypes import Array, is_inexact, rounded, widened
 from pytest_opverify.core.errors import ReferenceFault, Unsupported
@@ -155,22 +156,27 @@ class GradientCheck:
                     raise fault
             self._overlook("the gradient is far from user_defined_grads", problem)
         elif any(np.any(array) for array in expected):
-            matches = [dataclasses.replace(match, zeros_pass=False) for match in matches]
-        self._entry.agreed(matches, "gradient")
+            matches = [dataclasses.replace(match, constant="") for match in matches]
+        self._entry.agreed(matches, GRADIENT)
 
     def _overlook(self, what: str, details: str) -> None:
         self._entry.overlook(f"{what}, which OpTest misses in small values.\n{details}")
-        self._entry.evidence.doubts.add(what)
-        self._entry.evidence.zeros_pass["gradient"] = False  # They would be plainly wrong.
+        self._entry.doubts.add(what)
+        self._note_roughly_right()
+
+    def _note_roughly_right(self) -> None:
+        """Differences have shown that, and so that zeros would not have passed."""
+        values = self._request.call.inputs.values
+        self._entry.agreed([Match(0, values[n].size, "") for n in self._request.inputs], GRADIENT)
 
     def _fault(self) -> AssertionError | None:
         """What is wrong, unless rounding or the test's own rate allows it."""
         try:
-            self._entry.agreed(self._by_the_core(self._request, None), "gradient")
+            self._entry.agreed(self._by_the_core(self._request, None), GRADIENT)
         except AssertionError as fault:
             if not self._is_within(self._rule.rate):
                 return fault
-            self._entry.evidence.comparisons += 1
+            self._note_roughly_right()
         return None
 
     def _is_plainly_wrong(self) -> bool:
@@ -252,7 +258,7 @@ class GradientCheck:
         else:
             self._entry.gap = ("uncompared", f"the gradient cannot be checked: {why}")
             return
-        self._entry.agreed(self._by_old_rule(actual, expected), "gradient")
+        self._entry.agreed(self._by_old_rule(actual, expected), GRADIENT)
 
     @contextlib.contextmanager
     def _witness(self) -> Iterator[Place]:

@@ -7,81 +7,56 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import unittest
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import pytest
 
-from pytest_opverify.checks.compare import Match
-from pytest_opverify.checks.verdict import take_note
+from pytest_opverify.core.agreement import GRADIENT, Match
 from pytest_opverify.core.case import Case
 from pytest_opverify.core.dtypes import DType, parse_dtype
 from pytest_opverify.core.errors import UsageError, WrongPlaceError
-from pytest_opverify.core.evidence import Evidence
 from pytest_opverify.core.names import EAGER, PlaceName, operator_names, parse_place
 from pytest_opverify.core.place import Place
+from pytest_opverify.core.run import CaseRun, Test, current_run
 from pytest_opverify.legacy.kernels import NoKernel, lack_in
 from pytest_opverify.legacy.suite import BACKEND, Suite, current_suite
 from pytest_opverify.plugin.announcing import announce, kernel_of
 from pytest_opverify.plugin.collection import KNOWN_PLUGIN
-from pytest_opverify.plugin.running import new_evidence
-from pytest_opverify.report.record import Outcome
+from pytest_opverify.plugin.running import begin
+from pytest_opverify.plugin.verdicts import is_accepted
 
 __tracebackhide__ = True
 
 T = TypeVar("T")
 
 
-@dataclass
-class Entry:
-    case: Case
-    place: Place
-    overlooked: list[str] = field(default_factory=list)
-    """What is amiss, though the old harness lets it pass."""
-    gap: tuple[Outcome, str] | None = None
-    """Why a check gave no verdict."""
-    has_failed: bool = False
+class Entry(CaseRun):
+    """The run of one operator, place and dtype."""
 
-    @property
-    def evidence(self) -> Evidence:
-        return self.place._evidence
+    has_failed = False
+    """One of its checks raised, so a failure of the test is this case's."""
 
     @property
     def cpu(self) -> Place:
-        """For references. Nothing that happens there counts for this entry."""
+        """For references."""
         native = self.place._backend.device("cpu", 0)
         return Place(BACKEND, "cpu", 0, native, self.place._backend)
-
-    def overlook(self, problem: str) -> None:
-        if problem not in self.overlooked:
-            self.overlooked.append(problem)
-
-    def agreed(self, found: Sequence[Match], kind: str = "result") -> None:
-        take_note(self.evidence, found, kind)
-
-    @property
-    def weaknesses(self) -> list[str]:
-        return [
-            f"a {kind} of all zeros would have passed. Choose data or a tolerance with which it "
-            "would not."
-            for kind, passes in self.evidence.zeros_pass.items()
-            if passes
-        ]
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         """Raises `NoKernel` where Paddle has none, or takes the CPU's in its place."""
         place = self.place
         try:
-            with contextlib.ExitStack() as stack:
+            with self.checking(), contextlib.ExitStack() as stack:
                 if place.kind != "cpu":
                     stack.enter_context(place._backend.activate(place, EAGER))
                     stack.enter_context(place._watched())
                 yield
         except WrongPlaceError:
-            raise NoKernel("; ".join(self.evidence.fallbacks)) from None
+            raise NoKernel("; ".join(self.fallbacks)) from None
         except (RuntimeError, ValueError) as error:
             if lack := lack_in(error, self.case, place):
                 raise lack from None
@@ -112,6 +87,7 @@ class Ledger:
             entry.gap = ("skipped", reason)
             return None
         announce(self._item, entry.case)
+        entry.attempts += 1
         try:
             with entry.active():
                 return check(entry)
@@ -148,9 +124,9 @@ class Ledger:
         """The test has compared gradients by itself, most likely a device's with the CPU's."""
         entries = list(self.entries.values())
         for entry in ([e for e in entries if e.case.place_name != "cpu"] or entries)[-1:]:
-            entry.agreed(found, "gradient")
+            entry.agreed(found, GRADIENT)
             if len(entries) > 1 and all(other.place == entry.place for other in entries):
-                entry.evidence.doubts.add("both gradients came from the same kernel")
+                entry.doubts.add("both gradients came from the same kernel")
 
     def present(self, names: Iterable[PlaceName]) -> list[Any]:
         """Paddle's places for those that are selected and can run. The others are noted."""
@@ -238,12 +214,22 @@ class Ledger:
         return "; ".join(dict.fromkeys(reasons))
 
     def _new_entry(self, case: Case, names: Sequence[str]) -> Entry:
-        place = case.place_with(new_evidence(self._item.config))
         op = f"registry.{names[0]}"
         case = dataclasses.replace(case, op=op, kernel=None, aliases=tuple(names[1:]))
-        if place._evidence.kernels.is_on:
-            place._evidence.kernels.calling(kernel_of(case))
-        return Entry(case, place)
+        entry = Entry(case, outer=current_run())
+        begin(self._item, entry)
+        assert case.dtype is not None
+        entry.dtypes.add(case.dtype)  # It was read from the test's data.
+        if entry.kernels.is_on:
+            entry.kernels.calling(kernel_of(case))
+        return entry
+
+    def conclude(self) -> list[Entry]:
+        """Give each case its verdict, as far as the test has come."""
+        for entry in self.entries.values():
+            accepts = functools.partial(is_accepted, self._item, title=entry.case.title)
+            entry.verdict = entry.outcome(Test(is_generated=True, is_old=True, accepts=accepts))
+        return list(self.entries.values())
 
 
 def current_ledger() -> Ledger:

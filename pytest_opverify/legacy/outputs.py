@@ -12,6 +12,7 @@ import numpy as np
 from pytest_opverify.backends.paddle import tensors
 from pytest_opverify.checks.compare import Finding, compare
 from pytest_opverify.checks.pairing import FormMismatch, Pair
+from pytest_opverify.checks.precision import limits_of
 from pytest_opverify.checks.verdict import explain, require_agreement
 from pytest_opverify.core.dtypes import Array, is_inexact
 from pytest_opverify.core.names import EAGER
@@ -68,22 +69,23 @@ class OutputCheck:
             if actual.size == expected.size:
                 expected = expected.reshape(actual.shape)
             actual, expected = np.broadcast_arrays(actual, expected)
-        if actual.dtype != expected.dtype:
-            # NumPy has no bfloat16, so the harness takes a wider expected value for one.
-            if not (actual.dtype == BFLOAT16 and expected.dtype.kind == "f"):
-                dtypes = f"It has {actual.dtype}, expected {expected.dtype}."
-                overlooked.append(f"{name} has another dtype than its expected value.\n{dtypes}")
-            expected = expected if is_inexact(actual.dtype) else as_paddle_holds(expected)
-            return _as_numbers(name, actual, expected, tolerance), overlooked
-        findings = list(compare(Pair(name, actual, expected), tolerance))
-        if explain(findings) and not is_inexact(actual.dtype):
-            # The old harness gives integers a tolerance too.
-            loosely = _as_numbers(name, actual, expected, tolerance)
+        # NumPy has no bfloat16, so the harness takes a wider expected value for one.
+        is_bfloat16 = actual.dtype == BFLOAT16 and expected.dtype.kind == "f"
+        if actual.dtype != expected.dtype and not is_bfloat16:
+            dtypes = f"It has {actual.dtype}, expected {expected.dtype}."
+            overlooked.append(f"{name} has another dtype than its expected value.\n{dtypes}")
+        if is_inexact(actual.dtype):
+            is_alike = actual.dtype == expected.dtype
+            pair = Pair(name, actual, expected) if is_alike else wide_pair(name, actual, expected)
+            return list(compare(pair, tolerance)), overlooked
+        expected = as_paddle_holds(expected)
+        findings = _as_integers(name, actual, expected)
+        # The old harness gives integers both tolerances. Only an `atol` of 1 or more can be meant.
+        if explain(findings) and tolerance.atol >= 1:
+            loosely = list(compare(wide_pair(name, actual, expected), Tolerance(0, tolerance.atol)))
             if not explain(loosely):
-                overlooked.append(
-                    f"{name} holds integers that are only close.\n{explain(findings)}"
-                )
-                return loosely, overlooked
+                problem = f"{name} holds integers that are only close.\n{explain(findings)}"
+                return loosely, [*overlooked, problem]
         return findings, overlooked
 
     def _lines_up(self, actual: Array, expected: Array) -> bool:
@@ -113,9 +115,16 @@ class OutputCheck:
         if entry.place.kind == "cpu" and not self.call.halves:
             entry.gap = ("uncompared", f"{name} agrees with nothing but a second run")
         elif entry.place.kind == "cpu":
-            entry.evidence.doubts.add("the operator agrees only with itself in float32")
+            entry.doubts.add("the operator agrees only with itself in float32")
         return second
 
 
-def _as_numbers(name: str, actual: Array, expected: Array, tolerance: Tolerance) -> list[Finding]:
-    return list(compare(wide_pair(name, actual, expected), tolerance))
+def _as_integers(name: str, actual: Array, expected: Array) -> list[Finding]:
+    """Exactly, or as exactly as a floating dtype of the expected values holds them."""
+    if is_inexact(expected.dtype):
+        steps = Tolerance(float(limits_of(expected.dtype).eps), 0)
+        return list(compare(wide_pair(name, actual, expected), steps))
+    fitted = expected.astype(actual.dtype)
+    is_same = fitted.tolist() == expected.tolist() if actual.dtype != expected.dtype else True
+    pair = Pair(name, actual, fitted) if is_same else wide_pair(name, actual, expected)
+    return list(compare(pair, Tolerance(0, 0)))

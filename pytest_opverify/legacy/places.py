@@ -18,7 +18,7 @@ from pytest_opverify.backends.paddle.native_place import native_with
 from pytest_opverify.core.errors import UsageError
 from pytest_opverify.core.names import STANDARD_KINDS, PlaceName, parse_place
 from pytest_opverify.core.place import Place
-from pytest_opverify.legacy.suite import CURRENT, Suite, current_suite
+from pytest_opverify.legacy.suite import SUITES, Suite, current_suite
 from pytest_opverify.plugin.options import SELECTION
 
 __tracebackhide__ = True
@@ -94,7 +94,7 @@ def patch_places(patch: pytest.MonkeyPatch) -> None:
 
 
 def _asking_suite(caller: FrameType) -> Suite | None:
-    suite = CURRENT.get()
+    suite = SUITES[-1] if SUITES else None
     is_insider = f"{caller.f_globals.get('__name__')}.".startswith(_INSIDERS)
     return None if is_insider or suite is None or SELECTION not in suite.config.stash else suite
 

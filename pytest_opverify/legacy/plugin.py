@@ -12,7 +12,7 @@ import pytest
 
 from pytest_opverify.legacy import collecting, isolation, renames
 from pytest_opverify.legacy.imports import Finder
-from pytest_opverify.legacy.suite import CURRENT, Suite
+from pytest_opverify.legacy.suite import SUITES, Suite
 from pytest_opverify.legacy.verdicts import Verdicts
 from pytest_opverify.plugin.header import NOTES
 
@@ -36,7 +36,8 @@ class Legacy:
 
         undo = contextlib.ExitStack()
         config.add_cleanup(undo.close)
-        undo.callback(CURRENT.reset, CURRENT.set(self._suite))
+        SUITES.append(self._suite)
+        undo.callback(SUITES.remove, self._suite)
         undo.callback(self._patch.undo)
         undo.callback(self._finder.remove)
         sys.meta_path.insert(0, self._finder)

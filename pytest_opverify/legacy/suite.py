@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import unittest
-from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import pytest
@@ -24,8 +23,9 @@ if TYPE_CHECKING:
 __tracebackhide__ = True
 
 BACKEND = "paddle"
-# The old tests take no fixture, so this is the only way for their harness to find the run.
-CURRENT: ContextVar[Suite | None] = ContextVar("opverify_legacy", default=None)
+# The old tests take no fixture, so this is the only way for their harness to find the run, from
+# any thread. A run may start another inside itself.
+SUITES: list[Suite] = []
 
 
 class AbsentPlace(unittest.SkipTest, ValueError):
@@ -92,7 +92,6 @@ class Suite:
 
 
 def current_suite() -> Suite:
-    suite = CURRENT.get()
-    if suite is None:
+    if not SUITES:
         raise UsageError("this harness works only in a run of `pytest --op-legacy`.")
-    return suite
+    return SUITES[-1]

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pytest_opverify.checks.compare import Finding, Match, compare
+from pytest_opverify.checks.compare import Finding, compare
 from pytest_opverify.checks.pairing import Pair
+from pytest_opverify.core.agreement import Match, constant_in
 from pytest_opverify.core.dtypes import Array, DType, widened
 from pytest_opverify.core.tolerance import Tolerance
 
@@ -90,5 +91,5 @@ class GradientRule:
         if is_single:  # For a message in the dtype's own digits.
             excused, expected = excused.astype(np.float32), expected.astype(np.float32)
         findings = compare(Pair(name, excused, expected), Tolerance(self.rate, 0))
-        zeros_pass = bool((sizes <= bounds).all())
-        return [Match(0, f.size, zeros_pass) if isinstance(f, Match) else f for f in findings]
+        constant = constant_in(actual, bool((sizes <= bounds).all()))
+        return [Match(0, f.size, constant) if isinstance(f, Match) else f for f in findings]

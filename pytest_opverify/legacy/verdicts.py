@@ -2,30 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_opverify.legacy.inspection import relies_on_harness
 from pytest_opverify.legacy.suite import BACKEND, AbsentPlace, Suite
 from pytest_opverify.plugin.collection import KNOWN_SKIP, case_of
+from pytest_opverify.plugin.relay import post
 from pytest_opverify.plugin.results import (
     add_rerun_command,
-    explained,
+    judged,
     result_of,
     skip_reason,
     went_wrong,
-    with_evidence,
-    worth_of_pass,
 )
 from pytest_opverify.plugin.runner import has_ended
-from pytest_opverify.plugin.weakness import name_weaknesses
-from pytest_opverify.report.record import Outcome, Result, attach
+from pytest_opverify.plugin.verdicts import enforce
+from pytest_opverify.report.record import Result, attach
 
 if TYPE_CHECKING:
-    from pytest_opverify.legacy.ledger import Entry, Ledger
+    from pytest_opverify.legacy.ledger import Ledger
 
 __tracebackhide__ = True
 
@@ -37,33 +36,42 @@ class Verdicts:
         self._suite = suite
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
-        from pytest_opverify.legacy.ledger import Ledger
-
-        case = case_of(item)
-        declared = case if case and case.backend == BACKEND else None
-        self._suite.ledger = Ledger(self._suite, item, declared)
+    def pytest_runtest_protocol(self) -> Generator[None, object, object]:
         try:
             return (yield)
         finally:
             self._suite.ledger = None
 
+    # Once for each attempt, since a plugin may run a failed test again.
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:
+        from pytest_opverify.legacy.ledger import Ledger
+
+        case = case_of(item)
+        declared = case if case and case.backend == BACKEND else None
+        self._suite.ledger = Ledger(self._suite, item, declared)
+        return (yield)
+
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: Any) -> Generator[None, None, None]:
-        result = yield
+        from pytest_opverify.core.case import Case
+        from pytest_opverify.core.current import in_every_thread
+        from pytest_opverify.core.run import CaseRun
+
+        # A test without a marker has no case, but may still compare outside of its checks.
+        with contextlib.nullcontext() if case_of(item) else in_every_thread(CaseRun(Case(""))):
+            result = yield
         ledger = self._suite.ledger
         if ledger is None or has_ended(item):
             return result
-        entries = ledger.entries.values()
-        found = ((e.case.title, text) for e in entries for text in (*e.overlooked, *e.weaknesses))
-        name_weaknesses(item, [f"{title}: {text}" for title, text in found])
-        reason = ledger.skip_reason
+        entries, reason = ledger.conclude(), ledger.skip_reason
         if not (reason or entries):
-            if not ledger.idle and _is_op_test(item) and relies_on_harness(item.obj, item.cls):
+            if not ledger.idle and _is_op_test(item) and item.cls._relies_on_its_checks(item):
                 ledger.idle = _IDLE
             reason = ledger.idle
-        if reason:
-            raise pytest.skip.Exception(reason, _use_item_location=True)
+        if ledger.left_out:
+            post(item.config, "met", [])
+        enforce(item, entries, [reason])
         return result
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -103,15 +111,16 @@ class Verdicts:
     def _results(
         self, item: Any, call: pytest.CallInfo[None], ledger: Ledger, report: pytest.TestReport
     ) -> Iterator[Result]:
-        entries = list(ledger.entries.values())
-        culprits = [entry for entry in entries if entry.has_failed] or entries
+        # Also where the test has raised: what its other cases did still counts.
+        entries = ledger.conclude()
+        culprits = [e for e in entries if e.has_failed] or entries
         has_device = any(entry.case.place_name != "cpu" for entry in entries)
         for entry in entries:
             # The CPU has only served as the reference for another place.
             is_aid = has_device and entry.case.place_name == "cpu"
-            if not is_aid or entry.evidence.comparisons or entry.gap or entry.has_failed:
-                result = _result(entry, report, any(entry is culprit for culprit in culprits))
-                yield explained(result, item, call, entry.case, entry.evidence)
+            if not is_aid or entry.share is not None or entry.gap or entry.has_failed:
+                result = judged(item, call, report, entry.case, entry, entry in culprits)
+                yield _explained(result, report)
         for case in ledger.absent:
             yield from self._obstructed(self._suite.note_obstacle(case))
         reason = skip_reason(report) if report.skipped else ""
@@ -134,9 +143,7 @@ class Verdicts:
         if not went_wrong(report):
             return []
         case = item.cls._case_so_far(item.instance)
-        reason = getattr(report, "wasxfail", "")
-        result = result_of(case, "failed" if report.failed else "xfailed", reason)
-        return [explained(result, item, call, case, None)]
+        return [judged(item, call, report, case, None)]
 
 
 def _is_own(item: pytest.Item, reason: str) -> bool:
@@ -148,29 +155,10 @@ def _is_op_test(item: Any) -> bool:
     return hasattr(getattr(item, "cls", None), "_case_so_far")
 
 
-def _result(entry: Entry, report: pytest.TestReport, is_culprit: bool) -> Result:
-    outcome, reason = _outcome(entry, report, is_culprit)
-    ran = outcome not in ("skipped", "uncompared", "no kernel")
-    result = result_of(entry.case, outcome, reason, ran)
-    return dataclasses.replace(
-        with_evidence(result, entry.evidence, () if report.failed else entry.weaknesses),
-        # The summary groups them, so it gets the kind of each and not its figures.
-        overlooked=() if report.failed else tuple(t.partition("\n")[0] for t in entry.overlooked),
-    )
-
-
-def _outcome(entry: Entry, report: pytest.TestReport, is_culprit: bool) -> tuple[Outcome, str]:
-    evidence = entry.evidence
-    if report.failed and is_culprit:
-        return "failed", ""
-    if report.skipped and hasattr(report, "wasxfail") and is_culprit:
-        return "xfailed", str(report.wasxfail)
-    if entry.gap:
-        return entry.gap
-    is_verified = evidence.comparisons > 0 and not (entry.has_failed or evidence.doubts)
-    outcome, reason = worth_of_pass(entry.case, evidence, is_verified)
-    if outcome != "unchecked":
-        return outcome, reason
+def _explained(result: Result, report: pytest.TestReport) -> Result:
+    """A case that has compared nothing was either cut short, or is judged by the test itself."""
+    if result.outcome != "unchecked" or result.reason:
+        return result
     if report.skipped:
-        return "skipped", skip_reason(report)
-    return outcome, reason or "the test itself judges the result"
+        return dataclasses.replace(result, outcome="skipped", reason=skip_reason(report), ran=False)
+    return dataclasses.replace(result, reason="the test itself judges the result")

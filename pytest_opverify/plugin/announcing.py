@@ -10,7 +10,7 @@ import pytest
 
 from pytest_opverify.core.names import listed
 from pytest_opverify.plugin import health
-from pytest_opverify.plugin.collection import BEGUN, case_before_run, case_of, hooks_of
+from pytest_opverify.plugin.collection import BEGUN, RUNS, case_before_run, case_of, hooks_of
 from pytest_opverify.plugin.relay import briefing, post
 from pytest_opverify.plugin.rerun import rerun_command
 from pytest_opverify.plugin.results import result_of
@@ -66,6 +66,8 @@ def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object
     finally:
         if BEGUN in item.stash:
             del item.stash[BEGUN]
+        if RUNS in item.stash:
+            del item.stash[RUNS]
 
 
 def announce(item: pytest.Item, case: Case, is_guess: bool = False) -> None:
@@ -78,7 +80,7 @@ def announce(item: pytest.Item, case: Case, is_guess: bool = False) -> None:
         fields = vars(result_of(case, "crashed", ran=True)) | {
             "id": item.nodeid,
             "kernels": (kernel,) if kernel else (),
-            "rerun": rerun_command(item, case),
+            "rerun": rerun_command(item, case, is_shared=True),
         }
         post(config, "case", fields)
     if place is not None:

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
+
 import pytest
 
 from pytest_opverify.plugin import (
     announcing,
     collection,
+    exits,
     faults,
     handover,
     health,
+    hypotheses,
     options,
     results,
     run_options,
@@ -28,14 +32,14 @@ def assemble(config: pytest.Config) -> None:
     config.stash[options.SELECTION] = options.read_selection(config)
     given = config.stash[run_options.RUN_OPTIONS] = run_options.read_run_options(config)
     register, is_worker = config.pluginmanager.register, hasattr(config, "workerinput")
-    for plugin in (collection, unittests, selection, runner, results, faults):
+    for plugin in (collection, unittests, selection, runner, hypotheses, results, faults):
         register(plugin)
     register(Header(config))
     if given.expect:
         from pytest_opverify.plugin.known import Known
 
         register(Known(config), collection.KNOWN_PLUGIN)
-    if not run_options.runs_tests(config):
+    if not run_options.runs_tests(config.option):
         return
     for plugin in (announcing, health):
         register(plugin)
@@ -63,5 +67,9 @@ def _assemble_controller(config: pytest.Config) -> None:
         from pytest_opverify.plugin.termination import Termination
 
         plugins += [xdist_repairs, Crashes(config, relay), Termination(gathering)]
+    else:
+        undo = contextlib.ExitStack()
+        config.add_cleanup(undo.close)
+        undo.enter_context(exits.guarded(config))
     for plugin in plugins:
         config.pluginmanager.register(plugin)

@@ -62,6 +62,8 @@ class BackendCases:
             allow_fallback=allow_fallback,
             allow_tf32=bool(spec.allow_tf32),
             aliases=spec.aliases_of(self.op),
+            has_device=spec.has_device,
+            has_other_backends=spec.has_other_backends,
             variant=spec.variant,
         )
         if not self.has_operator():

@@ -15,6 +15,7 @@ from pytest_opverify.plugin.options import SELECTION
 
 if TYPE_CHECKING:
     from pytest_opverify.core.case import Case, KnownFamilies
+    from pytest_opverify.core.run import CaseRun
 
 # The one hidden parameter. The fixtures derive from it, so a test may use any of them or none.
 _PARAMETER = "_op_case"
@@ -24,6 +25,8 @@ UNITTEST_CASE = pytest.StashKey["Case | None"]()
 """In place of the parameter, on the test of a `unittest.TestCase`."""
 BEGUN = pytest.StashKey["Case"]()
 """On a running test: its case, or that of its latest check."""
+RUNS: pytest.StashKey[list[CaseRun]] = pytest.StashKey()
+"""On a running test: its case's run, and one for each case that an OpTest has checked."""
 KNOWN_FAMILIES: pytest.StashKey[KnownFamilies] = pytest.StashKey()
 KNOWN_PLUGIN = "opverify-known"
 KNOWN_SKIP = "known failure: "

@@ -11,8 +11,8 @@ import pytest
 from pytest_opverify.core.values import replaced
 from pytest_opverify.plugin.relay import Relay, Worker, brief
 from pytest_opverify.plugin.xdist_repairs import has_ended_in_order
-from pytest_opverify.report.model import Progress
-from pytest_opverify.report.record import FAILING, FATAL, Result, results_on
+from pytest_opverify.report.model import UNCOLLECTED, Progress
+from pytest_opverify.report.record import FAILING, FATAL, RETRIED, Result, results_on
 
 _PROPERTIES = ("operator", "backend", "place", "redirect", "dtype", "mode", "outcome")
 
@@ -23,12 +23,18 @@ class Gathering:
         self.followers: list[Callable[[Progress], None]] = []
         self.gaps: list[str] = []
         """Why tests may be missing from the run."""
+        self.met: set[str] | None = None
+        """The values of the selection that a collected case fits. None if it has met no test."""
+        self.collected: set[str] = set()
+        """With known failures: the ids of the files, and of the tests without parameters."""
         self._relay = relay
         self._has_lanes = config.getoption("dist", "") == "each"
         self._writes_junit = bool(config.getoption("xmlpath", None))
         self._planned: set[int] = set()
         relay.listen("plan", self._take_plan)
         relay.listen("registry", self._take_registry)
+        relay.listen("met", self._take_met)
+        relay.listen("collected", lambda _, ids: self.collected.update(ids))
 
     def note(self, news: Progress) -> None:
         self.progress.take_in(news)
@@ -53,6 +59,9 @@ class Gathering:
         planned = [Result(**fields) for fields in kinds]
         self.note(Progress({(test, lane): [replaced(planned[i], id=test)] for test, i in tests}))
 
+    def _take_met(self, worker: Worker, met: list[str]) -> None:
+        self.met = {*(self.met or ()), *met}
+
     def _take_registry(self, worker: Worker, message: Any) -> None:
         backend, kind, registry, fault = message
         self.note(Progress(registries={(backend, kind): registry}, errors={fault} - {""}))
@@ -63,7 +72,7 @@ class Gathering:
         if not report.passed:
             self.gaps.append(f"{report.nodeid} was not collected")
         if report.failed:
-            self.note(Progress(errors={f"{report.nodeid or 'the tests'} could not be collected"}))
+            self.note(Progress(errors={f"{report.nodeid or 'the tests'} {UNCOLLECTED}"}))
 
     # First, so that the JUnit writer finds the properties.
     @pytest.hookimpl(tryfirst=True)
@@ -91,11 +100,18 @@ class Gathering:
         return results
 
 
+def _has_failed(report: pytest.TestReport) -> bool:
+    return report.failed or str(report.outcome) == "rerun"  # The word of pytest-rerunfailures.
+
+
 def _updated(before: Sequence[Result], report: pytest.TestReport) -> Sequence[Result]:
     results = results_on(report)
+    outcomes = {result.outcome for result in before}
+    if outcomes.intersection(FATAL) and report.when == "setup":
+        # It is run again by a worker that knows nothing of the crash.
+        return [dataclasses.replace(result, reason=RETRIED) for result in before]
     if report.when == "setup" and results:
         return results
-    outcomes = {result.outcome for result in before}
     if results:
         new = {result.outcome for result in results}
         # A failed subtest is not the last, and the first failure is the one that tells.
@@ -103,7 +119,7 @@ def _updated(before: Sequence[Result], report: pytest.TestReport) -> Sequence[Re
             "xfailed" in outcomes and not new.intersection(FAILING)
         )
         return before if is_settled and not new.intersection(FATAL) else results
-    if report.failed and before and not outcomes.intersection(FAILING):
+    if _has_failed(report) and before and not outcomes.intersection(FAILING):
         outcome: Any = "crashed" if report.when not in ("setup", "call", "teardown") else "failed"
         message = report.longreprtext.strip().rpartition("\n")[2]
         return [dataclasses.replace(r, outcome=outcome, reason="", message=message) for r in before]

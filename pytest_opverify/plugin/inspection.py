@@ -15,8 +15,11 @@ _ASSERTING_NAME = re.compile("assert|testing")
 _DATA = (bool, int, float, complex, str, bytes, type(None))
 
 
-def may_assert(item: Any) -> bool:
-    """False only where it is certain: no assert, no raise, and no call of an unknown function."""
+def may_assert(item: Any, framework: str | None) -> bool:
+    """False only where it is certain: no assert, no raise, and no call of an unknown function.
+
+    The functions of NumPy and of the case's framework are known: they assert only if named so.
+    """
     function = inspect.unwrap(item.function)
     if not inspect.isfunction(function) or function.__closure__:
         return True
@@ -31,7 +34,11 @@ def may_assert(item: Any) -> bool:
             return True
         if step.opname == "LOAD_GLOBAL":
             is_builtin = name not in function.__globals__ and hasattr(builtins, name)
-            if not (is_builtin or _is_inert(function.__globals__.get(name, callable))):
+            value = function.__globals__.get(name, callable)
+            is_framework = (
+                isinstance(value, ModuleType) and value.__name__.split(".")[0] == framework
+            )
+            if not (is_builtin or is_framework or _is_inert(value)):
                 return True
     return False
 
@@ -47,5 +54,5 @@ def _is_inert(value: Any) -> bool:
     if isinstance(value, (list, tuple)):
         return all(map(_is_inert, value))
     if isinstance(value, ModuleType):
-        return value.__name__ == "numpy"
+        return value.__name__ in ("numpy", "math")
     return isinstance(value, _DATA) or hasattr(value, "__array_interface__")

@@ -9,12 +9,13 @@ from typing import Any
 import pytest
 
 from pytest_opverify.core.case import Case, KnownFamilies
-from pytest_opverify.core.errors import ReferenceFault, UsageError
+from pytest_opverify.core.errors import UsageError
 from pytest_opverify.plugin.collection import BEGUN, KNOWN_FAMILIES, KNOWN_SKIP, case_of
-from pytest_opverify.plugin.relay import brief, briefing
+from pytest_opverify.plugin.relay import brief, briefing, post
 from pytest_opverify.plugin.results import result_of
 from pytest_opverify.plugin.run_options import RUN_OPTIONS
 from pytest_opverify.plugin.runner import running_case
+from pytest_opverify.plugin.verdicts import may_be_the_kernels
 from pytest_opverify.report.expectations.entries import SKIP, XFAIL, Entry, Expectations
 from pytest_opverify.report.expectations.reading import Source, parse, read_source
 
@@ -44,7 +45,12 @@ class Known:
             self._known = expectations_of(self._sources)
         except UsageError as error:
             raise pytest.UsageError(f"--op-expect: {error}") from None
+        self._collected: set[str] = set()
         self._expects_failures = not config.getoption("runxfail", False)
+
+    @property
+    def entries(self) -> list[Entry]:
+        return self._known.entries
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
@@ -54,8 +60,13 @@ class Known:
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_make_collect_report(self) -> Generator[None, Any, Any]:
         report = yield
-        self._known.note_tests(n.nodeid for n in report.result if isinstance(n, pytest.Item))
+        tests = [node.nodeid for node in report.result if isinstance(node, pytest.Item)]
+        self._known.note_tests(tests)
+        self._collected.update(test.partition("[")[0] for test in (report.nodeid, *tests))
         return report
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        post(session.config, "collected", sorted(self._collected))
 
     def _entries(self, item: pytest.Item, case: Case, action: str) -> list[Entry]:
         if action == XFAIL and not self._expects_failures:
@@ -90,11 +101,10 @@ class Known:
         case = item.stash.get(BEGUN, None)
         entries = []
         if case is not None and report.failed:
-            # With a broken reference, nothing shows that the kernel still fails.
-            if call.excinfo and not call.excinfo.errisinstance(ReferenceFault):
+            if call.excinfo and may_be_the_kernels(item, call):
                 entries = [e for e in self._entries(item, case, XFAIL) if not e.families]
         elif case is not None and call.when == "call" and KNOWN_FAMILIES in item.stash:
-            failed = running_case(item).evidence.failed_families if case_of(item) else set()
+            failed = running_case(item).run.failed_families if case_of(item) else set()
             entries = [e for e in self._entries(item, case, XFAIL) if e.families & failed]
         if entries:
             report.outcome, report.wasxfail = "skipped", _reason("", entries)

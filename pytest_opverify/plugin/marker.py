@@ -96,6 +96,8 @@ op_case.mark = pytest.Mark(MARK, (), {}, _ispytest=True)  # type: ignore[attr-de
 
 
 def is_marked_unittest(node: object) -> bool:
+    if isinstance(node, list) and len(node) == 1:  # As pytest-asyncio passes it on.
+        return is_marked_unittest(node[0])
     if not isinstance(node, UnitTestCase):
         return False
     methods = (value for owner in node.obj.__mro__ for value in vars(owner).values())

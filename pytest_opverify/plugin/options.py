@@ -14,6 +14,7 @@ from pytest_opverify.core.names import (
     ALL_MODES,
     PlaceName,
     listed,
+    operator_names,
     parse_mode,
     parse_place,
     parse_word,
@@ -23,6 +24,7 @@ from pytest_opverify.plugin.relay import briefing
 
 if TYPE_CHECKING:
     from pytest_opverify.core.dtypes import DType
+    from pytest_opverify.report.record import Result
 
 T = TypeVar("T")
 
@@ -39,6 +41,9 @@ class Filter(Generic[T]):
 
     def __str__(self) -> str:
         return f"{self.source}={','.join(map(str, self.values))}"
+
+    def named(self, value: T) -> str:
+        return f"{self.source}={value}"
 
     def allows(self, value: T) -> bool:
         return not self.values or value in self.values
@@ -77,6 +82,20 @@ class Selection:
         from pytest_opverify.core.dtypes import matches
 
         return not self.dtypes or any(matches(dtype, wanted) for wanted in self.dtypes.values)
+
+    def fits(self, chosen: Filter[Any], value: Any, case: Result) -> bool:
+        """Whether one value of one of the filters stands for this case."""
+        if chosen is self.places:
+            return bool(case.place and value.meet(parse_place(case.place)))
+        if chosen is self.backends:
+            return bool(value == case.backend)
+        if chosen is self.names:
+            return value in operator_names((case.operator, *case.aliases))
+        if chosen is self.modes:
+            return bool(case.dtype) and value in (case.mode, ALL_MODES)
+        from pytest_opverify.core.dtypes import matches, parse_dtype
+
+        return bool(case.dtype) and matches(parse_dtype(case.dtype), value)
 
     def redirect_of(self, place: PlaceName) -> PlaceName | None:
         for source in (place, PlaceName(place.kind, place.index or 0), PlaceName(place.kind)):

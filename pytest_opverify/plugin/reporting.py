@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-import datetime
-import importlib.metadata
 import json
-import platform
-import shlex
+import os
 import time
+from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,16 +15,18 @@ import pytest
 from pytest_opverify.core.errors import UsageError
 from pytest_opverify.core.files import replace_file, require_writable
 from pytest_opverify.core.text import counted
+from pytest_opverify.plugin.command_line import new_run, privacy_of
 from pytest_opverify.plugin.gathering import Gathering
-from pytest_opverify.plugin.options import SELECTION
 from pytest_opverify.plugin.relay import Relay, Worker
 from pytest_opverify.plugin.run_options import RUN_OPTIONS
 from pytest_opverify.report.document import dumps, to_document
 from pytest_opverify.report.keeper import Keeper
-from pytest_opverify.report.model import Progress, Report, Run
+from pytest_opverify.report.model import Progress, Report
 from pytest_opverify.report.output import check_target, write_report
-from pytest_opverify.report.record import Result
+from pytest_opverify.report.previous import Previous
 from pytest_opverify.report.terminal import Line
+
+_PREVIOUS = pytest.StashKey[Previous]()
 
 
 class Reporting:
@@ -38,20 +38,25 @@ class Reporting:
         self._is_written = False
         self._refuse_bad_paths()
         self._start = time.monotonic()
-        self._run = Run(
-            state="running",
-            started=datetime.datetime.now().astimezone().isoformat(timespec="seconds"),
-            seed=config.stash[SELECTION].seed,
-            command=shlex.join(["pytest", *map(str, config.invocation_params.args)]),
-            host=platform.node(),
-            versions=_versions(),
-        )
+        self._privacy = privacy = privacy_of(config)
+        self._run = new_run(config, config.option, privacy)
+        self._previous = set_reports_aside(config, config.option)
+        self._kept: list[Path] = []
         self._keeper = keeper = Keeper(self._run, options.reports) if options.reports else None
         if keeper is not None:
-            gathering.followers.append(keeper.tell)
+            gathering.followers.append(lambda news: keeper.tell(self._shared(news)))
             config.add_cleanup(keeper.dismiss)
         relay.listen("failure", self._save)
         relay.listen("unsaved", lambda _, problem: self._note_unsaved(problem))
+
+    def _shared(self, news: Progress) -> Progress:
+        """As it may go into a file."""
+        private = self._privacy
+        shared = Progress({}, news.registries, set(map(private.text, news.errors)))
+        shared.by_test.update(
+            (k, list(map(private.result, own))) for k, own in news.by_test.items()
+        )
+        return shared
 
     def _refuse_bad_paths(self) -> None:
         flag, folder = "--op-report", self._options.failures
@@ -77,23 +82,25 @@ class Reporting:
         self._unsaved.append(problem)
         self._gathering.note(Progress(errors={problem}))
 
-    def conclude(
-        self, results: Sequence[Result], finished: bool, status: int, stale: Sequence[str]
-    ) -> list[str]:
+    def conclude(self, finished: bool, status: int, stale: Sequence[str]) -> list[str]:
         """What went wrong."""
-        progress, paths = self._gathering.progress, self._options.reports
+        progress, paths = self._shared(self._gathering.progress), self._options.reports
         run = dataclasses.replace(
             self._run,
             state="finished" if finished else "interrupted",
             seconds=round(time.monotonic() - self._start, 2),
             exit_status=status,
             errors=tuple(sorted(progress.errors)),
-            stale=tuple(stale),
+            stale=tuple(map(self._privacy.text, stale)),
         )
-        report = Report([run], results, progress.registries)
+        report = Report([run], progress.results, progress.registries)
         is_kept = self._keeper is None or self._keeper.finish(run)
         problems = [] if is_kept else write_report(report, paths)
         self._is_written = not problems
+        if report.results and self._is_written:
+            self._previous.discard(paths)
+        elif finished and not (report.results or run.errors):
+            self._kept = self._previous.restore()  # As after a `-k` that fits no test.
         hook = self._config.hook.pytest_opverify_results
         if hook.get_hookimpls():
             hook(config=self._config, report=json.loads(dumps(to_document(report))))
@@ -104,16 +111,16 @@ class Reporting:
         if self._saved:
             files = counted(len(self._saved), "failure")
             lines.append(Line(f"saved {files} in {self._options.failures}"))
-        return (
-            lines + [Line(f"report: {path}") for path in self._options.reports] * self._is_written
-        )
+        for path in self._options.reports if self._is_written else ():
+            note = " is the earlier one, since this run had no case" if path in self._kept else ""
+            lines.append(Line(f"report: {path}{note}"))
+        return lines
 
 
-def _versions() -> dict[str, str]:
-    versions = {"python": platform.python_version(), "pytest": pytest.__version__}
-    for package in ("pytest-opverify", "numpy"):
-        try:
-            versions[package] = importlib.metadata.version(package)
-        except importlib.metadata.PackageNotFoundError:
-            versions[package] = "unknown"
-    return versions
+def set_reports_aside(config: pytest.Config, options: Namespace) -> Previous:
+    """As early as can be, since a `conftest.py` may end the run. Later calls change nothing."""
+    if _PREVIOUS not in config.stash:
+        start, run = config.invocation_params.dir, new_run(config, options, privacy_of(config))
+        paths = [start / os.path.expanduser(text) for text in options.op_report or ()]
+        config.stash[_PREVIOUS] = Previous(paths, run)
+    return config.stash[_PREVIOUS]

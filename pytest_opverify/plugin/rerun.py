@@ -18,8 +18,13 @@ if TYPE_CHECKING:
 _PLUGIN = "pytest_opverify"
 
 
-def rerun_command(item: pytest.Item, case: Case, is_xfailed: bool = False) -> str:
-    """To be run from the directory in which this run started."""
+def rerun_command(
+    item: pytest.Item, case: Case, is_xfailed: bool = False, is_shared: bool = False
+) -> str:
+    """To be run from the directory in which this run started.
+
+    One that `is_shared` goes into a report, and so has the values of no ini keys but ours.
+    """
     config = item.config
     selection = config.stash[SELECTION]
     words = ["pytest"]
@@ -29,7 +34,8 @@ def rerun_command(item: pytest.Item, case: Case, is_xfailed: bool = False) -> st
         words += ["-c", str(config.getoption("inifilename"))]
     for override in config.getoption("override_ini", None) or ():
         # The others come from addopts, and will again.
-        if any(str(arg).endswith(override) for arg in config.invocation_params.args):
+        is_typed = any(str(arg).endswith(override) for arg in config.invocation_params.args)
+        if is_typed and (override.startswith("op_") or not is_shared):
             words += ["-o", override]
 
     test, place = item.nodeid.partition("::")[2], case.place_name

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Generator, Sequence
-from typing import TYPE_CHECKING
+import weakref
+from collections.abc import Generator
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
@@ -14,15 +15,26 @@ from pytest_opverify.plugin.collection import case_of
 from pytest_opverify.plugin.health import as_it_stands
 from pytest_opverify.plugin.rerun import rerun_command
 from pytest_opverify.plugin.runner import running_case
-from pytest_opverify.report.record import BLANK, WRONG, Outcome, Result, attach
+from pytest_opverify.plugin.verdicts import may_be_the_kernels
+from pytest_opverify.report.record import (
+    BLANK,
+    FAILING,
+    NOT_THE_KERNELS,
+    RETRIED,
+    WRONG,
+    Outcome,
+    Result,
+    attach,
+)
 
 if TYPE_CHECKING:
     from pytest_opverify.core.case import Case
-    from pytest_opverify.core.evidence import Evidence
+    from pytest_opverify.core.run import CaseRun
 
 __tracebackhide__ = True
 
 RERUN_TITLE = "rerun this case"
+_FAILED = pytest.StashKey[dict[tuple[str, ...], tuple[Result, Any]]]()
 
 
 # Outermost, so that the report has already been through pytest's xfail handling.
@@ -35,17 +47,10 @@ def pytest_runtest_makereport(
         return report
     if report.when == "setup":
         case = as_it_stands(item.config, case)
-    outcome, reason = _outcome(item, case, report)
-    if report.failed and call.excinfo and call.excinfo.errisinstance(ReferenceFault):
-        outcome = "bad reference"
-    ran = report.when == "call" and outcome not in ("skipped", "uncompared")
-    result = result_of(case, outcome, reason, ran)
-    evidence = None
-    if report.when == "call":
-        running = running_case(item)
-        evidence = running.evidence
-        result = with_evidence(result, evidence, running.weaknesses if report.passed else ())
-    attach(report, [explained(result, item, call, case, evidence)])
+    run = running_case(item).run if report.when == "call" else None
+    if run is not None and run.verdict is None and report.passed:
+        return report  # That of a subtest. The case goes on.
+    attach(report, [judged(item, call, report, case, run)])
     if report.failed:
         add_rerun_command(report, item, case)
     return report
@@ -55,15 +60,59 @@ def went_wrong(report: pytest.TestReport) -> bool:
     return report.failed or (report.skipped and hasattr(report, "wasxfail"))
 
 
-def with_evidence(result: Result, evidence: Evidence, weaknesses: Sequence[str]) -> Result:
-    return replaced(
-        result,
-        share=evidence.share,
-        weaknesses=tuple(weaknesses),
-        samples=tuple(sorted(evidence.samples.items())),
-        families=tuple(sorted(evidence.checked_families)),
-        kernels=tuple(sorted(evidence.kernels.verified)) if result.outcome == "verified" else (),
-    )
+def judged(
+    item: pytest.Item,
+    call: pytest.CallInfo[None],
+    report: pytest.TestReport,
+    case: Case,
+    run: CaseRun | None,
+    is_culprit: bool = True,
+) -> Result:
+    """A case's result: its verdict, unless pytest has ended the test in another way.
+
+    Of the several cases of an OpTest, a failure belongs to the culprits.
+    """
+    outcome: Outcome
+    verdict = run.verdict if run else None
+    if is_culprit and report.failed:
+        is_reference = call.excinfo and call.excinfo.errisinstance(ReferenceFault)
+        outcome, reason = "bad reference" if is_reference else "failed", ""
+    elif case.obstacle is not None:
+        outcome, reason = case.obstacle.kind, case.obstacle.reason
+    elif is_culprit and went_wrong(report):
+        outcome, reason = "xfailed", str(report.wasxfail)
+    elif verdict is not None:
+        outcome, reason = verdict.outcome, verdict.reason
+    else:
+        outcome, reason = ("skipped", skip_reason(report)) if report.skipped else ("unfinished", "")
+    ran = run is not None and outcome not in ("skipped", "uncompared", "no kernel")
+    result = result_of(case, outcome, reason, ran)
+    if run is not None:
+        result = replaced(
+            result,
+            share=run.share,
+            weaknesses=verdict.weaknesses if verdict else (),
+            samples=tuple(sorted(run.samples.items())),
+            families=tuple(sorted(run.checked_families)),
+            kernels=tuple(sorted(run.kernels.verified)) if outcome == "verified" else (),
+            # The summary groups them, so it gets the kind of each and not its figures.
+            overlooked=() if report.failed else tuple(t.split("\n")[0] for t in run.overlooked),
+        )
+    if outcome == "failed" and not may_be_the_kernels(item, call):
+        result = replaced(result, reason=NOT_THE_KERNELS)
+    return _despite_retries(item, explained(result, item, call, case, run), run)
+
+
+def _despite_retries(item: pytest.Item, result: Result, run: CaseRun | None) -> Result:
+    """A plugin may run a failed test again. A kernel that was wrong once has still failed."""
+    where = (result.operator, result.place, result.dtype)
+    if result.outcome in FAILING:
+        item.stash.setdefault(_FAILED, {})[where] = (result, run and weakref.ref(run))
+    elif run is not None and where in item.stash.get(_FAILED, ()):
+        failure, its_run = item.stash[_FAILED][where]
+        if its_run is None or its_run() is not run:  # Or else it was that of a subtest.
+            return replaced(failure, reason=RETRIED)
+    return result
 
 
 def explained(
@@ -71,7 +120,7 @@ def explained(
     item: pytest.Item,
     call: pytest.CallInfo[None],
     case: Case,
-    evidence: Evidence | None,
+    run: CaseRun | None,
 ) -> Result:
     """With what is known about its failure, if it is one."""
     if result.outcome not in WRONG:
@@ -79,8 +128,8 @@ def explained(
     # Imported here, since it brings in NumPy.
     from pytest_opverify.plugin.details import detailed
 
-    rerun = rerun_command(item, case, result.outcome == "xfailed")
-    return detailed(dataclasses.replace(result, rerun=rerun), item, call, evidence)
+    rerun = rerun_command(item, case, result.outcome == "xfailed", is_shared=True)
+    return detailed(dataclasses.replace(result, rerun=rerun), item, call, run)
 
 
 def result_of(case: Case, outcome: Outcome, reason: str = "", ran: bool = False) -> Result:
@@ -104,31 +153,6 @@ def result_of(case: Case, outcome: Outcome, reason: str = "", ran: bool = False)
 def skip_reason(report: pytest.TestReport | pytest.CollectReport) -> str:
     reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else ""
     return reason.removeprefix("Skipped: ")
-
-
-def _outcome(item: pytest.Item, case: Case, report: pytest.TestReport) -> tuple[Outcome, str]:
-    if report.failed:
-        return "failed", ""
-    if case.obstacle is not None:
-        return case.obstacle.kind, case.obstacle.reason
-    if report.skipped and hasattr(report, "wasxfail"):
-        return "xfailed", str(report.wasxfail)
-    if report.skipped:
-        reason = skip_reason(report)
-        is_ours = report.when == "call" and reason and reason == running_case(item).evidence.gap
-        return ("uncompared" if is_ours else "skipped"), reason
-    if report.when == "setup":
-        return "unfinished", ""
-    running = running_case(item)
-    return worth_of_pass(case, running.evidence, running.is_verified)
-
-
-def worth_of_pass(case: Case, evidence: Evidence, is_verified: bool) -> tuple[Outcome, str]:
-    if evidence.fallbacks:
-        return "fell back", "; ".join(evidence.fallbacks)
-    if not is_verified:
-        return "unchecked", "; ".join(sorted(evidence.doubts))
-    return ("redirected" if case.redirect else "verified"), ""
 
 
 def add_rerun_command(report: pytest.TestReport, item: pytest.Item, case: Case) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from argparse import Namespace
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from pytest_opverify.plugin.flags import is_catalog_run
 _CATALOG_TIMEOUT = 120
 _NO_RUN_OPTIONS = (
     *("collectonly", "setuponly", "setupplan", "showfixtures", "show_fixtures_per_test"),
-    *("help", "markers", "cacheshow"),
+    *("help", "markers", "cacheshow", "version", "op_list"),
 )
 
 
@@ -38,8 +39,8 @@ class RunOptions:
 RUN_OPTIONS = pytest.StashKey[RunOptions]()
 
 
-def runs_tests(config: pytest.Config) -> bool:
-    return not any(config.getoption(name, False) for name in _NO_RUN_OPTIONS)
+def runs_tests(options: Namespace) -> bool:
+    return not any(getattr(options, name, False) for name in _NO_RUN_OPTIONS)
 
 
 def read_run_options(config: pytest.Config) -> RunOptions:

@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_opverify.plugin.collection import case_of
-from pytest_opverify.plugin.inspection import may_assert
+from pytest_opverify.plugin.collection import RUNS, case_of
 from pytest_opverify.plugin.marker import MARK
-from pytest_opverify.plugin.weakness import name_weaknesses
+from pytest_opverify.plugin.verdicts import enforce
 
 if TYPE_CHECKING:
     from pytest_opverify.plugin.running import RunningCase
@@ -48,6 +47,8 @@ def has_ended(item: pytest.Item) -> bool:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_setup(item: pytest.Item) -> Generator[None, None, None]:
+    if RUNS in item.stash:  # Of an earlier attempt, which a plugin retries.
+        del item.stash[RUNS]
     result = yield
     if case_of(item) is not None:
         _refuse_other_fixtures(item, running_case(item))
@@ -92,25 +93,20 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator[None, object, o
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
-    result = yield
-    if case_of(item) is None or has_ended(item):
-        return result
+    if case_of(item) is None:
+        return (yield)
     running = running_case(item)
-    # Again, since the test may have asked for a fixture while it ran.
-    _refuse_other_fixtures(item, running)
-    evidence = running.evidence
-    if evidence.calls and not running.used_its_dtype:
-        seen = ", ".join(sorted(map(str, evidence.dtypes))) or "no array"
-        pytest.fail(
-            f"{running.case.title}: the operator saw {seen}, and never {running.dtype}. Make the "
-            "data with `gen` or the `dtype` fixture, or narrow op_case(dtypes=...).",
-            pytrace=False,
-        )
-    if evidence.calls and not (evidence.comparisons or evidence.gap or may_assert(item)):
-        evidence.gap = "nothing was compared: call op.check, or assert_close on the result"
-    if weaknesses := running.weaknesses:
-        name_weaknesses(item, [f"{running.case.title}: {text}" for text in weaknesses])
-    if evidence.gap:
+    try:
+        result = yield
+    except pytest.skip.Exception:
+        # A skip does not make up for a failure that another thread has swallowed.
+        if running.run.escapes.lost is None:
+            raise
+        result = None
+    if not has_ended(item):
+        # Again, since the test may have asked for a fixture while it ran.
+        _refuse_other_fixtures(item, running)
         # Only now, so that a later check in the same test still had its chance to fail.
-        raise pytest.skip.Exception(evidence.gap, _use_item_location=True)
+        running.conclude()
+        enforce(item, [running.run])
     return result

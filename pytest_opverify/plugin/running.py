@@ -1,4 +1,4 @@
-"""A case from its set-up to its teardown, and what its pass is worth."""
+"""A case from its set-up to its teardown: its run, and the values of its fixtures."""
 
 from __future__ import annotations
 
@@ -9,26 +9,30 @@ from collections.abc import Mapping
 
 import pytest
 
-from pytest_opverify.assertion import reporting_to
 from pytest_opverify.backends.foreign import to_host
+from pytest_opverify.core.current import in_every_thread
 from pytest_opverify.core.data import Gen
 from pytest_opverify.core.dtypes import parse_dtype
 from pytest_opverify.core.errors import UsageError
-from pytest_opverify.core.evidence import Evidence
-from pytest_opverify.core.kernel_log import KernelLog
+from pytest_opverify.core.run import CaseRun, Test
 from pytest_opverify.core.scope import Scope
 from pytest_opverify.core.tolerance import Tolerance, stated_tolerance
 from pytest_opverify.op import Op
-from pytest_opverify.plugin.collection import KNOWN_FAMILIES, case_of, hooks_of, own_id
+from pytest_opverify.plugin.collection import KNOWN_FAMILIES, RUNS, case_of, hooks_of, own_id
+from pytest_opverify.plugin.hypotheses import current_example
+from pytest_opverify.plugin.inspection import may_assert
 from pytest_opverify.plugin.options import SELECTION
 from pytest_opverify.plugin.run_options import RUN_OPTIONS
+from pytest_opverify.plugin.verdicts import is_accepted
 
 __tracebackhide__ = True
 
 
-def new_evidence(config: pytest.Config) -> Evidence:
-    options = config.stash[RUN_OPTIONS]
-    return Evidence(kernels=KernelLog(options.wants_details), keeps_calls=bool(options.failures))
+def begin(item: pytest.Item, run: CaseRun) -> None:
+    """Put the run among those of the test."""
+    options = item.config.stash[RUN_OPTIONS]
+    run.kernels.is_on, run.keeps_calls = options.wants_details, bool(options.failures)
+    item.stash.setdefault(RUNS, []).append(run)
 
 
 class RunningCase:
@@ -40,12 +44,14 @@ class RunningCase:
         self.case = case
         assert case.dtype is not None
         self.dtype = case.dtype
-        self.evidence = new_evidence(item.config)
-        self.place = case.place_with(self.evidence)
+        self.run = run = CaseRun(case)
+        begin(item, run)
+        self.place = run.place
         self._item = item
         self._cleanup = cleanup
+        cleanup.callback(setattr, run, "has_ended", True)
+        cleanup.enter_context(in_every_thread(run))
         cleanup.enter_context(self.place._backend.activate(self.place, case.mode))
-        cleanup.enter_context(reporting_to(self.place, case.title))
 
     @functools.cached_property
     def gen(self) -> Gen:
@@ -53,7 +59,7 @@ class RunningCase:
         item = self._item
         test = item.getmodpath().partition("[")[0]
         key = f"{item.path.name}::{test}{own_id(item)}"
-        return Gen(self.dtype, item.config.stash[SELECTION].seed, key)
+        return Gen(self.dtype, item.config.stash[SELECTION].seed, key, current_example)
 
     @functools.cached_property
     def scope(self) -> Scope:
@@ -67,7 +73,7 @@ class RunningCase:
             return None
         reader = functools.partial(to_host, place=self.place)
         tolerance = self.case.oracle.tolerance or self._vendor_tolerance()
-        return Op(self.case, self.place, self.gen, reader, tolerance)
+        return Op(self.run, self.gen, reader, tolerance)
 
     def _vendor_tolerance(self) -> Tolerance | None:
         if not self._item.config.hook.pytest_opverify_tolerance.get_hookimpls():
@@ -83,36 +89,14 @@ class RunningCase:
         except UsageError as error:
             raise UsageError(f"pytest_opverify_tolerance returned {answer!r}. {error}") from None
 
-    @property
-    def weaknesses(self) -> list[str]:
-        """Why the test, though it passed, would pass for a wrong kernel too."""
-        found = [
-            f"the stated tolerance ({tolerance}) is as large as the values. Tighten it, or leave "
-            "it out."
-            for tolerance in sorted(self.evidence.loose)
-        ]
-        is_generated = "gen" in vars(self) and self.gen._was_called
-        if is_generated and not found:
-            found += [
-                f"a {kind} of all zeros would have passed. Choose data on which it would not, as "
-                "with gen(low=, high=)."
-                for kind, passes in self.evidence.zeros_pass.items()
-                if passes
-            ]
-        if vars(self).get("op") is not None and not vars(self)["op"]._was_called:
-            found.append("the test asks for `op` and never runs it. Call op.check.")
-        return found + self.evidence.weaknesses
-
-    @property
-    def used_its_dtype(self) -> bool:
-        return self.dtype in self.evidence.dtypes
-
-    @property
-    def is_verified(self) -> bool:
-        """Whether what the test did, had it passed, shows that the kernel is right."""
-        ignored_op = vars(self).get("op") is not None and not self.evidence.calls
-        compared = self.evidence.comparisons > 0 and self.used_its_dtype
-        return compared and not (ignored_op or self.evidence.doubts)
+    def conclude(self) -> None:
+        item = self._item
+        test = Test(
+            is_generated="gen" in vars(self) and self.gen._was_called,
+            may_assert=lambda: may_assert(item, self.place._backend.package),
+            accepts=functools.partial(is_accepted, item, title=self.case.title),
+        )
+        self.run.verdict = self.run.outcome(test)
 
     def agrees_with(self, fixture: str, value: object) -> bool:
         """Whether a value that the test gets under one of our fixtures' names fits the id."""

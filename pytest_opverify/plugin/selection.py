@@ -9,8 +9,10 @@ from typing import Any
 import pytest
 
 from pytest_opverify.core.errors import UsageError, unknown
-from pytest_opverify.plugin.collection import OPERATOR_NAMES, is_stand_in
+from pytest_opverify.plugin.collection import OPERATOR_NAMES, case_of, is_stand_in
 from pytest_opverify.plugin.options import SELECTION
+from pytest_opverify.plugin.relay import post
+from pytest_opverify.plugin.results import result_of
 
 _WORKER_ERROR = pytest.StashKey[str]()
 
@@ -29,9 +31,26 @@ def pytest_collection_modifyitems(
         raise pytest.UsageError(problem)
 
     deselected = list(filter(is_stand_in, items))
+    if selection.filters:
+        _tell_what_is_met(config, items, bool(deselected))
     if deselected:
         items[:] = [item for item in items if not is_stand_in(item)]
         config.hook.pytest_deselected(items=deselected)
+
+
+def _tell_what_is_met(config: pytest.Config, items: list[pytest.Item], is_narrowed: bool) -> None:
+    """Before `-k` or a plugin that makes shards leaves cases out, which is no fault of a flag."""
+    selection = config.stash[SELECTION]
+    cases = {id(case): case for case in map(case_of, items) if case is not None}.values()
+    if cases or is_narrowed:
+        kinds = [result_of(case, "not run") for case in cases]
+        met = [
+            chosen.named(value)
+            for chosen in selection.filters
+            for value in chosen.values
+            if any(selection.fits(chosen, value, kind) for kind in kinds)
+        ]
+        post(config, "met", met)
 
 
 def _check_selection(session: pytest.Session) -> str | None:

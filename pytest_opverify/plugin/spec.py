@@ -20,6 +20,7 @@ from pytest_opverify.core.case import Oracle
 from pytest_opverify.core.dtypes import DType, parse_dtype, parse_dtype_or_group
 from pytest_opverify.core.errors import UsageError, unknown
 from pytest_opverify.core.names import (
+    ALL_BACKENDS,
     PlaceName,
     listed,
     operator_names,
@@ -51,6 +52,10 @@ class Spec:
     allow_tf32: bool | None
     variant: str = ""
     aliases: tuple[str, ...] = ()
+    has_device: bool = False
+    """This marker, or another of the test, has a place other than the CPU."""
+    has_other_backends: bool = False
+    """They stand for several backends, installed or not."""
 
     def op_on(self, backend: str) -> Operator | None:
         return self.op[backend] if isinstance(self.op, Mapping) else self.op
@@ -97,7 +102,22 @@ def read_specs(test: pytest.Function) -> list[Spec]:
         _parse(complete({k: v for options in chain for k, v in options.items()}), test)
         for chain in itertools.product(*reversed(levels))
     ]
-    return _with_variants(specs)
+    return _with_variants(_with_company(specs))
+
+
+def _with_company(specs: list[Spec]) -> list[Spec]:
+    """By the markers alone, so that a case ends alike on every machine and under every flag."""
+    places = [spec.places for spec in specs]
+    has_device = any(own is None or any(p.kind != "cpu" for p in own) for own in places)
+    backends: set[object] = set()
+    for spec in specs:
+        implied = spec.op if isinstance(spec.op, Mapping) else [None]
+        backends.update(spec.backends or ([ALL_BACKENDS] if isinstance(spec.op, str) else implied))
+    has_others = len(backends) > 1 or ALL_BACKENDS in backends
+    return [
+        dataclasses.replace(spec, has_device=has_device, has_other_backends=has_others)
+        for spec in specs
+    ]
 
 
 def _stacks(test: pytest.Function) -> Iterator[list[pytest.Mark]]:

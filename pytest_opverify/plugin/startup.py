@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Generator
 from typing import Any
@@ -37,12 +38,24 @@ def pytest_cmdline_main(config: pytest.Config) -> int | None:
 
 
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    _outdate_reports(early_config)
     # Already now, since a conftest may import what the legacy plugin supplies.
     _start_legacy(early_config)
     if flags.is_catalog_run(early_config):
         from pytest_opverify.plugin import catalog_run
 
         early_config.pluginmanager.register(catalog_run)
+
+
+def _outdate_reports(config: pytest.Config) -> None:
+    options = config.known_args_namespace
+    # A worker reads the same command line, before anything else tells it what it is.
+    if getattr(options, "op_report", None) and "PYTEST_XDIST_WORKER" not in os.environ:
+        from pytest_opverify.plugin.reporting import set_reports_aside
+        from pytest_opverify.plugin.run_options import runs_tests
+
+        if runs_tests(options):
+            set_reports_aside(config, options)
 
 
 def _start_legacy(config: pytest.Config) -> None:

@@ -12,7 +12,7 @@ from pytest_opverify.plugin.gathering import Gathering
 from pytest_opverify.plugin.options import SELECTION
 from pytest_opverify.plugin.relay import Relay
 from pytest_opverify.plugin.run_options import RUN_OPTIONS
-from pytest_opverify.plugin.shortfalls import find_shortfalls
+from pytest_opverify.plugin.shortfalls import find_shortfalls, unmatched
 from pytest_opverify.report import terminal
 from pytest_opverify.report.model import Progress, Report
 from pytest_opverify.report.record import Result
@@ -30,6 +30,7 @@ class Summary:
         self._results: Sequence[Result] | None = None
         self._faults: list[str] = []
         self._shortfalls: list[str] = []
+        self._unmatched: list[str] = []
         self._errors: list[str] = []
         self._coverage: list[Line] = []
         self._upkeep: Upkeep | None = None
@@ -56,19 +57,21 @@ class Summary:
         ended = exitstatus in (code.OK, code.TESTS_FAILED, code.NO_TESTS_COLLECTED)
         ended = ended and not session.shouldfail
         finished = ended and not any(r.outcome in ("not run", "unfinished") for r in results)
-        if ended and not self._selection.allow_missing:
-            self._shortfalls = list(find_shortfalls(self._selection, results, self._faults))
+        selection, met = self._selection, self._gathering.met
+        if ended and not selection.allow_missing:
+            self._shortfalls = list(find_shortfalls(selection, results, met, self._faults))
+        if ended and results:
+            keys = (chosen for chosen in selection.filters if not chosen.from_flag)
+            self._unmatched = [v for key in keys for v in unmatched(selection, key, results, met)]
         self._measure_coverage(results)
         if self._upkeep is not None:
             gaps = [*self._faults, *["the run ended early"] * (not finished), *self._gathering.gaps]
-            self._errors += self._upkeep.conclude(results, gaps)
+            self._errors += self._upkeep.conclude(results, gaps, self._gathering.collected)
         self._fail_for_errors(session)
         if self._reporting is not None:
             self._gathering.note(Progress(errors={*self._faults, *self._shortfalls, *self._errors}))
             stale = list(map(str, self._upkeep.stale if self._upkeep else ()))
-            self._errors += self._reporting.conclude(
-                results, finished, int(session.exitstatus), stale
-            )
+            self._errors += self._reporting.conclude(finished, int(session.exitstatus), stale)
             self._fail_for_errors(session)
 
     def _fail_for_errors(self, session: pytest.Session) -> None:
@@ -97,6 +100,7 @@ class Summary:
             show("kernel coverage", self._coverage)
         flags = " ".join(str(chosen) for chosen in self._selection.filters if chosen.from_flag)
         notes = [Line(fault, "red") for fault in self._faults]
+        notes += [Line(f"{choice} matches no case", "yellow") for choice in self._unmatched]
         notes += [line for part in (self._upkeep, self._reporting) if part for line in part.lines()]
         notes += [Line(f"ERROR: {error}", "red") for error in (*self._errors, *self._shortfalls)]
         if self._shortfalls:

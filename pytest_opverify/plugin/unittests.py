@@ -63,9 +63,9 @@ def pytest_pycollect_makeitem(
     return variants_of(found, collector, name) if is_marked_unittest(found) else found
 
 
-def variants_of(found: UnitTestCase, collector: pytest.Collector, name: str) -> list[_Variant]:
+def variants_of(found: Any, collector: pytest.Collector, name: str) -> list[_Variant]:
     by_id: dict[str | None, dict[str, Case | None]] = {}
-    for test in found.collect():
+    for test in (found[0] if isinstance(found, list) else found).collect():
         assert isinstance(test, pytest.Function)
         if test.get_closest_marker(MARK) is None:
             by_id.setdefault(None, {})[test.name] = None

@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
+import glob
 import importlib.util
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 import pytest
 
 from pytest_opverify.core.errors import UsageError
-from pytest_opverify.core.files import require_writable
+from pytest_opverify.core.files import locked, require_writable
 from pytest_opverify.core.text import counted
+from pytest_opverify.plugin.collection import KNOWN_PLUGIN
+from pytest_opverify.plugin.command_line import privacy_of
 from pytest_opverify.plugin.known import expectations_of, read_sources
 from pytest_opverify.plugin.options import SELECTION, Filter
 from pytest_opverify.plugin.run_options import RUN_OPTIONS
-from pytest_opverify.report.expectations.entries import Expectations
+from pytest_opverify.report.expectations.entries import Entry, Expectations
 from pytest_opverify.report.expectations.reading import Source
+from pytest_opverify.report.expectations.sources import Sources
 from pytest_opverify.report.expectations.staleness import Extent, Stale, find_stale
 from pytest_opverify.report.record import Result
 from pytest_opverify.report.terminal import Line
@@ -31,6 +37,8 @@ class Upkeep:
         self.stale: list[Stale] = []
         self._pruned: list[Stale] = []
         self._added = 0
+        known: Any = config.pluginmanager.get_plugin(KNOWN_PLUGIN)
+        self._at_the_start = set(map(_identity, known.entries))
         if self._edits:
             if importlib.util.find_spec("tomlkit") is None:
                 raise pytest.UsageError(
@@ -42,20 +50,37 @@ class Upkeep:
             except UsageError as error:
                 raise pytest.UsageError(f"--op-expect: {error}") from None
 
-    def conclude(self, results: Sequence[Result], gaps: Sequence[str]) -> list[str]:
+    def conclude(
+        self, results: Sequence[Result], gaps: Sequence[str], collected: Collection[str]
+    ) -> list[str]:
         """What went wrong."""
+        path = self._options.expect[-1]
         try:
-            # Again, since someone may have edited them during a long run.
-            sources = read_sources(self._config)
-            known = expectations_of(sources)
-            self.stale = list(find_stale(known, results, _extent(self._config, gaps)))
-            if self._edits:
-                self._edit(sources[-1], known, results)
+            # Another run may be at the same file, or have changed it since this one began.
+            with locked(path) if self._edits else contextlib.nullcontext():
+                sources = read_sources(self._config)
+                known = expectations_of(sources)
+                found = find_stale(known, results, _extent(self._config, gaps))
+                on_disk = _sources(self._config, collected)
+                self.stale = [self._with_doubt(stale, on_disk) for stale in found]
+                if self._edits:
+                    self._edit(sources[-1], known, results)
         except UsageError as error:
             return [f"--op-expect: {error}"]
         except OSError as error:
             return [f"cannot write {self._options.expect[-1]}: {error.strerror}."]
         return []
+
+    def _with_doubt(self, stale: Stale, on_disk: Sources) -> Stale:
+        """What the run alone cannot tell."""
+        if stale.doubt or not self._options.prunes_entries:
+            return stale
+        ids = stale.entry.written.get("id", ())
+        if stale.value and stale.value[0] == "id":
+            ids = (ids[stale.value[1]],)
+        is_new = _identity(stale.entry) not in self._at_the_start
+        doubt = "it was added during the run" if is_new else on_disk.doubt(ids)
+        return dataclasses.replace(stale, doubt=doubt)
 
     def _edit(self, source: Source, known: Expectations, results: Sequence[Result]) -> None:
         from pytest_opverify.report.expectations import editing
@@ -63,8 +88,12 @@ class Upkeep:
         options, path = self._options, self._options.expect[-1]
         certain = [s for s in self.stale if s.entry.file == source.name and not s.doubt]
         pruned = certain if options.prunes_entries else []
-        added = editing.new_entries(known, results) if options.writes_entries else []
-        if pruned or added or not path.exists():
+        added = (
+            editing.new_entries(known, results, privacy_of(self._config))
+            if options.writes_entries
+            else []
+        )
+        if pruned or added:
             editing.write(path, editing.edited(source, pruned, added))
         self._pruned, self._added = pruned, len(added)
 
@@ -81,6 +110,26 @@ class Upkeep:
             entries = counted(self._added, "entry", "entries")
             lines.append(Line(f"added {entries} to {self._options.expect[-1]}"))
         return lines
+
+
+def _identity(entry: Entry) -> tuple[object, ...]:
+    return (entry.action, *entry.written.items())
+
+
+def _sources(config: pytest.Config, collected: Collection[str]) -> Sources:
+    root, ini = config.rootpath, config.getini
+    folders = [
+        folder
+        for pattern in ini("testpaths")
+        for folder in glob.glob(pattern, root_dir=root, recursive=True)
+    ]
+    return Sources(
+        root,
+        [root / folder for folder in folders] or [root],
+        ini("python_files"),
+        ini("norecursedirs"),
+        collected,
+    )
 
 
 def _extent(config: pytest.Config, gaps: Sequence[str]) -> Extent:

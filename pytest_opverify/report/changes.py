@@ -1,7 +1,8 @@
-"""What differs between two runs."""
+"""What differs between two runs. Each model of device is compared with itself."""
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, get_args
@@ -10,7 +11,7 @@ from pytest_opverify.core.names import Device
 from pytest_opverify.core.text import counted, printable
 from pytest_opverify.report.coverage import measure
 from pytest_opverify.report.merging import worst
-from pytest_opverify.report.model import Report
+from pytest_opverify.report.model import UNCOLLECTED, Report
 from pytest_opverify.report.record import FAILING, WRONG, Result
 from pytest_opverify.report.terminal import Line, describe_devices, grouped
 
@@ -35,19 +36,47 @@ class Change:
         assert found is not None
         return found
 
+    @property
+    def model(self) -> str:
+        return self.case.model or (self.before.model if self.before else "")
+
 
 def find_changes(old: Report, new: Report) -> list[Change]:
     before, after = _by_key(old), _by_key(new)
-    pairs = [(before.get(key), after.get(key)) for key in sorted({*before, *after})]
+    pairs = []
+    for key in sorted({*before, *after}):
+        sides = before.get(key, {}), after.get(key, {})
+        # A case that had no device, as where that was absent, stands for each of the other side's.
+        for model in sorted({*sides[0], *sides[1]} - {""}) or [""]:
+            pairs.append([side.get(model) or side.get("") for side in sides])
     return [Change(kind, *pair) for pair in pairs if (kind := _kind(*pair))]
 
 
-def _by_key(report: Report) -> dict[tuple[str, ...], Result]:
-    return {key: worst(results) for key, results in grouped(report.results, lambda r: r.key)}
+def _by_key(report: Report) -> dict[tuple[str, ...], dict[str, Result]]:
+    """And then by model."""
+    found: dict[tuple[str, ...], dict[str, Result]] = defaultdict(dict)
+    for (key, model), results in grouped(report.results, lambda r: (r.key, r.model)):
+        found[key][model] = worst(results)
+    return found
+
+
+def find_gaps(old: Report, new: Report) -> Iterator[str]:
+    """Why the new report cannot show that nothing broke."""
+    present = {result.model for result in new.results}
+    for model in sorted({result.model for result in old.results if result.ran} - {"", *present}):
+        yield f"there are no results from {printable(model)}, which the earlier report has."
+    known = {error for run in old.runs for error in run.errors}
+    for run in new.runs:
+        if run.state != "finished":
+            yield f"{run.title} is not complete."
+        elif any(error.endswith(UNCOLLECTED) or error not in known for error in run.errors):
+            yield f"{run.title} had an error outside its cases."
 
 
 def _kind(before: Result | None, after: Result | None) -> Kind | None:
     was, now = (result.outcome if result else "" for result in (before, after))
+    if before and after and was == now and before.is_gradient_only != after.is_gradient_only:
+        return "no longer verified" if after.is_gradient_only else "changed"
     if was == now:
         return "changed" if before and after and _families(before) != _families(after) else None
     if now in FAILING and was not in FAILING:
@@ -60,6 +89,8 @@ def _kind(before: Result | None, after: Result | None) -> Kind | None:
 
 
 def _families(result: Result) -> str:
+    if result.is_gradient_only:
+        return " (gradient only)"
     return f" ({', '.join(result.failed_families)})" if result.failed_families else ""
 
 
@@ -83,7 +114,8 @@ def _describe(change: Change) -> str:
     was, now = (r.outcome + _families(r) if r else "none" for r in (change.before, change.after))
     # The id of an OpTest does not tell.
     where = "" if f"[{case.backend}" in case.id else f" ({case.operator} {case.place} {case.dtype})"
-    return printable(f"{case.id}{where}: {was} -> {now}")
+    device = f" on {change.model}" if change.model else ""
+    return printable(f"{case.id}{where}: {was} -> {now}{device}")
 
 
 def _circumstances(old: Report, new: Report) -> Iterator[str]:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from pytest_opverify.core.errors import argument_type
+from pytest_opverify.core.errors import UsageError, argument_type
 from pytest_opverify.core.files import write_output
 from pytest_opverify.core.names import parse_percent
 from pytest_opverify.core.text import printable
@@ -67,6 +67,11 @@ def run(options: argparse.Namespace) -> int:
     earlier = _merged(options.since) if options.since else None
     for path in outputs:
         check_target(path)
+        if path.exists() and any(path.samefile(os.path.expanduser(old)) for old in options.since):
+            raise UsageError(
+                f"{path} is the baseline of --since, so it is not overwritten. Write to another "
+                "file, and rename that once you accept the changes."
+            )
     found = None if earlier is None else changes.find_changes(earlier, report)
     problems = write_report(report, outputs, found) if outputs else []
     lines = list(_flaws(report))
@@ -74,7 +79,7 @@ def run(options: argparse.Namespace) -> int:
         lines += terminal.render(report.results) or [Line("no case ran")]
     else:
         lines += changes.render(earlier, report, found, options.verbose)
-    shortfalls: list[str] = []
+    shortfalls = [] if earlier is None else list(changes.find_gaps(earlier, report))
     if options.coverage or options.fail_under is not None:
         coverages = coverage.measure(report)
         lines += [Line(""), Line("kernel coverage:"), *coverage.render(coverages, options.coverage)]
@@ -93,7 +98,7 @@ def _merged(paths: Iterable[Path]) -> Report:
 
 def _flaws(report: Report) -> Iterator[Line]:
     for found in report.runs:
-        name = f"the run of {found.started} on {found.host}"
+        name = found.title
         if found.state != "finished":
             verb = "has not ended" if found.state == "running" else f"was {found.state}"
             yield Line(printable(f"{name} {verb}"))

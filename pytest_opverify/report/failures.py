@@ -57,11 +57,13 @@ class Failure:
     """The arguments that only pickle could store. Their `repr` stands in for them."""
 
 
-def file_name(result: Result, family: str | None) -> str:
-    """Safe in any shell and file system. The digest tells ids apart that read alike here."""
+def file_name(result: Result, family: str | None, seed: int) -> str:
+    """Safe in any shell and file system. The digest tells ids, seeds and devices apart."""
     words = f"{result.id.partition('::')[2]}-{family or ''}"
     stem = re.sub(r"[^A-Za-z0-9_]+", "-", words)[:_LONGEST_STEM].strip("-") or "case"
-    digest = hashlib.sha256(json.dumps([*result.key, family]).encode()).hexdigest()[:10]
+    digest = hashlib.sha256(
+        json.dumps([*result.key, family, seed, result.model]).encode()
+    ).hexdigest()[:10]
     return f"{stem}-{digest}.npz"
 
 

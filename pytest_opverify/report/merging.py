@@ -10,6 +10,7 @@ from pytest_opverify.report.model import Report, Run
 from pytest_opverify.report.record import NOT_RUN, WORST_FIRST, Result
 
 _ELSEWHERE = ("absent", "not installed")
+_CUT_SHORT = ("unfinished", "not run", "broken")
 
 
 def merge(reports: Sequence[Report]) -> Report:
@@ -44,8 +45,11 @@ def worst(results: Iterable[Result]) -> Result:
 
 
 def _telling(results: list[Result]) -> Iterator[Result]:
-    """Of one case, the worst on each device. Being tried anywhere outweighs not being tried."""
+    """Of one case, the worst on each device. A skip or an absence takes nothing away from that."""
     tried = [r for r in results if r.outcome not in (*NOT_RUN, "unfinished", "skipped")]
+    # A run that ended early on one card is not made good by another card.
+    models = {result.model for result in tried}
+    tried += [r for r in results if r.outcome in _CUT_SHORT and r.model and r.model not in models]
     if not tried:
         yield worst(results)
     for device in sorted({result.device for result in tried}):

@@ -6,9 +6,12 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from pytest_opverify.core.text import printable
 from pytest_opverify.report.record import Result
 
 State = Literal["running", "finished", "interrupted", "killed"]
+UNCOLLECTED = "could not be collected"
+"""How the error of a run ends that has lost a file of tests."""
 Registry = Mapping[str, Sequence[str]]
 """The dtypes that a place declares for each kernel."""
 Registries = Mapping[tuple[str, str], Registry]
@@ -29,6 +32,10 @@ class Run:
     """What went wrong outside the cases."""
     stale: tuple[str, ...] = ()
     """The known failures that are out of date."""
+
+    @property
+    def title(self) -> str:
+        return printable(f"the run of {self.started} on {self.host}")
 
 
 @dataclass(frozen=True)

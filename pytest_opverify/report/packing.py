@@ -3,13 +3,20 @@
 from __future__ import annotations
 
 import math
+from collections import deque
 from collections.abc import Callable, Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
+from pytest_opverify.core.arguments import arrays_in
 from pytest_opverify.core.dtypes import Array, DType, is_dtype, parse_dtype
 from pytest_opverify.core.text import encodable
+from pytest_opverify.core.trees import is_record, members_of
+
+_CLASS = "__class__"
+"""The key that marks a dict as the members of a dataclass."""
 
 
 class Packer:
@@ -28,12 +35,14 @@ class Packer:
             return value if math.isfinite(value) else {"float": str(value)}
         if type(value) is complex:
             return {"complex": self.pack([value.real, value.imag], name)}
-        if isinstance(value, list):
+        if isinstance(value, (list, deque)):
             return [self.pack(item, name) for item in value]
         if isinstance(value, tuple):
             return {"tuple": self.pack(list(value), name)}
         if isinstance(value, Mapping):
             return {"dict": self.pack(list(map(list, value.items())), name)}
+        if is_record(value) and arrays_in(value):
+            return self.pack({_CLASS: type(value).__name__, **members_of(value)}, name)
         if isinstance(value, (slice, range)):
             return {type(value).__name__: self.pack([value.start, value.stop, value.step], name)}
         if value is ...:
@@ -81,11 +90,16 @@ def unpack(packed: Any, load: Callable[[str], Array]) -> Any:
     return _MAKERS[kind](unpack(content, load))
 
 
+def _dict_or_record(items: list[list[Any]]) -> Any:
+    members = dict(items)
+    return members if members.pop(_CLASS, None) is None else SimpleNamespace(**members)
+
+
 _MAKERS: dict[str, Callable[[Any], Any]] = {
     "float": float,
     "complex": lambda parts: complex(*parts),
     "tuple": tuple,
-    "dict": dict,
+    "dict": _dict_or_record,
     "slice": lambda parts: slice(*parts),
     "range": lambda parts: range(*parts),
     "ellipsis": lambda _: ...,

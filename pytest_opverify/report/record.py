@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, TypedDict, get_args
@@ -10,6 +11,8 @@ from pytest_opverify.core.names import title_of
 from pytest_opverify.core.values import replaced
 
 _FIRST, _OTHERS = "opverify_result", "opverify_other_results"
+# The version of the library through which a backend reaches a device, and a device's index.
+_ONE_OF_MANY = re.compile(r"(?<=through CuPy) \S+$|(?<=through dpnp) \S+$|:\d+\b")
 
 Outcome = Literal[
     "crashed",
@@ -38,6 +41,9 @@ WRONG = (*FAILING, "xfailed")
 """Failures, known or not."""
 PASSING = ("verified", "redirected", "fell back", "unchecked")
 NOT_RUN = ("empty", "absent", "not installed", "broken", "not run")
+NOT_THE_KERNELS = "the test is at fault, or it failed before it called the kernel"
+RETRIED = "it failed, and did not when it was run again"
+"""Two reasons of a failure."""
 WORST_FIRST: tuple[str, ...] = (
     *(*FAILING, "unfinished", "xfailed", "fell back", "unchecked", "uncompared", "no kernel"),
     *("skipped", "broken", "not run", "redirected", "empty", "absent", "not installed", "verified"),
@@ -110,6 +116,16 @@ class Result:
         return title_of(
             self.operator, self.backend, self.place, self.redirect, self.dtype, self.mode
         )
+
+    @property
+    def model(self) -> str:
+        """The device's name, without what differs between two of a kind or after an upgrade."""
+        return _ONE_OF_MANY.sub("", self.device[1]) if self.device else ""
+
+    @property
+    def is_gradient_only(self) -> bool:
+        """That is the one reason which a verified case can have."""
+        return self.outcome == "verified" and bool(self.reason)
 
     @property
     def real_place(self) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -10,11 +11,11 @@ from typing import Any, TypeVar
 
 from pytest_opverify.core.names import EAGER, Device
 from pytest_opverify.core.text import counted, printable, table
-from pytest_opverify.report.record import FAILING, FATAL, NOT_RUN, OUTCOMES, WRONG, Result
+from pytest_opverify.report.record import FAILING, FATAL, NOT_RUN, OUTCOMES, RETRIED, WRONG, Result
 
 K = TypeVar("K", bound=Hashable)
 
-_EXPLAINED = ("fell back", "uncompared", "unchecked", "no kernel")
+_EXPLAINED = ("failed", "fell back", "uncompared", "unchecked", "no kernel")
 _COLOURS = {
     **dict.fromkeys((*FAILING, "unfinished", "broken"), "red"),
     "verified": "green",
@@ -36,7 +37,9 @@ def render(results: Sequence[Result]) -> list[Line]:
     notes = [*map(Line, devices), *_margins(results), *_could_not_run(results), *_caveats(results)]
     counts = Counter("not run" if r.outcome in NOT_RUN else r.outcome for r in results)
     others = [f"{counts[o]} {o}" for o in OUTCOMES if counts[o] and o != "verified"]
-    totals = ", ".join([f"{counts['verified']} verified", *others])
+    partial = sum(result.is_gradient_only for result in results)
+    verified = f"{counts['verified']} verified" + (f" ({partial} gradient only)" if partial else "")
+    totals = ", ".join([verified, *others])
     return [*matrix, *[Line("")] * bool(matrix), *notes, Line(f"cases: {totals}")]
 
 
@@ -62,8 +65,9 @@ def _matrix(results: Sequence[Result]) -> Iterator[Line]:
     rows, colours = [("operator", "backend", "place", "result", "dtypes")], [""]
     for heading, cases in grouped(results, _heading):
         totals = Counter(case.dtype for case in cases)
-        for outcome in OUTCOMES:
-            counts = Counter(case.dtype for case in cases if case.outcome == outcome)
+        for outcome, is_partial in itertools.product(OUTCOMES, (False, True)):
+            own = [c for c in cases if (c.outcome, c.is_gradient_only) == (outcome, is_partial)]
+            counts = Counter(case.dtype for case in own)
             # A dtype whose cases ended in different ways shows its share on each of its rows.
             cells = [
                 dtype
@@ -73,6 +77,7 @@ def _matrix(results: Sequence[Result]) -> Iterator[Line]:
             ]
             if cells:
                 word = outcome.upper() if outcome in ("failed", *FATAL) else outcome
+                word += " (gradient only)" if is_partial else ""
                 rows.append((*heading, word, " ".join(cells)))
                 colours.append(_COLOURS.get(outcome, "yellow"))
     yield from map(Line, table(rows), colours)
@@ -145,7 +150,11 @@ def _caveats(results: Sequence[Result]) -> Iterator[Line]:
     for (place, target), cases in grouped(moved, lambda r: (r.place, r.redirect)):
         count = counted(len(cases), "case")
         yield Line(f"{place}: not verified ({count} redirected to {target})", "yellow")
-    explained = [r for r in results if r.outcome in _EXPLAINED and r.reason]
+    yield from _remarks("gradient only", [(r.reason, r) for r in results if r.is_gradient_only])
+    for result in (result for result in results if result.reason == RETRIED):
+        problem = result.message.partition("\n")[0]
+        yield Line(printable(f"failed before a retry: {result.id} ({problem})"), "red")
+    explained = [r for r in results if r.outcome in _EXPLAINED and r.reason not in ("", RETRIED)]
     for (outcome, reason), cases in grouped(explained, lambda r: (r.outcome, r.reason)):
         yield Line(f"{outcome}: {counted(len(cases), 'case')} ({printable(reason)})", "yellow")
     unchecked = sum(result.outcome == "unchecked" and not result.reason for result in results)

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from pytest_opverify.backends.host import environment
 from pytest_opverify.backends.protocol import Backend
-from pytest_opverify.core.dtypes import NUMPY_NAMES, Array
-from pytest_opverify.core.evidence import NOT_COMPILED
+from pytest_opverify.core.dtypes import NUMPY_NAMES, Array, DType
 from pytest_opverify.core.names import COMPILED, EAGER
 from pytest_opverify.core.place import Place
+from pytest_opverify.core.run import NOT_COMPILED, current_run
 
 __tracebackhide__ = True
 
@@ -77,8 +78,25 @@ class JaxBackend(Backend):
 
     def activate(self, place: Place, mode: str) -> contextlib.AbstractContextManager[object]:
         if mode == COMPILED:
-            place._evidence.doubts.add(NOT_COMPILED)
+            current_run().doubts.add(NOT_COMPILED)
         return self._runtime.activate(place)
+
+    def call(
+        self,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        place: Place,
+        mode: str,
+    ) -> Any:
+        attempt = functools.partial(super().call, function, args, kwargs, place, mode)
+        return self._runtime.despite_donation(attempt)
+
+    def _held_dtype(self, dtype: DType) -> DType:
+        return self._runtime.held_dtype(dtype)
+
+    def _in_full_width(self) -> contextlib.AbstractContextManager[object]:
+        return self._runtime.in_full_width()
 
     def _differentiate(
         self, forward: Callable[..., list[Any]], inputs: list[Any], incoming: list[Any]
@@ -86,4 +104,4 @@ class JaxBackend(Backend):
         return self._runtime.differentiate(forward, inputs, incoming)
 
     def _bind(self, function: Callable[..., Any], place: Place, mode: str) -> Callable[..., Any]:
-        return function if mode == EAGER else self._runtime.compiled(function, place)
+        return function if mode == EAGER else self._runtime.compiled(function)

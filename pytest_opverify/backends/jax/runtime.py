@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import jax
@@ -12,9 +13,11 @@ import jax.experimental
 import numpy as np
 
 from pytest_opverify.backends.lookup import find_function, function_names
-from pytest_opverify.core.dtypes import Array, plain_copy
-from pytest_opverify.core.evidence import NOT_COMPILED
+from pytest_opverify.core.current import of_the_test
+from pytest_opverify.core.dtypes import Array, DType, plain_copy
+from pytest_opverify.core.errors import Mendable
 from pytest_opverify.core.place import Place
+from pytest_opverify.core.run import NOT_COMPILED, current_run
 from pytest_opverify.core.trees import leaves, map_leaves
 
 __tracebackhide__ = True
@@ -23,7 +26,10 @@ _API = [
     importlib.import_module(f"jax.{name}")
     for name in ("numpy", "nn", "numpy.linalg", "numpy.fft", "scipy.special", "lax")
 ]
-_INPUT = object()
+# An array, so that a dataclass which holds it is still seen into.
+_INPUT = np.empty(0)
+_WIDE = ("float64", "complex128", "int64", "uint64")
+_AS_ONE_PROGRAM = ContextVar("opverify_jax_donates", default=False)
 _enable_x64 = jax.enable_x64 if hasattr(jax, "enable_x64") else jax.experimental.enable_x64
 
 
@@ -40,20 +46,35 @@ def operator_names() -> Iterator[str]:
 
 @contextlib.contextmanager
 def activate(place: Place) -> Iterator[None]:
-    # Read outside the contexts below, which would show through.
-    before = dict(jax.config.values)
-    try:
-        # Without x64, JAX turns float64 and int64 into their 32-bit kin and says nothing.
-        with (
-            _enable_x64(True),
-            jax.default_device(place.native),
-            jax.default_matmul_precision("tensorfloat32" if place.allow_tf32 else "highest"),
-        ):
-            yield
-    finally:
-        for name, value in jax.config.values.items():
-            if name in before and value != before[name]:
-                jax.config.update(name, before[name])
+    precision = "tensorfloat32" if place.allow_tf32 else "highest"
+    settings = {"default_device": place.native, "default_matmul_precision": precision}
+    # With x64, JAX traces another program than the project's. Without it, there is no float64.
+    dtype = current_run().case.dtype
+    if dtype is not None and dtype.name in _WIDE:
+        settings["enable_x64"] = True
+    with contextlib.ExitStack() as undo:
+        if of_the_test():
+            # JAX's contexts hold for one thread, and the test may start others.
+            undo.callback(_restore, dict(jax.config.values))
+            for name, value in settings.items():
+                jax.config.update(f"jax_{name}", value)
+        for name, value in settings.items():
+            undo.enter_context((_enable_x64 if name == "enable_x64" else getattr(jax, name))(value))
+        yield
+
+
+def _restore(before: dict[str, Any]) -> None:
+    for name, value in jax.config.values.items():
+        if name in before and value != before[name]:
+            jax.config.update(name, before[name])
+
+
+def held_dtype(dtype: DType) -> DType:
+    return np.dtype(jax.dtypes.canonicalize_dtype(dtype)) if dtype.name in _WIDE else dtype
+
+
+def in_full_width() -> contextlib.AbstractContextManager[object]:
+    return _enable_x64(True)  # type: ignore[no-any-return]
 
 
 def is_tensor(value: object) -> bool:
@@ -63,8 +84,12 @@ def is_tensor(value: object) -> bool:
 def to_tensor(array: Array, place: Place) -> Any:
     # On the CPU, JAX may keep the memory that it is given.
     copy = plain_copy(array)
-    with _enable_x64(True):
-        return jax.device_put(copy, place.native)
+    if copy.dtype.kind in "iu" and (copy.astype(held_dtype(copy.dtype)) != copy).any():
+        raise Mendable(
+            f"JAX would cut these {copy.dtype} values to 32 bits. Turn jax_enable_x64 on for the "
+            f"project, or run the case in {copy.dtype}"
+        )
+    return jax.device_put(copy, place.native)
 
 
 def to_numpy(tensor: Any, place: Place) -> Array:
@@ -73,7 +98,7 @@ def to_numpy(tensor: Any, place: Place) -> Array:
     return np.array(tensor.block_until_ready())
 
 
-def compiled(function: Callable[..., Any], place: Place) -> Callable[..., Any]:
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function` as one program. Arrays are its inputs, and all other arguments are static."""
     programs: dict[str, Any] = {}
 
@@ -85,16 +110,39 @@ def compiled(function: Callable[..., Any], place: Place) -> Callable[..., Any]:
             its_args, its_kwargs = map_leaves(static, lambda x: next(supply) if x is _INPUT else x)
             return function(*its_args, **its_kwargs)
 
-        program = programs.setdefault(repr(static), jax.jit(traced))
+        # The leaves too, since a dataclass may leave fields out of its repr.
+        program = programs.setdefault(repr((static, leaves(static))), jax.jit(traced))
         with jax.disable_jit(False):
             result = program(*filter(is_tensor, leaves((args, kwargs))))
-        place._evidence.doubts.discard(NOT_COMPILED)
+        current_run().doubts.discard(NOT_COMPILED)
         return result
 
     return run
 
 
+class _Donated(Exception):
+    """The forward has given away a buffer that the backward needs."""
+
+
 def differentiate(
     forward: Callable[..., list[Any]], inputs: list[Any], incoming: list[Any]
 ) -> list[Any]:
-    return list(jax.vjp(forward, *inputs)[1](incoming))
+    if _AS_ONE_PROGRAM.get():
+        return list(jax.vjp(jax.jit(forward), *inputs)[1](incoming))
+    try:
+        return list(jax.vjp(forward, *inputs)[1](incoming))
+    except (RuntimeError, ValueError) as error:
+        if "deleted" not in str(error):
+            raise
+        raise _Donated from error
+
+
+def despite_donation(attempt: Callable[[], Any]) -> Any:
+    """JAX differentiates a function that donates its input only inside a `jit`, as in training."""
+    with contextlib.suppress(_Donated):
+        return attempt()
+    token = _AS_ONE_PROGRAM.set(True)
+    try:
+        return attempt()
+    finally:
+        _AS_ONE_PROGRAM.reset(token)

@@ -10,8 +10,8 @@ from typing import Any
 
 from pytest_opverify.backends.protocol import Backend
 from pytest_opverify.core.dtypes import Array
-from pytest_opverify.core.evidence import NO_SESSION
 from pytest_opverify.core.place import Place
+from pytest_opverify.core.run import NO_SESSION, current_run
 from pytest_opverify.core.slots import SlotOperator
 
 __tracebackhide__ = True
@@ -76,7 +76,7 @@ class OnnxRuntimeBackend(Backend):
     def activate(self, place: Place, mode: str) -> contextlib.AbstractContextManager[object]:
         if place.kind != "cpu":
             # Tensors stay on the host until a session takes them, so they show nothing.
-            place._evidence.doubts.add(NO_SESSION)
+            current_run().doubts.add(NO_SESSION)
         return contextlib.nullcontext()
 
     def _kernel_name(self, op: Any) -> str:

@@ -9,8 +9,8 @@ import onnxruntime
 
 from pytest_opverify.backends.onnxruntime import tensors
 from pytest_opverify.backends.onnxruntime.providers import CPU, CUDA
-from pytest_opverify.core.evidence import NO_SESSION
 from pytest_opverify.core.place import Place
+from pytest_opverify.core.run import NO_SESSION, current_run
 from pytest_opverify.core.scope import Scope
 
 __tracebackhide__ = True
@@ -45,7 +45,7 @@ def run_model(
     for variable, result in zip(outputs.values(), results, strict=True):
         # A copy, since a result may lie in memory of the session or of an input.
         scope._write(variable, tensors.to_array(result) if tensors.is_tensor(result) else result)
-    scope.place._evidence.doubts.discard(NO_SESSION)
+    current_run().doubts.discard(NO_SESSION)
 
 
 def _open(model: bytes | str, title: str, place: Place, optimize: bool) -> Any:

@@ -11,6 +11,7 @@ from pytest_opverify.backends.protocol import Backend
 from pytest_opverify.core.dtypes import Array, DType, parse_dtype
 from pytest_opverify.core.names import EAGER
 from pytest_opverify.core.place import Place
+from pytest_opverify.core.run import current_run
 from pytest_opverify.core.slots import SlotOperator
 from pytest_opverify.core.store import Store
 
@@ -121,7 +122,7 @@ class PaddleBackend(Backend):
     def _bind(self, function: Callable[..., Any], place: Place, mode: str) -> Callable[..., Any]:
         from pytest_opverify.backends.paddle.trace import traced
 
-        log = place._evidence.kernels
+        log = current_run().kernels
         return traced(function, log) if log.is_on else function
 
     def _differentiate(

@@ -18,6 +18,7 @@ from pytest_opverify.backends.paddle import lowered, tensors
 from pytest_opverify.backends.paddle.state import flags_set
 from pytest_opverify.backends.tap import Tap, tapped
 from pytest_opverify.core.place import Place
+from pytest_opverify.core.run import current_run
 
 __tracebackhide__ = True
 
@@ -75,10 +76,10 @@ class Watcher:
             try:
                 yield
             except RuntimeError as error:
-                if (refused := refused_kernel(error)) is None or place._allow_fallback:
+                if (refused := refused_kernel(error)) is None or current_run().case.allow_fallback:
                     raise
         if expect_program and not lowered.has_kernels(printed.text):
-            place._evidence.doubts.add("Paddle did not show which kernels its static program ran")
+            current_run().doubts.add("Paddle did not show which kernels its static program ran")
         for kernel in filter(None, (*_LOG_LINE.findall(logged.text), refused)):
             report_missing(place, kernel)
         if names := dict.fromkeys(lowered.cpu_kernels(printed.text)):
@@ -92,11 +93,11 @@ class Watcher:
         with flags_set({FLAG: True}), self._log(place) as logged, contextlib.suppress(Exception):
             paddle.linalg.eigvals(matrix)
         if not _LOG_LINE.search(logged.text):
-            place._evidence.doubts.add(_UNHEARD_ON_XPU if place.kind == "xpu" else UNHEARD)
+            current_run().doubts.add(_UNHEARD_ON_XPU if place.kind == "xpu" else UNHEARD)
 
 
 def _needs_log(place: Place) -> bool:
-    return place._allow_fallback or place.kind == "xpu"
+    return current_run().case.allow_fallback or place.kind == "xpu"
 
 
 def report_missing(place: Place, kernel: str) -> None:

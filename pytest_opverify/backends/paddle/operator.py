@@ -14,6 +14,7 @@ from pytest_opverify.backends.paddle.attributes import set_attribute
 from pytest_opverify.backends.paddle.fallback import UNHEARD
 from pytest_opverify.core.errors import Unsupported
 from pytest_opverify.core.names import EAGER
+from pytest_opverify.core.run import current_run
 from pytest_opverify.core.scope import Scope
 from pytest_opverify.core.slots import Binding, Slot, names_in
 from pytest_opverify.core.store import Store
@@ -142,7 +143,7 @@ def _check_places(operator: str, scope: Scope, outputs: list[str]) -> None:
     """On this route a kernel that fell back leaves its results on the CPU."""
     if scope.place.kind == "cpu":
         return
-    scope.place._evidence.doubts.discard(UNHEARD)
+    current_run().doubts.discard(UNHEARD)
     stores = [(scope._home(name)._store, name) for name in outputs]
     found = [tensors.place_of(s.get(name)) for s, name in stores if not s.is_array(name)]
     # All of them, since a device's kernel may keep a seed or a counter on the CPU.

@@ -24,6 +24,7 @@ from pytest_opverify.core.dtypes import Array, is_dtype
 from pytest_opverify.core.errors import UsageError, WrongPlaceError
 from pytest_opverify.core.names import EAGER
 from pytest_opverify.core.place import Place
+from pytest_opverify.core.run import current_run
 from pytest_opverify.core.trees import leaves, map_leaves
 from pytest_opverify.core.watch import Watch
 
@@ -47,7 +48,7 @@ class Runtime:
             self._programs.clear()
         with state.isolated(place), self._entered(place, mode):
             if place.kind != "cpu":
-                paddle.set_flags({FLAG: place._allow_fallback})
+                paddle.set_flags({FLAG: current_run().case.allow_fallback})
                 if mode == EAGER:
                     self.watcher.doubt_unless_heard(place)
             yield
@@ -118,7 +119,7 @@ class Runtime:
                 args, kwargs = map_leaves(arguments, send)
                 return self._read(function(*args, **kwargs), place)
 
-        place._evidence.doubts.discard(UNHEARD)
+        current_run().doubts.discard(UNHEARD)
         # Forbidden at first even where it is allowed, since only the refusal is sure to be seen.
         try:
             return attempt(fallback=place.kind == "cpu")

@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from pytest_opverify.backends.protocol import Backend
+from pytest_opverify.core.current import of_the_test
 from pytest_opverify.core.dtypes import Array
-from pytest_opverify.core.evidence import NOT_COMPILED
 from pytest_opverify.core.names import COMPILED, EAGER
 from pytest_opverify.core.place import Place
+from pytest_opverify.core.run import NOT_COMPILED, current_run
 
 __tracebackhide__ = True
 
@@ -27,14 +28,17 @@ class TorchBackend(Backend):
 
     def load(self) -> str:
         version = super().load()
-        from pytest_opverify.backends.torch import calls, devices, fallback, settings, tensors
-
-        self._calls, self._devices, self._settings, self._tensors = (
+        from pytest_opverify.backends.torch import (
             calls,
+            compiler,
             devices,
+            fallback,
             settings,
             tensors,
         )
+
+        self._calls, self._compiler, self._devices = calls, compiler, devices
+        self._settings, self._tensors = settings, tensors
         self._watcher = fallback.Watcher()
         return version
 
@@ -89,8 +93,13 @@ class TorchBackend(Backend):
     @contextlib.contextmanager
     def activate(self, place: Place, mode: str) -> Iterator[None]:
         if mode == COMPILED:
-            place._evidence.doubts.add(NOT_COMPILED)
-        with self._devices.selected(place.native), self._settings.isolated(place.allow_tf32):
+            current_run().doubts.add(NOT_COMPILED)
+        with (
+            self._devices.selected(place.native),
+            self._settings.isolated(place.native, place.allow_tf32),
+            # Not for a reference on the CPU, which would be compiled anew for each call.
+            self._compiler.isolated() if of_the_test() else contextlib.nullcontext(),
+        ):
             yield
 
     def _bind(self, function: Callable[..., Any], place: Place, mode: str) -> Callable[..., Any]:

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import logging
-import os
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,12 +11,13 @@ import numpy as np
 import torch
 
 from pytest_opverify.backends.lookup import find_function, function_names
+from pytest_opverify.backends.torch.compiler import without_limit
 from pytest_opverify.backends.torch.tensors import is_tensor, torch_dtype
 from pytest_opverify.core.dtypes import is_dtype
 from pytest_opverify.core.errors import WrongPlaceError
-from pytest_opverify.core.evidence import NOT_COMPILED
 from pytest_opverify.core.names import EAGER
 from pytest_opverify.core.place import Place
+from pytest_opverify.core.run import NOT_COMPILED, current_run
 from pytest_opverify.core.trees import leaves, map_leaves
 
 __tracebackhide__ = True
@@ -42,9 +41,13 @@ def operator_names() -> Iterator[str]:
 
 
 def bind(function: Callable[..., Any], place: Place, mode: str) -> Callable[..., Any]:
-    target = function if mode == EAGER else _Compiled(function, place)
+    target = function if mode == EAGER else _Compiled(function)
 
     def run(*args: Any, **kwargs: Any) -> Any:
+        with without_limit():
+            return call(args, kwargs)
+
+    def call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if args and not kwargs and all(map(is_tensor, args)):
             return target(*args)
         args, kwargs = map_leaves((args, kwargs), _for_torch)
@@ -79,34 +82,27 @@ def _for_torch(leaf: Any) -> Any:
 
 @contextlib.contextmanager
 def _quiet_compiler() -> Iterator[None]:
-    def is_wanted(record: logging.LogRecord) -> bool:
-        return "TORCH_TRACE" in os.environ
-
-    # pytest 9 captures this log too: hundreds of blank lines under each failure.
-    trace_log = logging.getLogger("torch.__trace")
-    trace_log.addFilter(is_wanted)
-    try:
-        with warnings.catch_warnings():
-            # Under `-W error` these would fail a right kernel. The second is our own doing.
-            warnings.filterwarnings("ignore", category=DeprecationWarning, module=r"torch\.")
-            warnings.filterwarnings("ignore", message="TensorFloat32 tensor cores")
-            yield
-    finally:
-        trace_log.removeFilter(is_wanted)
+    with warnings.catch_warnings():
+        # Under `-W error` these would fail a right kernel. The second is our own doing.
+        warnings.filterwarnings("ignore", category=DeprecationWarning, module=r"torch\.")
+        warnings.filterwarnings("ignore", message="TensorFloat32 tensor cores")
+        yield
 
 
 class _Compiled:
     """Compiles anew when the arguments differ from the last call's in more than their values."""
 
-    def __init__(self, function: Callable[..., Any], place: Place) -> None:
+    def __init__(self, function: Callable[..., Any]) -> None:
         def traced(*args: Any, **kwargs: Any) -> Any:
             return function(*args, **kwargs), torch.compiler.is_compiling()
 
-        self._traced, self._place = traced, place
+        self._traced = traced
         self._signature = ""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        signature = repr(map_leaves((args, kwargs), _signature))
+        form = map_leaves((args, kwargs), _signature)
+        # The leaves too, since a dataclass may leave fields out of its repr.
+        signature = repr((form, leaves(form)))
         with _quiet_compiler():
             if signature != self._signature:
                 # Every case shares this code object, and torch compiles one only eight times.
@@ -120,11 +116,11 @@ class _Compiled:
             result, was_compiled = self._compiled(*args, **kwargs)
         if not was_compiled:
             raise WrongPlaceError(
-                f"{self._place._title}: torch.compile ran the operator eagerly. It is switched "
-                "off, as by TORCHDYNAMO_DISABLE or TORCH_COMPILE_DISABLE, or its errors are "
-                "suppressed."
+                f"{current_run().case.title}: torch.compile ran the operator eagerly. It is "
+                "switched off, as by TORCHDYNAMO_DISABLE or TORCH_COMPILE_DISABLE, or its errors "
+                "are suppressed."
             )
-        self._place._evidence.doubts.discard(NOT_COMPILED)
+        current_run().doubts.discard(NOT_COMPILED)
         return result
 
 

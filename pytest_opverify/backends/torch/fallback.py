@@ -13,6 +13,7 @@ import torch
 
 from pytest_opverify.backends.host import environment
 from pytest_opverify.core.place import Place
+from pytest_opverify.core.run import current_run
 
 __tracebackhide__ = True
 
@@ -38,7 +39,7 @@ class Watcher:
             return
         self._stop(place)
         if torch.autograd._profiler_enabled():
-            place._evidence.doubts.add("another profiler is running, so a fallback would go unseen")
+            current_run().doubts.add("another profiler is running, so a fallback would go unseen")
             yield
             return
         self._found.append([])
@@ -69,7 +70,7 @@ class Watcher:
         if profile is None:
             return
         if not torch.autograd._profiler_enabled():
-            place._evidence.doubts.add(
+            current_run().doubts.add(
                 "the test's profiler ended ours, so a fallback would go unseen"
             )
             return

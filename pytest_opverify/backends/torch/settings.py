@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-_C = torch._C
+from pytest_opverify.backends.torch import precision
 
-# Parents come first. A setting of "none" follows its parent.
-_FP32_PARENTS = (("generic", "all"), ("cuda", "all"), ("mkldnn", "all"))
-_FP32_LEAVES = tuple((lib, op) for lib in ("cuda", "mkldnn") for op in ("matmul", "conv", "rnn"))
-_FP32_KEYS = (*_FP32_PARENTS, *_FP32_LEAVES) if hasattr(_C, "_set_fp32_precision_setter") else ()
+_C = torch._C
 
 # By the names of their getter and setter in `torch._C`. Each lets a sum lose precision.
 _SHORTCUTS = (
@@ -25,43 +23,31 @@ _SHORTCUTS = (
 # These lose more than a default anywhere does, so asking for TF32 leaves them as they are.
 _DEEP_SHORTCUTS = ("cublas_allow_fp16_accumulation", "math_sdp_allow_fp16_bf16_reduction")
 _OTHERS = (
-    *("cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic"),
-    *("mkldnn_enabled", "mkldnn_deterministic"),
+    *("cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic", "cudnn_depthwise_kernel"),
+    *("mkldnn_enabled", "mkldnn_deterministic", "nnpack_enabled", "miopen_immediate", "qengine"),
+    *("cpu_allow_fp16_reduced_precision_reduction", "deterministic_fill_uninitialized_memory"),
+    *("linalg_preferred_backend", "sdp_priority_order", "warnAlways", "graph_executor_optimize"),
 )
+_ATTENTION_KERNELS = ("flash", "mem_efficient", "math", "cudnn", "overrideable", "fa3")
+
+Setting = tuple[Callable[[], Any], Callable[..., Any]]
+"""A getter and a setter."""
 
 
 @contextlib.contextmanager
-def isolated(allow_tf32: bool) -> Iterator[None]:
-    general = [read() for read, _ in _GENERAL]
-    switches = [read() for read, _ in _SWITCHES.values()]
-    older = _read(torch.get_float32_matmul_precision, "highest")
-    cudnn = _read(_C._get_cudnn_allow_tf32, True)
-    newer = [_C._get_fp32_precision_getter(*key) for key in _FP32_KEYS]
+def isolated(device: Any, allow_tf32: bool) -> Iterator[None]:
+    settings = _settings(device.type)
+    before = [read() for read, _ in settings]
     try:
-        _set_precision(allow_tf32)
-        yield
+        with precision.set_for(device, allow_tf32):
+            for name in _SHORTCUTS if allow_tf32 else (*_SHORTCUTS, *_DEEP_SHORTCUTS):
+                if name in _SWITCHES:
+                    _SWITCHES[name][1](allow_tf32)
+            yield
     finally:
-        for (_, write), before in zip(_SWITCHES.values(), switches, strict=True):
-            write(*(before if isinstance(before, tuple) else [before]))
-        # The older ones first, since they also write to the newer ones.
-        _C._set_cudnn_allow_tf32(cudnn)
-        torch.set_float32_matmul_precision(older)
-        for key, before in zip(_FP32_KEYS[::-1], newer[::-1], strict=True):
-            _C._set_fp32_precision_setter(*key, before)
-        for (read, write), before in zip(_GENERAL, general, strict=True):
-            if read() != before:
-                write(before)
-
-
-def _set_precision(allow_tf32: bool) -> None:
-    """torch has two sets of switches, and reading the older raises when they disagree."""
-    for key in _FP32_KEYS:
-        _C._set_fp32_precision_setter(*key, "none")
-    torch.set_float32_matmul_precision("high" if allow_tf32 else "highest")
-    _C._set_cudnn_allow_tf32(allow_tf32)
-    for name in _SHORTCUTS if allow_tf32 else (*_SHORTCUTS, *_DEEP_SHORTCUTS):
-        if name in _SWITCHES:
-            _SWITCHES[name][1](allow_tf32)
+        for (read, write), value in zip(settings, before, strict=True):
+            if read() != value:
+                write(*(value if isinstance(value, tuple) else [value]))
 
 
 def _default_device() -> Any:
@@ -70,25 +56,49 @@ def _default_device() -> Any:
     return getattr(context, "device", None)
 
 
-def _read(getter: Callable[[], Any], default: Any) -> Any:
-    try:
-        return getter()
-    except RuntimeError:  # Only the newer switch was set, so the older has its default.
-        return default
+def _in_c(getter: str, setter: str) -> Setting | None:
+    """None where this release or build lacks it."""
+    with contextlib.suppress(AttributeError, RuntimeError):
+        if getattr(_C, getter)() is not None:
+            return getattr(_C, getter), getattr(_C, setter)
+    return None
 
 
-# Each is a getter and a setter.
-_GENERAL: tuple[tuple[Callable[[], Any], Callable[[Any], Any]], ...] = (
-    # It has no getter, and it holds for all of this thread's arithmetic, the reference's too.
-    (lambda: sys.float_info.min / 2 == 0, torch.set_flush_denormal),
-    (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
-    (torch.get_num_threads, torch.set_num_threads),
-    (torch.is_grad_enabled, torch.set_grad_enabled),
-    (_default_device, torch.set_default_device),
-    (torch.get_default_dtype, torch.set_default_dtype),
-)
 _SWITCHES = {
-    name: (getattr(_C, f"_get_{name}"), getattr(_C, f"_set_{name}"))
+    name: setting
     for name in (*_SHORTCUTS, *_DEEP_SHORTCUTS, *_OTHERS)
-    if getattr(_C, f"_get_{name}", lambda: None)() is not None  # A release or build may lack it.
+    if (setting := _in_c(f"_get_{name}", f"_set_{name}"))
 }
+
+
+@functools.cache
+def _settings(device_type: str) -> list[Setting]:
+    attention = (_in_c(f"_get_{k}_sdp_enabled", f"_set_sdp_use_{k}") for k in _ATTENTION_KERNELS)
+    types = filter(torch.amp.is_autocast_available, dict.fromkeys(("cpu", "cuda", device_type)))
+    autocast = [
+        (functools.partial(read, kind), functools.partial(write, kind))
+        for kind in types
+        for read, write in (
+            (torch.is_autocast_enabled, torch.set_autocast_enabled),
+            (torch.get_autocast_dtype, torch.set_autocast_dtype),
+        )
+    ]
+    return [
+        # It has no getter, and it holds for all of this thread's arithmetic, the reference's too.
+        (lambda: sys.float_info.min / 2 == 0, torch.set_flush_denormal),
+        (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
+        (torch.get_num_threads, torch.set_num_threads),
+        (torch.is_grad_enabled, torch.set_grad_enabled),
+        (_default_device, torch.set_default_device),
+        (torch.get_default_dtype, torch.set_default_dtype),
+        (torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled),
+        (
+            lambda: (torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()),
+            torch.set_anomaly_enabled,
+        ),
+        (torch.backends.mha.get_fastpath_enabled, torch.backends.mha.set_fastpath_enabled),
+        (_C._check_sparse_tensor_invariants, _C._set_check_sparse_tensor_invariants),
+        *autocast,
+        *filter(None, attention),
+        *_SWITCHES.values(),
+    ]

@@ -5,11 +5,13 @@ from __future__ import annotations
 import keyword
 import math
 import textwrap
+from collections import deque
 from typing import Any
 
 import numpy as np
 
 from pytest_opverify.checks.explore.samples import Sample
+from pytest_opverify.core.arguments import arrays_in
 from pytest_opverify.core.dtypes import (
     Array,
     DType,
@@ -19,6 +21,7 @@ from pytest_opverify.core.dtypes import (
     rounded,
     same_bits,
 )
+from pytest_opverify.core.trees import is_record, members_of
 
 _LINE = 90
 # With no more exceptions than this, an array reads best as a constant with some changes.
@@ -68,6 +71,11 @@ class _Writer:
             return (
                 f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
             )
+        if isinstance(value, deque):
+            return f"collections.deque({self.value(list(value))})"
+        if is_record(value) and arrays_in(value):
+            members = ", ".join(f"{k}={self.value(v)}" for k, v in members_of(value).items())
+            return f"{type(value).__name__}({members})"
         if is_dtype(value):
             return f"np.dtype({np.dtype(value).name!r})"
         if isinstance(value, np.generic):

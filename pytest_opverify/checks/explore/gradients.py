@@ -17,6 +17,7 @@ from pytest_opverify.checks.verdict import explain
 from pytest_opverify.core.arguments import Key
 from pytest_opverify.core.dtypes import Array
 from pytest_opverify.core.errors import Unsupported
+from pytest_opverify.core.escapes import is_disagreement
 from pytest_opverify.core.views import lay_out
 
 __tracebackhide__ = True
@@ -37,9 +38,9 @@ class _Watched(Backward):
     def run(self, incoming: Sequence[Array], layout: str) -> list[Array | None]:
         try:
             gradients = super().run(incoming, layout)
-        except (AssertionError, Unsupported):
-            raise
         except Exception as error:
+            if isinstance(error, Unsupported) or is_disagreement(error):
+                raise
             raise _Raised from error
         self.gives_none = all(gradient is None for gradient in gradients)
         return gradients
@@ -54,7 +55,7 @@ class GradientTrial:
     def __call__(self, sample: Sample) -> Verdict:
         arguments, backward = sample.arguments, None
         views = {index: lay_out(arguments.arrays[index], sample.layout) for index in sample.viewed}
-        fallbacks = self.subject.invoker.place._evidence.fallbacks
+        fallbacks = self.subject.run.fallbacks
         before = list(fallbacks)
         try:
             with quietly():

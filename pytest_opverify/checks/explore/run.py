@@ -25,7 +25,8 @@ from pytest_opverify.checks.explore.values import Values
 from pytest_opverify.checks.forward import Subject
 from pytest_opverify.checks.precision import precision_of
 from pytest_opverify.checks.reference import Probe, quietly
-from pytest_opverify.checks.verdict import require_agreement, take_note
+from pytest_opverify.checks.verdict import require_agreement
+from pytest_opverify.core.agreement import GRADIENT, RESULT
 from pytest_opverify.core.arguments import Arguments, Key
 from pytest_opverify.core.errors import UsageError
 from pytest_opverify.core.names import COMPILED
@@ -38,10 +39,7 @@ _LONG = 1031
 # A reference this slow is quadratic or worse, so longer samples would take seconds each.
 _SLOW_SECONDS = 0.05
 _MOST_FAMILIES_SHRUNK = 6
-_WRONG_GRADIENT = (
-    "the example's gradient is not the reference's, so op.explore checked none. See how it differs "
-    'with op.check_grad, or if it is meant to, pass skip="gradients".'
-)
+_OWN_GRADIENT = 'If its gradient is meant to differ from the reference\'s, pass skip="gradients".'
 
 Failure = tuple[Sample, Verdict]
 
@@ -57,9 +55,7 @@ def explore(
     if not arguments.arrays:
         raise UsageError("op.explore derives samples from the arrays of a call, and this has none.")
     if subject.invoker.case.oracle.ref is None and place.kind == "cpu":
-        place._evidence.gap = (
-            "nothing to compare with: on the CPU, op.explore needs op_case(ref=...)"
-        )
+        subject.lacks_a_reference("op.explore needs op_case(ref=...)")
         return
     options = options.without(subject.invoker.case.known.skipped)
     call = Exhibit(arguments, subject.outputs(arguments, arguments))
@@ -84,7 +80,7 @@ class _Exploration:
     def __init__(self, gradients: GradientTrial, example: Example, trial: Trial) -> None:
         self._subject, self._backward = gradients.subject, gradients.own
         self._example, self._trial = example, trial
-        self._evidence = self._subject.invoker.place._evidence
+        self._run = self._subject.run
         self._fates: Counter[str] = Counter()
         self._checked: Counter[str] = Counter()
         self._failures: dict[str, list[Failure]] = defaultdict(list)
@@ -101,7 +97,8 @@ class _Exploration:
             heading = f"{self._subject.title}: the example fails"
             raise failure("\n".join([heading, *lines]), *self._exhibits)
         with call:
-            take_note(self._evidence, require_agreement(findings, self._subject.title))
+            self._subject.agreed(call, require_agreement(findings, self._subject.title))
+        is_in_dtype = self._run.is_in_dtype(first.arguments.arrays, call.actual)
 
         budget, slow = self._example.options.budget, set()
         for sample in self._samples():
@@ -119,26 +116,31 @@ class _Exploration:
                 slow.add(sample.grows)
             if verdict.problem:
                 self._failures[sample.family].append((sample, verdict))
-            elif verdict.matches:
-                take_note(self._evidence, verdict.matches, derived=True)
+            elif is_in_dtype:
+                self._agreed(sample, verdict)
         self._conclude()
 
+    def _agreed(self, sample: Sample, verdict: Verdict) -> None:
+        """Nobody asked for the gradient of `floor`, so its being zero is no weakness."""
+        kind = GRADIENT if sample.family == "gradients" else RESULT
+        if kind == RESULT or self._run.agreements[kind].count:
+            self._run.agreed(verdict.matches, kind, is_derived=True)
+
     def _conclude(self) -> None:
-        evidence = self._evidence
-        example = self._example
+        run, example = self._run, self._example
         for key in example.axes.pinned_by if example.options.may_resize else ():
             reason = f"argument {key!r}, which the reference ignores, may depend on the sizes"
             self._fates[f"dropped, as {reason}"] += 1
-        evidence.samples += self._fates
-        evidence.checked_families.update(+self._checked)
-        evidence.failed_families.update(self._failures)
+        run.samples += self._fates
+        run.checked_families.update(+self._checked)
+        run.failed_families.update(self._failures)
         expected = self._subject.invoker.case.known.failing
         if new := [f for f in FAMILIES if f in self._failures and f not in expected]:
             message = "\n".join(self._report(new))
             raise failure(message, *self._exhibits)
         if not self._checked.total():
             fates = "; ".join(f"{count} {fate}" for fate, count in self._fates.items())
-            self._evidence.gap = f"op.explore checked no sample ({fates or 'it derived none'})"
+            run.gap = ("uncompared", f"op.explore checked no sample ({fates or 'it derived none'})")
 
     def _samples(self) -> Iterator[Sample]:
         """One of each family in turn, so that a small budget still reaches all."""
@@ -170,20 +172,16 @@ class _Exploration:
         return filter(None, itertools.chain.from_iterable(itertools.zip_longest(*wanted)))
 
     def _has_gradient(self, call: Arguments) -> bool:
-        """One that is wrong on the example may be meant so, and is `check_grad`'s concern."""
+        """Whether the operator has one, and that is right on the example."""
         options, is_compiled = self._example.options, self._subject.invoker.mode == COMPILED
         if "gradients" not in options.families or (is_compiled and options.is_hasty):
             return False
         verdict = self._trial(Sample("gradients", call))
-        if verdict.problem and self._backward is not None:
-            self._checked["gradients"] += 1
-            self._failures["gradients"].append((Sample("gradients", call), verdict))
-        elif verdict.raised:
+        if verdict.raised and self._backward is None:
             self._fates["dropped, as the operator has no gradient"] += 1
         elif verdict.problem:
-            self._fates["dropped, as the example's gradient is not the reference's"] += 1
-            if _WRONG_GRADIENT not in self._evidence.weaknesses:
-                self._evidence.weaknesses.append(_WRONG_GRADIENT)
+            self._checked["gradients"] += 1
+            self._failures["gradients"].append((Sample("gradients", call), verdict))
         return verdict.fate == CHECKED and not verdict.problem
 
     def _plain_call(self, length: int) -> Arguments | None:
@@ -223,6 +221,8 @@ class _Exploration:
         if pattern := "\n".join(hints.lengths(self._example, failed_samples, self._passed)):
             yield f"\n{pattern}"
         yield "\nIf the operator is not meant for these, pass skip=[...] or domain=(low, high)."
+        if "gradients" in families:
+            yield _OWN_GRADIENT
         yield "To track a known failure instead, list its family in a file for --op-expect."
 
     def _shrunk(self, found: Failure) -> list[str]:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from pytest_opverify.checks.compare import Match
 from pytest_opverify.checks.exhibit import Exhibit
 from pytest_opverify.checks.explore.example import Example
+from pytest_opverify.core.agreement import Match
 from pytest_opverify.core.arguments import Arguments
 from pytest_opverify.core.errors import describe
 from pytest_opverify.core.views import (

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from pytest_opverify.checks.compare import Finding, Match
+from pytest_opverify.checks.compare import Finding
 from pytest_opverify.checks.exhibit import Exhibit
 from pytest_opverify.checks.explore import excuses, hints
 from pytest_opverify.checks.explore.example import MOST_ELEMENTS, Example, arrays_of
@@ -32,6 +32,7 @@ from pytest_opverify.checks.pairing import Pair
 from pytest_opverify.checks.precision import has_wide_range, precision_of
 from pytest_opverify.checks.reference import Probe, quietly, widen, written
 from pytest_opverify.checks.verdict import explain
+from pytest_opverify.core.agreement import Match
 from pytest_opverify.core.dtypes import Array, is_inexact, poison, same_bits
 from pytest_opverify.core.errors import ReferenceFault, Unsupported
 from pytest_opverify.core.invoker import Observation
@@ -159,6 +160,8 @@ class Trial:
             verdict = dataclasses.replace(verdict, problem=verdict.problem + hint)
         if not verdict.problem and (stale := self._stale_operand(seen)) is not None:
             return Verdict(problem=f"the result is right, but {given.name(stale)} does not hold it")
+        if not self._subject.has_written(given, result):
+            return dataclasses.replace(verdict, matches=())
         return verdict
 
     def _stale(self, expected: Any) -> list[Array]:

@@ -14,7 +14,7 @@ from pytest_opverify.checks.precision import Precision, precision_of
 from pytest_opverify.checks.reference import Reference, written
 from pytest_opverify.core.arguments import Arguments, Key
 from pytest_opverify.core.dtypes import Array, is_inexact, kind_of, same_bits, same_dtype
-from pytest_opverify.core.errors import Unsupported, UsageError
+from pytest_opverify.core.errors import Mendable, Unsupported, UsageError
 from pytest_opverify.core.invoker import Observation
 from pytest_opverify.core.place import Place
 from pytest_opverify.core.slot_calls import slot_call
@@ -77,6 +77,8 @@ class Backward:
         left_out = {*arguments.require("op.check_grad: no_grad", no_grad), *arguments.find("out")}
         self.wanted = [index for index in arguments.floating if index not in left_out]
         inputs = [arguments.arrays[index] for index in self.wanted]
+        if no_grad and not inputs and arguments.floating:
+            raise Mendable("no_grad leaves out every floating input. Keep one, or use op.check")
         if not any(array.size for array in inputs):
             raise Unsupported("the call has no floating input with elements")
         self.result = map_leaves(subject.outputs(arguments, arguments), _own_array)
@@ -163,7 +165,7 @@ class Backward:
             return [outputs[position] for position in self.sources]
 
         inputs = [values[positions[index]] for index in self.wanted]
-        return self.subject.invoker.place._backend._differentiate(forward, inputs, incoming)
+        return self.place._backend._differentiate(forward, inputs, incoming)
 
     def _require_unchanged(self, seen: Observation, incoming: Sequence[Array]) -> None:
         title, count = self.subject.title, len(self.arguments.arrays)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pytest_opverify.checks.compare import Match, ValueMismatch, element_at
+from pytest_opverify.checks.compare import ValueMismatch, element_at
 from pytest_opverify.checks.exhibit import Exhibit, failure
 from pytest_opverify.checks.gradient.backward import Backward, Gradients, each_gradient
 from pytest_opverify.checks.gradient.differences import Differences, flat
@@ -19,9 +19,10 @@ from pytest_opverify.checks.gradient.screen import Screen
 from pytest_opverify.checks.gradient.search import Outcome, Search
 from pytest_opverify.checks.pairing import Pair, pair_up
 from pytest_opverify.checks.reference import Probe, quietly
-from pytest_opverify.checks.verdict import require_agreement, tabulate, take_note
+from pytest_opverify.checks.verdict import require_agreement, tabulate
+from pytest_opverify.core.agreement import GRADIENT, ZEROS, Match
 from pytest_opverify.core.dtypes import Array, rounded, same_bits, widened
-from pytest_opverify.core.errors import Unsupported
+from pytest_opverify.core.errors import Mendable, Unsupported
 from pytest_opverify.core.text import counted
 
 __tracebackhide__ = True
@@ -30,22 +31,25 @@ __tracebackhide__ = True
 _ROUGH = 0.25
 # Each element of a true gradient costs several calls of the reference.
 _MOST_ELEMENTS_SAVED = 4096
+_INTO_THE_DOMAIN = "Choose data inside its domain, as with gen(low=, high=)"
 
 
 def check_gradient(backward: Backward, grad_output: Any, expect: Any) -> None:
     """Raises `Unsupported` where no verdict is possible."""
     subject = backward.subject
-    evidence = subject.invoker.place._evidence
+    run, given = subject.run, backward.arguments
     if subject.invoker.case.oracle.ref is not None:
-        with Exhibit(backward.arguments, backward.result) as call:
+        with Exhibit(given, backward.result) as call:
             findings, _ = subject.against_reference(call)
-            take_note(evidence, require_agreement(findings, subject.title))
+            subject.agreed(call, require_agreement(findings, subject.title))
     stated = None if grad_output is None else stated_incoming(grad_output, backward.outputs)
-    with evidence.kernels.differentiating(backward.tests_the_gradient_kernel):
+    with run.kernels.differentiating(backward.tests_the_gradient_kernel):
         if expect is not None:
-            take_note(evidence, against_expected(backward, stated, expect), "gradient")
+            matches = against_expected(backward, stated, expect)
         else:
-            take_note(evidence, against_differences(backward, stated), "gradient")
+            matches = against_differences(backward, stated)
+        if run.is_in_dtype(given.arrays, backward.outputs):
+            run.agreed(matches, GRADIENT)
 
 
 def against_differences(
@@ -86,7 +90,7 @@ def against_differences(
                 shown = Exhibit(backward.arguments, gradient, truth, [found], incoming.arrays)
                 raise failure(f"{backward.title}: {problem}", shown)
             if not outcome.covered:
-                raise Unsupported(f"{name} is nowhere finite")
+                raise Mendable(f"{name} is nowhere finite. {_INTO_THE_DOMAIN}")
             if outcome.unexplained and not incoming.meets_kinks:
                 raise Unsupported(
                     f"{name} disagrees with the reference as a whole, but in no single element. "
@@ -97,7 +101,11 @@ def against_differences(
     if not has_gradient:
         raise Unsupported("the operator gives none, and the reference is flat")
     return [
-        Match(max(o.share for o in own), screens[index].size, all(o.zeros_pass for o in own))
+        Match(
+            max(o.share for o in own),
+            screens[index].size,
+            ZEROS if all(o.zeros_pass for o in own) else "",
+        )
         for index, own in outcomes.items()
     ]
 
@@ -108,12 +116,17 @@ def _differences(backward: Gradients) -> Differences:
     probe = Probe(reference, backward.arguments, backward.result)
     truth = probe.flatten(expected)
     if truth is None:
-        raise Unsupported(f"{reference.name} gives outputs of other shapes")
+        raise Mendable(
+            f"{reference.name} gives outputs of other shapes. Give the case a `ref` that does not"
+        )
     paired = [p.actual for p in pair_up(backward.result, expected, "") if isinstance(p, Pair)]
     order = [[actual is output for actual in paired].index(True) for output in backward.outputs]
     for dtype in (truth[position].dtype for position in order):
         if dtype != widened(dtype):
-            raise Unsupported(f"{reference.name} returns {dtype}, and differences need float64")
+            raise Mendable(
+                f"{reference.name} returns {dtype}, and differences need float64. Give the case a "
+                "`ref` that computes in float64"
+            )
     return Differences(probe, order, backward.precision)
 
 
@@ -127,9 +140,12 @@ def _incoming(
     undefined = np.any([screen.undefined for screen in screens], axis=0)
     name = differences.probe.reference.name
     if undefined.all():
-        raise Unsupported(f"{name} is not finite on both sides of these inputs")
+        raise Mendable(f"{name} is not finite on both sides of these inputs. {_INTO_THE_DOMAIN}")
     if kinked.mean() > _ROUGH and _is_rough(differences, [screen.index for screen in screens]):
-        raise Unsupported(f"{name} is not smooth. Is it random, or narrower than float64 inside?")
+        raise Mendable(
+            f"{name} is not smooth, as when it is random or narrower than float64 inside. Give the "
+            "case a `ref` that is neither, or state the gradient with expect="
+        )
     if stated is not None:
         return dataclasses.replace(stated, meets_kinks=bool(kinked.any())).in_layouts()
     return random_incoming(backward.outputs, kinked, undefined, differences.rng)

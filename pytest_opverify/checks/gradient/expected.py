@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pytest_opverify.checks.compare import Finding, Match, compare
+from pytest_opverify.checks.compare import Finding, compare
 from pytest_opverify.checks.exhibit import Exhibit
 from pytest_opverify.checks.gradient.backward import Backward, by_input, each_gradient
 from pytest_opverify.checks.gradient.bounds import element_bounds
@@ -15,6 +15,7 @@ from pytest_opverify.checks.gradient.incoming import Incoming
 from pytest_opverify.checks.pairing import FormMismatch, Pair
 from pytest_opverify.checks.precision import typical
 from pytest_opverify.checks.verdict import require_agreement
+from pytest_opverify.core.agreement import Match
 from pytest_opverify.core.arguments import arrays_in
 from pytest_opverify.core.dtypes import Array, rounded
 from pytest_opverify.core.errors import UsageError

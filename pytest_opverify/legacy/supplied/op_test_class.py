@@ -17,11 +17,13 @@ from pytest_opverify.core.case import Case
 from pytest_opverify.core.dtypes import Array, DType
 from pytest_opverify.core.errors import UsageError
 from pytest_opverify.core.names import PlaceName
+from pytest_opverify.core.run import current_run
 from pytest_opverify.core.tolerance import Tolerance
 from pytest_opverify.legacy import describing
 from pytest_opverify.legacy.call import as_array, as_paddle_holds, is_half
 from pytest_opverify.legacy.checking import places_of, subject_of
 from pytest_opverify.legacy.gradients import GradientCheck
+from pytest_opverify.legacy.inspection import relies_on_harness
 from pytest_opverify.legacy.ledger import Entry, current_ledger
 from pytest_opverify.legacy.outputs import OutputCheck
 from pytest_opverify.legacy.streams import random_streams, set_random_streams
@@ -90,7 +92,7 @@ class OpTest(unittest.TestCase):
             found = subject.call.run(entry.place, entry.case.mode, subject.outputs())
             arrays = [np.array(tensor) for tensor in found.values()]
             checker(sorted(arrays, key=lambda array: len(array) if array.ndim else 0))
-            entry.evidence.doubts.add("the test's own checker judges the result")
+            entry.doubts.add("the test's own checker judges the result")
 
         subject.check(place, check)
 
@@ -136,7 +138,7 @@ class OpTest(unittest.TestCase):
                 entry.gap = ("uncompared", "nothing was compared: inputs_to_check is empty")
                 return
             gradients = GradientCheck(request, rule, entry)
-            with entry.evidence.kernels.differentiating():
+            with entry.kernels.differentiating():
                 if len(stated) and not self._compares_with_the_cpu:
                     gradients.against_stated(stated)
                 else:
@@ -177,7 +179,9 @@ class OpTest(unittest.TestCase):
                 f"the gradient of {name}", as_array(actual), as_array(expected)
             )
         ]
-        current_ledger().compared(require_agreement(findings, msg_prefix))
+        with current_run().checking():
+            matches = require_agreement(findings, msg_prefix)
+        current_ledger().compared(matches)
 
     def _get_places(self) -> list[Any]:
         """The case's, else those of `--op-place`, else the CPU and a GPU that has the operator."""
@@ -230,6 +234,10 @@ class OpTest(unittest.TestCase):
     @classmethod
     def _complete_op_case(cls, options: dict[str, Any]) -> dict[str, Any]:
         return describing.completed(cls, options)
+
+    @classmethod
+    def _relies_on_its_checks(cls, item: Any) -> bool:
+        return relies_on_harness(item.obj, cls)
 
     def _case_so_far(self) -> Case:
         return describing.case_so_far(self)

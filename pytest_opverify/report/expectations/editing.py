@@ -16,17 +16,28 @@ from pytest_opverify.core.text import encodable
 from pytest_opverify.report.expectations.entries import SKIP, XFAIL, Expectations, pattern_for
 from pytest_opverify.report.expectations.reading import VERSION, Source, comments_in, parse, split
 from pytest_opverify.report.expectations.staleness import Stale, Value
-from pytest_opverify.report.record import FATAL, Result
+from pytest_opverify.report.privacy import Privacy
+from pytest_opverify.report.record import FATAL, NOT_THE_KERNELS, Result
 
 _LONGEST_REASON = 160
 
 
-def new_entries(known: Expectations, results: Sequence[Result]) -> list[str]:
+def new_entries(known: Expectations, results: Sequence[Result], privacy: Privacy) -> list[str]:
     """By whole ids, so that an entry never hides a failure that nobody has seen."""
     groups: dict[Any, list[Result]] = defaultdict(list)
     for result in (result for result in results if result.outcome in ("failed", *FATAL)):
-        matching = [entry for entry in known.matching(result) if entry.action == XFAIL]
+        action = SKIP if result.outcome in FATAL else XFAIL
+        matching = [entry for entry in known.matching(result) if entry.action == action]
         families = set(result.failed_families).difference(*(entry.families for entry in matching))
+        # Another run may have added it meanwhile. And no entry would excuse a faulty test.
+        is_listed = any(not entry.families for entry in matching)
+        if (
+            is_listed
+            or (result.failed_families and not families)
+            or result.reason == NOT_THE_KERNELS
+        ):
+            continue
+        result = dataclasses.replace(result, message=privacy.result(result).message)
         place = result.real_place.partition(":")[0]
         selectors = (result.backend, result.operator, place, tuple(sorted(families)))
         groups[(result.id.partition("[")[0], result.outcome, *selectors)].append(result)

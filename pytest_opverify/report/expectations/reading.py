@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import json
 import re
+import reprlib
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any
 
 from pytest_opverify.core.errors import UsageError, unknown
 from pytest_opverify.core.files import MEGABYTE, read_file
+from pytest_opverify.core.text import printable
 from pytest_opverify.report.expectations.entries import PARSERS, SKIP, XFAIL, Entry
 
 if sys.version_info >= (3, 11):
@@ -25,6 +27,10 @@ LARGEST = 16 * MEGABYTE
 _STRING_OR_COMMENT = re.compile(
     r'"""(?:\\.|[^\\])*?"{3,5}|\'\'\'.*?\'{3,5}|"(?:\\.|[^"\\])*"|\'[^\']*\'|#[^\n]*', re.DOTALL
 )
+# No file of ours has a dotted key, and tomllib takes quadratic time and memory for a long one.
+_PART = r"""(?:[\w-]+|"(?:\\.|[^"\\\n])*"|'[^'\n]*')"""
+_LONG_KEY = re.compile(rf"(?:^|[\[{{,])[ \t]*(?:{_PART}[ \t]*\.[ \t]*){{32}}", re.MULTILINE)
+_LONGEST_PROBLEM = 800
 _HEADER = re.compile(r"[ \t]*\[\[.*\]\][ \t]*")
 
 
@@ -74,15 +80,27 @@ def _code(text: str) -> list[str]:
 
 
 def parse(source: Source) -> list[Entry]:
+    try:
+        return _parse(source)
+    except MemoryError:
+        raise UsageError(f"{source.name}: there is not enough memory to read it.") from None
+
+
+def _parse(source: Source) -> list[Entry]:
+    if long_key := _LONG_KEY.search(source.text):
+        line = source.text.count("\n", 0, long_key.start()) + 1
+        raise UsageError(f"{source.name}:{line}: this key has too many dots. Keys here have none.")
     whole = _Part(source.name, source.text, 1)
     # A later version may have keys that this one would call misspelt.
     versions = {key: value for key, value in whole.load().items() if key.lower() == "version"}
-    for key, version in versions.items():
+    for name, version in versions.items():
         if type(version) is not int or version < 1:
-            raise whole.fault(key, f"the version is {VERSION}, not {version!r}.")
+            raise whole.fault(name, f"the version is {VERSION}, not {_shown(version)}.")
         if version > VERSION:
-            problem = f"the file has version {version}, and this release reads up to {VERSION}."
-            raise whole.fault(key, f"{problem} Upgrade pytest-opverify.")
+            problem = (
+                f"the file has version {_shown(version)}, and this release reads up to {VERSION}."
+            )
+            raise whole.fault(name, f"{problem} Upgrade pytest-opverify.")
     parts = split(source.text)
     head = _Part(source.name, parts.pop(0), 1)
     for key in (key for key in head.load() if key not in versions):
@@ -104,12 +122,23 @@ class _Part:
             number = re.match(r"line (\d+)", where)
             offset = int(number[1]) - 1 if number else self.text.rstrip().count("\n")
             problem = f"this is not valid TOML: {problem or error}."
-            raise UsageError(f"{self.file}:{self.line + offset}: {problem}") from None
+            raise self._at(offset, problem) from None
+        except ValueError:  # Python refuses to read an integer of thousands of digits.
+            digits = max(re.finditer(r"[\d_]+", self.text), key=lambda found: len(found[0]))
+            offset = self.text.count("\n", 0, digits.start())
+            raise self._at(offset, "this number is too long.") from None
+
+    def _at(self, offset: int, problem: object) -> UsageError:
+        text = printable(str(problem))
+        if len(text) > _LONGEST_PROBLEM:
+            text = f"{text[: _LONGEST_PROBLEM // 4]} [...] {text[-3 * _LONGEST_PROBLEM // 4 :]}"
+        return UsageError(f"{self.file}:{self.line + offset}: {text}")
 
     def fault(self, key: str, problem: object) -> UsageError:
-        start = re.compile(rf"""[ \t]*\[*[ \t]*["']?{re.escape(key)}["']?[ \t]*[=.\]]""")
+        name = re.escape(key) if len(key) <= _LONGEST_PROBLEM else r"[\w-]{100,}"
+        start = re.compile(rf"""[ \t\[]*["']?{name}["']?[ \t]*[=.\]]""")
         offset = next((i for i, line in enumerate(_code(self.text)) if start.match(line)), 0)
-        return UsageError(f"{self.file}:{self.line + offset}: {problem}")
+        return self._at(offset, problem)
 
     def stray(self, key: str) -> UsageError:
         hint = f"Begin each entry with a line [[{XFAIL}]] or [[{SKIP}]]."
@@ -150,5 +179,12 @@ def _texts(name: str, value: object) -> tuple[str, ...]:
     items: list[Any] = value if isinstance(value, list) and name != "reason" else [value]
     if not items or not all(isinstance(item, str) and item.strip() for item in items):
         forms = "text in quotes" + (", or a list of such" if name != "reason" else "")
-        raise UsageError(f"{name} takes {forms}, not {value!r}.")
+        raise UsageError(f"{name} takes {forms}, not {_shown(value)}.")
     return tuple(items)
+
+
+def _shown(value: object) -> str:
+    try:
+        return reprlib.repr(value)
+    except ValueError:
+        return "a number of thousands of digits"

@@ -52,6 +52,7 @@ def _changes(changes: Sequence[Change]) -> list[dict[str, str]]:
         {
             **{name: getattr(change.case, name) for name in fields},
             "kind": change.kind,
+            "model": change.model,
             "before": change.before.outcome if change.before else "",
             "outcome": change.after.outcome if change.after else "",
         }

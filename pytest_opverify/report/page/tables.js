@@ -78,10 +78,12 @@ function drawChanges(changes) {
       change.before && badge(change.before),
       change.outcome && badge(change.outcome),
       make("button", { class: "link", click }, change.id),
+      make("bdi", {}, change.model),
     ];
     return make("tr", {}, cells.map((content) => make("td", {}, content)));
   };
   const draw = (page) =>
-    make("table", { class: "list changes" }, headings("change", "before", "now", "case"), page.map(row));
+    make("table", { class: "list changes" }, headings("change", "before", "now", "case", "device"),
+      page.map(row));
   return paged(changes, MOST_ROWS, "change", draw);
 }
