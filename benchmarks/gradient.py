@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from pytest_opverify.core.run import current_run
+
 import argparse
 from collections.abc import Callable
 from typing import Any
@@ -41,7 +43,9 @@ def false_alarms(seeds: int, operators: list[str]) -> None:
     def work(kernel: Kernel, op: Op, gen: Gen) -> list[str]:
         sizes = ["small"] * (seeds // 5) + ["large"] * (1 + seeds // 100)
         failures = [failure_of(op.check_grad, *inputs(kernel, gen, size)) for size in sizes]
-        gap, op.place._evidence.gap = op.place._evidence.gap, ""
+        run = current_run()
+        gap = "; ".join([*run.mendable, *(run.gap or ())[1:]])
+        run.gap, run.mendable = None, []
         return [gap or failure for failure in failures]
 
     runs = run_each([k for k in RIGHT if k.backend != "numpy" and k.operator in operators], work)

@@ -17,4 +17,6 @@ def test_all_false(op, scope):
     scope["Condition"] = np.zeros(3, bool)
     scope["Out"] = np.zeros((3, 1), "int64")  # a stale result, which the kernel must replace
     op.run(scope, inputs={"Condition": "Condition"}, outputs={"Out": "Out"})
-    assert_close(scope["Out"], np.empty((0, 1), "int64"))
+    nothing = np.empty((0, 1), "int64")
+    assert_close(scope["Out"], nothing)
+    op.check(np.zeros(3, bool), expect=nothing)  # an empty result verifies only when stated so

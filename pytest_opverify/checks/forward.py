@@ -136,7 +136,7 @@ class Subject:
         """On the CPU there is no other place to compare with."""
         problem = "nothing to compare with: the case runs on the CPU, and has no reference"
         if self.invoker.case.has_device:
-            self.run.gap = ("uncompared", problem)
+            self.run.gap = ("uncompared", f"{problem}. {way_out}")
         else:
             self.run.mendable.append(f"{problem}. {way_out}, or give the test a device to run on.")
 

@@ -2,7 +2,8 @@
 
 OpTest differentiates the mean of the outputs, and allows a fixed error in small gradients. So for
 a large or a normalised output, nearly any gradient passes there. Here the core's check comes first.
-Only a gradient that it finds slightly off, or cannot judge, gets the old method and its verdict.
+A gradient that is off by more than the test allows fails. Only one that may be a convention, or that
+the core cannot judge, gets the old method and its verdict.
 """
 
 from __future__ import annotations
@@ -36,8 +37,8 @@ from pytest_opverify.legacy.thresholds import GradientRule, wide_pair
 
 __tracebackhide__ = True
 
-# Beyond twice the test's own rate, and this share of its size, a gradient is plainly wrong.
-_PLAINLY_WRONG = 0.025
+# Beyond twice the test's own rate, and this share of its size, a stated gradient is another one.
+_FAR = 0.025
 
 
 @dataclass(frozen=True)
@@ -119,9 +120,9 @@ class GradientCheck:
         self._request, self._entry = request, entry
         self._place, self._mode, self._title = entry.place, entry.case.mode, entry.case.title
         self._rule = rule.for_operator(request.call.operator.name)
-        self._plainly = max(2 * max(rule.rate, self._rule.rate), _PLAINLY_WRONG)
+        self._allowed = max(rule.rate, self._rule.rate)
         self._results = request.results(self._place, self._mode)
-        if self._plainly >= 1:
+        if 2 * self._allowed >= 1:
             entry.overlook(f"max_relative_error={rule.rate:g} is so large that zeros could pass.")
 
     def against_differences(self, against_cpu: bool) -> None:
@@ -148,7 +149,8 @@ class GradientCheck:
         if len(expected) < len(actual):
             self._entry.overlook("user_defined_grads has fewer gradients than inputs_to_check.")
         matches = self._by_old_rule(actual, expected)
-        if problem := explain(self._in_proportion(actual, expected, self._plainly)):
+        far = max(2 * self._allowed, _FAR)
+        if problem := explain(self._in_proportion(actual, expected, far)):
             # Either side may be the wrong one, so differences decide.
             with contextlib.suppress(Unsupported):
                 fault = self._fault()
@@ -189,7 +191,7 @@ class GradientCheck:
             moved[name] = as_like(array + steps * rng.uniform(1, 2, array.shape) / 128, array)
         nearby = dataclasses.replace(self._request, call=self._request.call.with_inputs(moved))
         check = GradientCheck(nearby, self._rule, self._entry)
-        return check._is_within(self._plainly) is False and not self._is_like_the_cpus()
+        return check._is_within(self._allowed) is False and not self._is_like_the_cpus()
 
     def _is_within(self, rate: float) -> bool | None:
         """Whether no element is off by more than `rate` of its own and of the typical size.
@@ -221,7 +223,7 @@ class GradientCheck:
                 expected = single.gradients(self._entry.cpu, EAGER, seeds)
         except (RuntimeError, ValueError):
             return False
-        return not explain(self._in_proportion(actual, expected, self._plainly))
+        return not explain(self._in_proportion(actual, expected, self._allowed))
 
     def _random_seeds(self) -> list[Array]:
         rng = np.random.default_rng(0)

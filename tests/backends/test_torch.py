@@ -146,7 +146,10 @@ def settings():
     found = [
         torch.get_default_dtype(), torch.is_grad_enabled(), torch.get_num_threads(),
         torch.are_deterministic_algorithms_enabled(), torch.empty(0).device, sys.float_info.min / 2,
-        torch.backends.cudnn.benchmark,
+        torch.backends.cudnn.benchmark, torch.is_autocast_enabled("cpu"),
+        torch.get_autocast_dtype("cpu"), torch.backends.cuda.flash_sdp_enabled(),
+        torch.is_anomaly_enabled(), torch.backends.mha.get_fastpath_enabled(),
+        torch.utils.deterministic.fill_uninitialized_memory, torch.backends.mkldnn.enabled,
         torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction,
     ]
     for read in (
@@ -162,18 +165,29 @@ def settings():
             found.append(type(error))
     return found
 
-BEFORE = settings()
+def followers():
+    """What each switch reads as when the global one changes."""
+    if not hasattr(torch.backends, "fp32_precision"):
+        return []
+    found, before = [], torch.backends.fp32_precision
+    for value in ("ieee", "tf32", before):
+        torch.backends.fp32_precision = value
+        parts = (torch.backends.cudnn.conv, torch.backends.cuda.matmul, torch.backends.mkldnn.conv)
+        found += [part.fp32_precision for part in parts]
+    return found
+
+BEFORE, FOLLOWERS = settings(), followers()
 on_cpu = op_case(backends="torch", places="cpu", dtypes="float32")
 
 @on_cpu
 def test_off():
     assert torch.get_float32_matmul_precision() == "highest"
-    assert not torch.backends.cuda.matmul.allow_tf32 and not torch.backends.cudnn.allow_tf32
+    assert not torch.backends.cuda.matmul.allow_tf32
     assert not torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction
 
 @op_case(backends="torch", places="cpu", dtypes="float32", allow_tf32=True)
 def test_on():
-    assert torch.backends.cuda.matmul.allow_tf32 and torch.backends.cudnn.allow_tf32
+    assert torch.backends.cuda.matmul.allow_tf32
 
 @on_cpu
 def test_changes_everything():
@@ -185,8 +199,30 @@ def test_changes_everything():
     torch.set_flush_denormal(True)
     torch.set_float32_matmul_precision("medium")
     torch.backends.cudnn.benchmark = True
+    torch.set_autocast_enabled("cpu", True)
+    torch.set_autocast_dtype("cpu", torch.float16)
+    torch.backends.cuda.enable_flash_sdp(False)
+    torch.set_anomaly_enabled(True)
+    torch.backends.mha.set_fastpath_enabled(False)
+    torch.utils.deterministic.fill_uninitialized_memory = False
+    torch.backends.mkldnn.enabled = False
 
 def test_restored():
+    assert settings() == BEFORE
+    assert followers() == FOLLOWERS
+
+@on_cpu
+def test_changes_cudnn():
+    torch.backends.cudnn.allow_tf32 = False
+
+def test_cudnn_restored():
+    assert settings() == BEFORE
+
+def test_a_gpu_has_cudnn_set_too():
+    from pytest_opverify.backends.torch.precision import set_for
+
+    with set_for(torch.device("cuda"), allow_tf32=False):
+        assert not torch.backends.cudnn.allow_tf32
     assert settings() == BEFORE
 """
 
@@ -200,4 +236,48 @@ def test_restored():
     ],
 )
 def test_precision_is_set_and_every_setting_restored(project, users):
-    project.conftest(f"import torch; {users}").write(SETTINGS).spawn().assert_green(4)
+    project.conftest(f"import torch; {users}").write(SETTINGS).spawn().assert_green(7)
+
+
+COMPILED_BY_THE_USER = """
+import threading
+import torch
+
+def faulty(graph, examples):
+    is_wrong = any(getattr(x, "shape", None) == (12,) for x in examples)
+    return lambda *args: [y * 1.5 if is_wrong else y for y in graph(*args)]
+
+kernel = torch.compile(lambda x: x.tanh(), backend=faulty, dynamic=False)
+marker = op_case(kernel, ref=np.tanh, backends="torch", places="cpu", dtypes="float32")
+
+def test_uses_up_the_limit():
+    for n in range(20, 30):
+        kernel(torch.ones(n))
+
+@marker
+def test_late_shape(op, gen):
+    for n in range(2, 13):
+        op.check(gen(n))
+
+@marker
+def test_in_a_thread(op, gen):
+    thread = threading.Thread(target=lambda: [op.check(gen(n)) for n in range(2, 13)])
+    thread.start()
+    thread.join()
+
+@marker
+def test_changes_the_compiler(op, gen):
+    op.check(gen(3))
+    torch._dynamo.config.suppress_errors = True
+    torch.compiler.set_stance("force_eager")
+
+def test_restored():
+    assert not torch._dynamo.config.suppress_errors and torch._dynamo.config.cache_size_limit == 8
+    assert torch.compile(lambda: torch.compiler.is_compiling(), backend="eager")()
+"""
+
+
+def test_a_kernel_that_the_user_compiles_stays_compiled(project):
+    run = project.write(COMPILED_BY_THE_USER).spawn()
+    assert list(run.outcomes.values()) == ["passed", "failed", "failed", "passed", "passed"]
+    assert run.text.count("output differs in 12 of 12") >= 2 and "torch.__trace" not in run.text

@@ -342,7 +342,7 @@ def test_what_was_not_checked_is_counted(project):
 @pytest.mark.parametrize(
     ("marker", "options", "reason"),
     [
-        ("np.negative", "", "on the CPU, op.explore needs op_case(ref=...)"),
+        ("np.negative", "", "has no reference. Pass op_case(ref=...)"),
         ("np.max, ref=np.max", "only='empty'", "checked no sample (1 refused by the reference)"),
     ],
 )

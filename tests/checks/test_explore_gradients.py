@@ -155,13 +155,11 @@ STRAIGHT_THROUGH = """
 
 
 @pytest.mark.usefixtures("torch")
-def test_a_gradient_that_is_not_the_references_is_a_weakness(project):
+def test_a_gradient_that_is_not_the_references_fails(project):
     project.write(STRAIGHT_THROUGH.format(kernel="x.round().detach() + (x - x.detach())", skip=()))
     run = project.run("--op-place=cpu")
-    run.assert_green(1)
-    assert any(line.startswith("proves nothing") for line in run.summary)
-    assert re.search(r'WeakTestWarning: .*op.check_grad.*skip="gradients"', run.text)
-    assert list(project.run("--op-place=cpu", "--op-strict").outcomes.values()) == ["failed"]
+    assert list(run.outcomes.values()) == ["failed"]
+    assert re.search(r'op.check_grad\(.*is wrong.*skip="gradients"', run.text, re.S)
 
     project.write(
         STRAIGHT_THROUGH.format(kernel="x.round().detach() + (x - x.detach())", skip="gradients")
@@ -169,8 +167,28 @@ def test_a_gradient_that_is_not_the_references_is_a_weakness(project):
     project.run("--op-place=cpu", "--op-strict").assert_green(1)
 
 
-@op_case(lambda x: x.detach().sin(), ref=np.sin, backends="torch")
-@op_case(lambda x: x.sin(), ref=np.sin, backends="torch")
-def test_a_right_gradient_or_none_is_no_weakness(op, gen):
-    op.explore(gen(8), only="one, gradients")
-    assert not op.place._evidence.weaknesses
+@pytest.mark.usefixtures("torch")
+def test_a_right_gradient_or_none_is_verified_and_a_missing_one_is_not(project):
+    project.write(
+        """
+        import torch
+
+        class Forward(torch.autograd.Function):
+            forward = staticmethod(lambda ctx, x, y: x * y)
+
+            @staticmethod
+            def backward(ctx, grad):
+                assert False, "only for inference"
+
+        pytestmark = op_case(ref=np.multiply, backends="torch", dtypes="float32", places="cpu")
+
+        @op_case(lambda x, y: x * y)
+        @op_case(lambda x, y: (x * y).detach())
+        @op_case(Forward)
+        @op_case(lambda x, y: x * y.detach())
+        def test_it(op, gen): op.explore(gen(8), gen(8), only="one, gradients")
+        """
+    )
+    run = project.run("--op-strict")
+    assert list(run.outcomes.values()) == ["passed", "passed", "passed", "failed"]
+    assert run.summary[-1] == "cases: 3 verified, 1 failed"

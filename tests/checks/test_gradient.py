@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from pytest_opverify import op_case
+from pytest_opverify.core.run import current_run
 
 FLOATS = "float64, float32, float16, bfloat16"
 pytestmark = op_case(places="cpu", dtypes="float32")
@@ -308,7 +309,9 @@ def test_a_backward_must_not_change_an_input(op, gen):
             "gen(40), backward=wrong",
             "is not smooth",
         ),
-        ("np.floor, ref=np.floor", "gen(4), backward=lambda *a: None", "the operator gives none"),
+        ("np.sin, ref=np.sin", "gen(4), backward=wrong, no_grad=0", "no_grad leaves out every"),
+        ("np.floor, ref=np.floor", "gen(4, 1, 9), backward=lambda *a: None", "operator gives none"),
+        ("'sin', ref=np.sin, backends='all'", "gen(4)", "has no automatic gradients"),
     ],
 )
 def test_a_gradient_that_cannot_be_checked_is_no_pass(project, marker, call, reason):
@@ -322,10 +325,11 @@ def test_a_gradient_that_cannot_be_checked_is_no_pass(project, marker, call, rea
         def test_it(op, gen): op.check_grad({call})
         """
     )
-    run = project.run("--op-place=cpu", "-rs")
-    assert set(run.outcomes.values()) == {"skipped"}, run.text
+    run = project.run("--op-place=cpu", "--op-backend=numpy", "-rs")
+    is_mendable = any(word in reason for word in ("backend", "reference", "smooth", "no_grad"))
+    assert set(run.outcomes.values()) == {"failed" if is_mendable else "skipped"}, run.text
     assert "the gradient cannot be checked: " in run.text and reason in run.text
-    assert "cases: 0 verified, 1 uncompared" in run.summary
+    assert f"cases: 0 verified, 1 {'failed' if is_mendable else 'uncompared'}" in run.summary
 
 
 def grouped(x):
@@ -337,14 +341,14 @@ def grouped(x):
 @pytest.mark.parametrize("draw", range(3))
 def test_slices_of_a_short_axis_that_belong_together_get_a_verdict(op, gen, draw):
     op.check_grad(gen((3, 4, 13)), backward=lambda grad, x: grouped(grad))
-    assert not op.place._evidence.gap
+    assert current_run().agreements["gradient"].count == 1
 
 
 @op_case(rounded_once(np.trace), ref=np.trace, dtypes="bfloat16")
-def test_a_sparse_half_gradient_is_not_said_to_prove_nothing(op, gen):
-    for size in range(8, 40):
-        x, ones = gen((2, size)), np.eye(2, size, dtype=op.dtype)
-        op.check_grad(x, backward=lambda grad, x, ones=ones: grad * ones)
-        assert not op.place._evidence.zeros_pass.pop("gradient")
-        with fails("is wrong"):
-            op.check_grad(x, backward=lambda grad, x: np.zeros_like(x))
+@pytest.mark.parametrize("size", range(8, 40))
+def test_a_sparse_half_gradient_is_not_said_to_prove_nothing(op, gen, size):
+    x, ones = gen((2, size)), np.eye(2, size, dtype=op.dtype)
+    op.check_grad(x, backward=lambda grad, x: grad * ones)
+    assert not list(current_run().agreements["gradient"].weaknesses("gradient", True, False))
+    with fails("is wrong"):
+        op.check_grad(x, backward=lambda grad, x: np.zeros_like(x))

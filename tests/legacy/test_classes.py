@@ -231,7 +231,7 @@ def test_a_marked_op_test_is_held_to_its_id(old):
     run = old(elsewhere).run(ON_CPU, "-rs")
     assert run.having("skipped") and "its id says xpu, but it checks only cpu" in run.text
     run = old(MARKED.format(marker, "'float32'", 0, "check_output()")).run(ON_CPU)
-    assert run.rows == {"abs paddle xpu on cpu": "redirected float32"}
+    assert run.rows == {"abs paddle xpu on cpu": "unchecked float32"}
     assert "It has float32, not float64" in run.text
 
 

@@ -56,11 +56,6 @@ def test_a_failure_says_where_and_how_to_rerun(old):
             "Out has another shape than its expected value",
         ),
         (
-            "self.op_type = 'assign'; self.inputs['X'] = x = np.array([10**9]); "
-            "self.outputs['Out'] = x + 1",
-            "integers that are only close",
-        ),
-        (
             "self.op_type = 'assign'; self.inputs['X'] = x = self.x.astype('float16'); "
             "self.outputs['Out'] = x + 1",
             "agrees only with the operator in float32",

@@ -197,7 +197,7 @@ def test_op_list_gives_every_version_and_a_reason_for_each_absent_place(project)
 
 @pytest.mark.usefixtures("torch", "jax")
 def test_a_known_kind_that_is_absent_skips_with_its_reason(project):
-    project.write("@op_case('add', backends='torch, jax', dtypes='int8')\ndef test_a(op): pass")
+    project.write("@op_case('add', backends='torch, jax', dtypes='int8')\ndef test_a(): pass")
     run = project.run("--op-place=tpu,npu")
     assert run.outcomes == {"test_a[torch-npu-int8]": "skipped", "test_a[jax-tpu-int8]": "skipped"}
     assert run.code == 1

@@ -4,10 +4,11 @@ import pytest
 
 LOGGING_BACKEND = """
 import contextlib
+from pytest_opverify.core.current import of_the_test
 
 @contextlib.contextmanager
 def activate(self, place, mode):
-    is_case = bool(place._title)  # The device is also tried out, before and after.
+    is_case = bool(of_the_test())  # The device is also tried out, before and after.
     print("\\nstep: activate" * is_case)
     yield
     print("\\nstep: deactivate" * is_case)

@@ -7,19 +7,19 @@ import pytest
 ONE = 'op_case(np.negative, dtypes="float32", places="cpu")'
 
 
-def test_a_check_with_nothing_to_compare_with_skips(project):
+def test_the_cpu_case_of_a_test_against_the_cpu_skips(project):
     project.write(
-        f"""
-        @{ONE}
+        """
+        pytestmark = op_case(np.negative, dtypes="float32", places="cpu, gpu")
+
         def test_a(op, gen): op.check(gen(3))
 
-        @{ONE}
         def test_b(op, gen):
             op.check(gen(3))
             op.check(np.ones(3), expect=np.ones(3))
         """
     )
-    run = project.run("-rs")
+    run = project.run("-rs", "--op-place=cpu")
     assert list(run.outcomes.values()) == ["skipped", "failed"]
     assert any("nothing to compare with" in line for line in run.summary)
     assert re.search(r"SKIPPED \[1\] test_it.py:\d+: nothing to compare", run.text)
@@ -46,10 +46,10 @@ def test_without_a_reference_a_device_is_compared_with_the_cpu(project):
 @pytest.mark.parametrize(
     ("body", "outcome", "totals"),
     [
-        ("op(gen(3))", "skipped", "0 verified, 1 uncompared"),
-        ("y = op(np.ones(3)); print(y)", "skipped", "0 verified, 1 uncompared"),
-        ("np.allclose(op(gen(3)), 0)", "skipped", "0 verified, 1 uncompared"),
-        ("pass", "passed", "0 verified, 1 unchecked"),
+        ("op(gen(3))", "failed", "0 verified, 1 failed"),
+        ("y = op(np.ones(3)); print(y)", "failed", "0 verified, 1 failed"),
+        ("np.allclose(op(gen(3)), 0)", "failed", "0 verified, 1 failed"),
+        ("pass", "failed", "0 verified, 1 failed"),
         ("assert op(gen(3)).shape == (3,)", "passed", "0 verified, 1 unchecked"),
         ("np.testing.assert_equal(op(np.ones(1)), -1)", "passed", "0 verified, 1 unchecked"),
         ("helper(op(gen(3)))", "passed", "0 verified, 1 unchecked"),

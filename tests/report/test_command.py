@@ -81,7 +81,7 @@ def test_a_pass_elsewhere_hides_no_failure(night, report):
 def test_what_changed(night, report):
     night("old.json", "--op-dtype=int8", NAMES="a b c d e f", WRONG="b f")
     night("new.json", "--op-dtype=int8", "--op-seed=1", NAMES="a b c e g", WRONG="a", SKIPPED="c")
-    case = "test_it.py::test_it[acme-npu-int8-{}]: {}".format
+    case = "test_it.py::test_it[acme-npu-int8-{}]: {} on A1".format
     assert report("new.json", "--since", "old.json") == (
         1,
         [

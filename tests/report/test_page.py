@@ -167,7 +167,7 @@ def test_changes_and_the_state_of_the_run(tmp_path, visit):
     assert "was killed" in page.text_content(".alert")
     assert all(text in page.text_content("#runs") for text in (str(2**63 + 1), "1 stale known"))
     click(page, "Changes")
-    assert texts(page, ".changes td") == ["broke", "verified", "timed out", case["id"]]
+    assert texts(page, ".changes td") == ["broke", "verified", "timed out", case["id"], "Acme A1"]
     click(page, case["id"])
     assert texts(page, ".message") == ["it hung"]
 

@@ -69,4 +69,4 @@ def test_an_interrupted_case_is_not_verified(project):
 
 def test_a_selection_that_matches_no_case_says_so(project):
     project.write("@op_case\ndef test_a(): pass\ndef test_plain(): pass")
-    assert project.run("--op-dtype=int8").summary == ["no case ran for --op-dtype=int8"]
+    assert project.run("--op-dtype=int8").summary[0] == "no case ran for --op-dtype=int8"

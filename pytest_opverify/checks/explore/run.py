@@ -55,7 +55,7 @@ def explore(
     if not arguments.arrays:
         raise UsageError("op.explore derives samples from the arrays of a call, and this has none.")
     if subject.invoker.case.oracle.ref is None and place.kind == "cpu":
-        subject.lacks_a_reference("op.explore needs op_case(ref=...)")
+        subject.lacks_a_reference("Pass op_case(ref=...)")
         return
     options = options.without(subject.invoker.case.known.skipped)
     call = Exhibit(arguments, subject.outputs(arguments, arguments))

@@ -29,6 +29,8 @@ __tracebackhide__ = True
 
 # More kinks than this may be no kinks at all, but noise in the reference.
 _ROUGH = 0.25
+# Over so short a step true jumps are rare, while float32 still rounds and noise is still noise.
+_FLOAT32_STEP = 2.0**-24
 # Each element of a true gradient costs several calls of the reference.
 _MOST_ELEMENTS_SAVED = 4096
 _INTO_THE_DOMAIN = "Choose data inside its domain, as with gen(low=, high=)"
@@ -141,7 +143,10 @@ def _incoming(
     name = differences.probe.reference.name
     if undefined.all():
         raise Mendable(f"{name} is not finite on both sides of these inputs. {_INTO_THE_DOMAIN}")
-    if kinked.mean() > _ROUGH and _is_rough(differences, [screen.index for screen in screens]):
+    indices = [screen.index for screen in screens]
+    if kinked.mean() > _ROUGH and _is_rough(differences, indices, 1):
+        if not _is_rough(differences, indices, _FLOAT32_STEP / differences.step):
+            raise Unsupported(f"{name} has too many jumps near these inputs")
         raise Mendable(
             f"{name} is not smooth, as when it is random or narrower than float64 inside. Give the "
             "case a `ref` that is neither, or state the gradient with expect="
@@ -151,15 +156,15 @@ def _incoming(
     return random_incoming(backward.outputs, kinked, undefined, differences.rng)
 
 
-def _is_rough(differences: Differences, indices: list[int]) -> bool:
-    """Whether the kinks stay when the inputs move, as true kinks do not."""
+def _is_rough(differences: Differences, indices: list[int], scale: float) -> bool:
+    """Whether the kinks stay when the inputs move, as true kinks do not. The step is scaled."""
     moved = list(differences.probe.inputs)
     for index in indices:
         moved[index] = np.asarray(moved[index] + differences.direction(index) / 1024)
     elsewhere = differences.moved_to(moved)
     if elsewhere is None:
         return False
-    kinked = [elsewhere.along(index, elsewhere.direction(index)).kinked for index in indices]
+    kinked = [elsewhere.along(i, scale * elsewhere.direction(i)).kinked for i in indices]
     return bool(np.any(kinked, axis=0).mean() > _ROUGH)
 
 

@@ -36,11 +36,11 @@ class Differences:
         self._scales: dict[int, Array] = {}
         self.rng = np.random.default_rng(0)
         # The longer step loses fewer digits, which float64 needs. The shorter meets fewer kinks.
-        self._step = 2.0**-17 if precision.digits > SINGLE.digits else 2.0**-20
+        self.step = 2.0**-17 if precision.digits > SINGLE.digits else 2.0**-20
         center = self.outputs_at(probe.inputs)
         assert center is not None
         self.outputs, self.center = center, flat(center)
-        self._rounding = 2.0**-51 * (np.abs(self.center) + typical(self.center)) / self._step
+        self._rounding = 2.0**-51 * (np.abs(self.center) + typical(self.center)) / self.step
         self.resolution = typical(self._rounding)
         """A slope below this may not move the reference at all."""
 
@@ -74,10 +74,10 @@ class Differences:
             for steps in (1, -1, 2, -2)
         )
         short, long = (
-            (ahead - behind) / (2 * self._step),
-            (far_ahead - far_behind) / (4 * self._step),
+            (ahead - behind) / (2 * self.step),
+            (far_ahead - far_behind) / (4 * self.step),
         )
-        bend = np.abs(far_ahead + far_behind - 4 * (ahead + behind)) / (4 * self._step)
+        bend = np.abs(far_ahead + far_behind - 4 * (ahead + behind)) / (4 * self.step)
         value, unsure = (4 * short - long) / 3, bend + 3 * np.abs(short - long)
         undefined = ~np.isfinite(unsure)
         value, unsure = np.where(undefined, 0, value), np.where(undefined, 0, unsure)
@@ -88,10 +88,10 @@ class Differences:
     def roughly(self, inputs: Sequence[Array], index: int, direction: Array) -> Array:
         """From two points, around other inputs. NaN where the reference is not defined."""
         ahead, behind = (self._at(inputs, index, direction, steps) for steps in (1, -1))
-        return np.asarray((ahead - behind) / (2 * self._step))
+        return np.asarray((ahead - behind) / (2 * self.step))
 
     def _at(self, inputs: Sequence[Array], index: int, direction: Array, steps: int) -> Array:
-        moved = np.asarray(inputs[index] + steps * self._step * direction)
+        moved = np.asarray(inputs[index] + steps * self.step * direction)
         outputs = self.outputs_at([*inputs[:index], moved, *inputs[index + 1 :]])
         return np.full(self.center.shape, np.nan) if outputs is None else flat(outputs)
 
