@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from pytest_opverify.core.run import current_run
-
 import argparse
 from collections.abc import Callable
 from typing import Any
@@ -16,6 +14,7 @@ from parts import RIGHT, SCORING
 from timing import best
 
 from pytest_opverify import Gen, Op
+from pytest_opverify.core.run import current_run
 
 # Its gradient is zero wherever it exists.
 FLAT = ("trunc",)

@@ -2,8 +2,8 @@
 
 OpTest differentiates the mean of the outputs, and allows a fixed error in small gradients. So for
 a large or a normalised output, nearly any gradient passes there. Here the core's check comes first.
-A gradient that is off by more than the test allows fails. Only one that may be a convention, or that
-the core cannot judge, gets the old method and its verdict.
+A gradient that is off by more than the test allows fails. Only one that may be a convention, or
+that the core cannot judge, gets the old method and its verdict.
 """
 
 from __future__ import annotations

@@ -166,7 +166,7 @@ def settings():
     return found
 
 def followers():
-    """What each switch reads as when the global one changes."""
+    # What each switch reads as when the global one changes.
     if not hasattr(torch.backends, "fp32_precision"):
         return []
     found, before = [], torch.backends.fp32_precision

@@ -48,6 +48,6 @@ OPERATORS = [
     _move("tile", np.tile, Call(X(3, 7), reps=(2, 3))),
     _move("tril", np.tril, Call(X(5, 7), k=1)),
     _move("triu", np.triu, Call(X(5, 7), k=-1)),
-    _move("diagonal", np.diagonal, Call(X(5, 7), offset=1)),
+    _move("diagonal", np.diagonal, Call(X(5, 7), offset=1), Call(X(37, 33), offset=-1)),
     _move("pad", np.pad, Call(X(3, 7), pad_width=((1, 0), (1, 2)))),
 ]
