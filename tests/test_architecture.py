@@ -127,3 +127,30 @@ def test_only_the_backends_tell_backends_apart_by_name():
         if isinstance(leaf, ast.Constant) and leaf.value in names
     }
     assert found == set()
+
+
+def test_one_function_gives_a_case_its_verdict():
+    """Elsewhere the word is only compared with, or names the state of a kernel in the coverage."""
+
+    def callers(is_sought):
+        return {
+            f"{module}:{function.name}"
+            for module, tree in TREES.items()
+            for function in ast.walk(tree)
+            if isinstance(function, ast.FunctionDef) and any(map(is_sought, ast.walk(function)))
+        }
+
+    def is_the_word(node):
+        if isinstance(node, ast.IfExp):
+            return is_the_word(node.body) or is_the_word(node.orelse)
+        if isinstance(node, ast.Tuple):
+            return any(map(is_the_word, node.elts))
+        return isinstance(node, ast.Constant) and node.value == "verified"
+
+    def hands_on_the_word(node):
+        if isinstance(node, ast.Call):
+            return any(map(is_the_word, [*node.args, *(k.value for k in node.keywords)]))
+        return isinstance(node, (ast.Assign, ast.Return)) and is_the_word(node.value)
+
+    found = {name for name in callers(hands_on_the_word) if not name.startswith("report.")}
+    assert found == {"core.run:outcome"}

@@ -1,17 +1,19 @@
 """Tells whether an array that the test passes to `assert_close` is a result of the kernel.
 
-A view of a result is known by its memory, and a copy or a cast by a sample of its values. What the
-test has computed from a result is neither, and does not count: `y * 0` or `y.shape` would agree
-for any kernel. No array is kept alive, and the cost does not grow with its size.
+A view of a result is known by its memory, and a copy or a cast by a checksum of its values. What
+the test has computed from a result is neither, and does not count: `y * 0` or `y.shape` would
+agree for any kernel. No array is kept alive.
 """
 
 from __future__ import annotations
 
 import weakref
+from collections.abc import Container
 from typing import Any
 
 import numpy as np
 
+from pytest_opverify.core.chunks import chunks
 from pytest_opverify.core.dtypes import Array, kind_of
 from pytest_opverify.core.trees import leaves
 
@@ -23,17 +25,18 @@ class _Known:
     def __init__(self) -> None:
         self._owners: dict[int, tuple[weakref.ref[Array], int]] = {}
         """By id: the arrays that own the memory, each with its fingerprint at the time."""
-        self._fingerprints: set[int] = set()
+        self._checksums: dict[int, set[int]] = {}
+        """By fingerprint: those of the values whose copies count."""
 
     def __bool__(self) -> bool:
-        return bool(self._owners or self._fingerprints)
+        return bool(self._owners or self._checksums)
 
-    def add(self, value: Any, unlike: set[int]) -> None:
+    def add(self, value: Any, unlike: Container[int] = (), has_copies: bool = True) -> None:
         """A copy of a value with one of the fingerprints in `unlike` has another source too."""
         array = np.asarray(value)
         own, owner = _fingerprint(array), _owner(array)
-        if own not in unlike:
-            self._fingerprints.add(own)
+        if has_copies and own not in unlike:
+            self._checksums.setdefault(own, set()).add(_checksum(array))
         if array is value:
             whole = own if owner is array else _fingerprint(owner)
             self._owners[id(owner)] = (weakref.ref(owner), whole)
@@ -45,7 +48,8 @@ class _Known:
         return known is not None and known[0]() is owner and known[1] == _fingerprint(owner)
 
     def has_copy(self, array: Array) -> bool:
-        return _fingerprint(array) in self._fingerprints
+        known = self._checksums.get(_fingerprint(array))
+        return known is not None and _checksum(array) in known
 
 
 class Origins:
@@ -58,11 +62,11 @@ class Origins:
         """Whether a test without `op` has read anything from the place."""
         return bool(self._reads)
 
-    def add_read(self, array: Array, name: str, by_hand: bool) -> None:
+    def add_read(self, array: Array, name: str, by_hand: bool, is_shown: bool) -> None:
         if name:
             self._names[id(array)] = (weakref.ref(array), name)
         if by_hand:
-            self._reads.add(array, set())
+            self._reads.add(array, has_copies=is_shown)
 
     def add_result(self, result: object, inputs: object) -> None:
         # Or else a test that finds its input unchanged would verify a kernel that does nothing.
@@ -96,9 +100,19 @@ def _owner(array: Array) -> Array:
 
 
 def _fingerprint(array: Array) -> int:
-    """The same for a cast that changes no value, and for another shape."""
+    """Of a sample. It is the same for a cast that changes no value, and for another shape."""
     sample = np.asarray(array.flat[:: array.size // _SAMPLED | 1])
     if kind_of(array.dtype) == "other":
         return hash((array.size, repr(sample.tolist())))
     with np.errstate(all="ignore"):
         return hash((array.size, sample.astype(np.complex128).tobytes()))
+
+
+def _checksum(array: Array) -> int:
+    """Tells a copy from a right answer that the kernel misses only outside the sample."""
+    if array.size < 2 * _SAMPLED or kind_of(array.dtype) == "other":
+        return 0
+    wide = np.complex128 if array.dtype.kind == "c" else np.float64
+    with np.errstate(all="ignore"):
+        sums = (piece.astype(wide).view(np.uint64).sum() for _, (piece,) in chunks(array))
+        return sum(map(int, sums)) % 2**64

@@ -83,7 +83,7 @@ class Place:
             shared = None if copies else self._backend._shared_array(tensor, self)
             array = self._backend.to_numpy(tensor, self) if shared is None else shared
             if run := current():
-                run.read(array)
+                run.read(array, is_shown=copies)
             return array
         if isinstance(tensor, (np.ndarray, np.generic)):
             self._report_host_result()

@@ -119,10 +119,10 @@ class CaseRun:
     def sent(self, array: Array) -> None:
         self.dtypes.add(array.dtype)
 
-    def read(self, array: Array, name: str = "") -> None:
-        """The test has this array from the place. `name` is that of its variable."""
+    def read(self, array: Array, name: str = "", is_shown: bool = True) -> None:
+        """This array came from the place, or its variable `name`. Unless shown, only we have it."""
         self.dtypes.add(array.dtype)
-        self.origins.add_read(array, name, by_hand=not self.has_op)
+        self.origins.add_read(array, name, not self.has_op, is_shown)
 
     def computed(self, result: object, dtypes: Iterable[DType], inputs: object = ()) -> None:
         """The test has this result from the kernel, which was given data of these dtypes."""

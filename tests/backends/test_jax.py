@@ -96,6 +96,48 @@ def test_settings_are_restored(project):
     project.run().assert_green(3)
 
 
+@on_jax("argsort", ref=lambda x: np.argsort(x, kind="stable"))
+def test_indices_may_be_int32(op, gen):
+    x = gen(20)
+    op.check(x)
+    assert_close(op(x), np.argsort(x, kind="stable"))
+
+
+@on_jax(jax.jit(lambda x: x * x, donate_argnums=0), ref=np.square)
+def test_a_kernel_may_donate_its_input(op, gen):
+    op.check_grad(gen((4, 8)))
+
+
+@pytest.mark.parametrize("has_x64", [False, True])
+def test_x64_is_the_projects_unless_the_dtype_needs_it(project, monkeypatch, has_x64):
+    monkeypatch.setenv("JAX_ENABLE_X64", str(has_x64))
+    project.write(
+        """
+        from concurrent.futures import ThreadPoolExecutor
+        import jax.numpy as jnp
+
+        def chirp(x): return x * (jnp.arange(len(x)) ** 2).astype(x.dtype)
+
+        pytestmark = op_case(backends="jax", places="cpu", dtypes="float32, float64")
+
+        @op_case(chirp, ref=lambda x: x * np.arange(len(x)) ** 2)
+        def test_chirp(op, gen): op.check(gen(50001))
+
+        @op_case("tanh", ref=jnp.tanh)
+        def test_thread_and_a_reference_in_jax(op, gen):
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(op.check_grad, gen(20)).result()
+
+        @op_case(lambda x, n: x + (n > 0), ref=lambda x, n: x + (n > 0), dtypes="float32")
+        def test_index(op, gen): op.check(gen(20), np.array([2**32]))
+        """
+    )
+    run = project.spawn()
+    failed = ["test_chirp[jax-cpu-float32]", "test_index[jax-cpu-float32]"] * (not has_x64)
+    assert (run.having("failed"), len(run.having("passed"))) == (failed, 5 - len(failed))
+    assert ("JAX would cut these int64 values to 32 bits" in run.text) != has_x64
+
+
 def test_several_devices(project, monkeypatch):
     monkeypatch.setenv("XLA_FLAGS", "--xla_force_host_platform_device_count=2")
     project.write(

@@ -201,3 +201,23 @@ def test_gradient(op, gen): op.check_grad(gen(5))
     assert all("explore" in name for name in run.having("passed")), run.text
     assert (len(run.having("passed")), len(run.having("failed"))) == (2, 4), run.text
     assert len(re.findall(r"^E .*fell back: .*abs_grad", run.text, re.M)) == 4
+
+
+def test_a_fallback_in_another_thread_is_seen(toy):
+    toy.write(
+        """
+        from concurrent.futures import ThreadPoolExecutor
+
+        @op_case("abs", ref=np.abs)
+        @op_case("exp", ref=np.exp)
+        def test_it(op, gen):
+            with ThreadPoolExecutor(4) as pool:
+                list(pool.map(op.check, [gen(20) for _ in range(12)]))
+
+        pytestmark = op_case(backends="paddle", places="toy", dtypes="float32")
+        """
+    )
+    for flags, result in (((), "FAILED"), (("-oop_allow_fallback=true",), "fell back")):
+        run = toy.spawn(*flags)
+        due = {"abs paddle toy": "verified float32", "exp paddle toy": f"{result} float32"}
+        assert run.rows == due, run.text

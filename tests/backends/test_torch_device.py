@@ -191,3 +191,23 @@ def test_exploring_on_the_device(toy, monkeypatch, has_views):
     assert run.rows == {"abs torch toy": "verified float32", "relu torch toy": "FAILED float32"}
     assert re.search("samples failed: .*negative", run.text)
     assert ("torch on toy has no strided views" in run.text) != has_views
+
+
+def test_a_fallback_in_another_thread_is_seen(toy):
+    toy.write(
+        """
+        from concurrent.futures import ThreadPoolExecutor
+
+        @op_case("abs", ref=np.abs)
+        @op_case("exp", ref=np.exp)
+        def test_it(op, gen):
+            with ThreadPoolExecutor(4) as pool:
+                list(pool.map(op.check, [gen(20) for _ in range(12)]))
+
+        pytestmark = op_case(backends="torch", places="toy", dtypes="float32")
+        """
+    )
+    for flags, result in (((), "FAILED"), (("-oop_allow_fallback=true",), "fell back")):
+        run = toy.spawn(*flags)
+        due = {"abs torch toy": "verified float32", "exp torch toy": f"{result} float32"}
+        assert run.rows == due, run.text

@@ -290,3 +290,26 @@ def test_no_temporary_is_as_large_as_the_arrays(form, request):
         assert tracemalloc.get_traced_memory()[1] < expected.nbytes / 2
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "bfloat16", "complex64"])
+@pytest.mark.parametrize("size", [1, 1e-3, 1e-6, 1e-12, 1e-30])
+def test_the_fixed_tolerance_follows_each_outputs_size(dtype, size):
+    expected = np.linspace(-size, size, 101)
+    residue = np.where(abs(expected) < size / 100, size * 1e-13, 0)
+    ones, near, wrong = (x.astype(dtype) for x in (np.ones(3), expected + residue, 0.6 * expected))
+    assert_close([ones, near], [ones, expected.astype(dtype)])
+    with pytest.raises(AssertionError, match=r"output\[1\] differs"):
+        assert_close([ones, wrong], [ones, expected.astype(dtype)])
+
+
+def test_residue_where_only_zeros_are_expected_passes():
+    assert_close(np.float32([1e-7, -3e-6]), np.zeros(2, "float32"))
+    with pytest.raises(AssertionError):
+        assert_close(np.float32([1e-4, 0]), np.zeros(2, "float32"))
+
+
+def test_a_sum_that_lands_near_zero_by_chance_passes():
+    terms = np.random.default_rng(0).uniform(-1, 1, (5000, 30)).astype("float32")
+    for row in terms:
+        assert_close(row.cumsum()[-1], np.float32(row.sum(dtype=float)))

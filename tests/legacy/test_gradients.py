@@ -184,14 +184,13 @@ def test_wrong_kernels_on_a_device_fail_and_missing_ones_skip(old, toy):
         for outcome in ("passed", "skipped", "failed")
     }
     assert names == {
-        "passed": {"right", "allowed", "slightly"},
+        "passed": {"right", "allowed"},
         "skipped": {"no_kernel", "no_gradient"},
         "failed": {
-            *("output", "one_percent", "float64", "by_hand", "large_stated"),
+            *("output", "one_percent", "float64", "by_hand", "large_stated", "slightly"),
             *("large_zero", "large_tenth", "large_one_element", "large_nan"),
         },
     }, run.text
     assert run.text.count("the gradient of argument 'X' is wrong in") >= 7
-    assert run.text.count("WeakTestWarning") == 1
-    assert "the gradient is off by more than max_relative_error" in run.text
+    assert "WeakTestWarning" not in run.text
     assert run.rows["exp paddle npu on toy"] == "no kernel float32"

@@ -302,3 +302,21 @@ def test_the_other_helpers(old):
                 found = get_numeric_gradient(place, scope, op, self.inputs, "X", ["Out"])
                 np.testing.assert_allclose(found, 2 * self.x / 100, rtol=1e-3)
     """).run().assert_green(1)
+
+
+def test_integers_are_exact_unless_the_test_states_a_whole_step(old):
+    run = old("""
+        class TestIt(Square):
+            dtype, error = np.int64, 1
+
+            def adjust(self):
+                x = np.full(200, 10**7)
+                self.op_type, self.inputs = "elementwise_add", {"X": x, "Y": x}
+                self.outputs = {"Out": 2 * x + 1}
+
+            def test_default(self): self.check_output()
+            def test_relative(self): self.check_output(rtol=0.01)
+            def test_step(self): self.check_output(atol=1)
+    """).run()
+    assert list(run.outcomes.values()) == ["failed", "failed", "passed"]
+    assert "unchecked int64(1/3)" in run.rows["elementwise_add paddle cpu"]

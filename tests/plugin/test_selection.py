@@ -139,6 +139,29 @@ def test_a_named_place_on_which_nothing_ran_fails_the_run(project, flags, reason
     assert project.run(*flags, "--op-allow-missing").code == 0
 
 
+@pytest.mark.parametrize(
+    "choice", ["dtype=float16", "mode=compiled", "name=epx", "backend=acme", "place=npu"]
+)
+@pytest.mark.parametrize("form", ["--op-{}", "-oop_{}"])
+def test_a_choice_that_matches_no_case_fails_the_run(project, choice, form):
+    project.write(
+        """
+        @op_case(np.exp, ref=np.exp, dtypes="float32", places="cpu")
+        def test_exp(op, gen): op.check(gen(10))
+
+        def test_plain(): pass
+        """
+    )
+    run = project.run(form.format(choice))
+    assert run.code in (1, 4) and choice.partition("=")[2] in run.text.partition("ERROR")[2]
+
+
+def test_each_value_of_a_flag_must_match_and_one_of_an_ini_key(project):
+    assert project.run("--op-dtype=float32,float8_e5m2", "--op-place=cpu").code == 1
+    run = project.run("-oop_dtype=float32,float8_e5m2", "--op-place=cpu")
+    assert run.code == 0 and any("float8_e5m2" in line for line in run.summary)
+
+
 def test_a_place_whose_cases_all_skipped_has_not_run(project):
     project.write("@op_case\ndef test_a(): pytest.skip('later')")
     run = project.run("--op-place=cpu")

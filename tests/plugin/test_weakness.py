@@ -1,4 +1,4 @@
-"""Tests that prove nothing are named, and each result tells how much of its bound it used."""
+"""Tests that prove nothing fail, and each result tells how much of its bound it used."""
 
 import pytest
 
@@ -6,10 +6,19 @@ WEAK = """
 pytestmark = op_case(places="cpu", dtypes="float32")
 
 @op_case(np.equal, ref=np.equal)
-def test_zeros(op, gen): op.check(gen(9), gen(9))
+def test_zeros(op, gen): op.check(gen(16), gen(16))
+
+@op_case(np.isfinite, ref=np.isfinite)
+def test_true(op, gen): op.check(gen(16))
+
+@op_case(np.arccosh, ref=np.arccosh)
+def test_nan(op, gen): op.check(gen(16))
+
+@op_case(np.exp, ref=np.exp)
+def test_infinity(op, gen): op.check(gen(16, 100, 200))
 
 @op_case(np.floor, ref=np.floor)
-def test_zero_gradient(op, gen): op.check_grad(gen(9), backward=lambda grad, x: 0 * grad)
+def test_zero_gradient(op, gen): op.check_grad(gen(16), backward=lambda grad, x: 0 * grad)
 
 @op_case(np.sin, ref=np.sin, atol=1)
 def test_loose(op, gen): op.check(gen(9))
@@ -25,8 +34,8 @@ pytestmark = op_case(places="cpu", dtypes="float32")
 
 @op_case(np.equal, ref=np.equal)
 def test_one_telling_check(op, gen):
-    x = gen(9)
-    op.check(x, gen(9))
+    x = gen(16)
+    op.check(x, gen(16))
     op.check(x, x)
 
 @op_case(np.sin, ref=np.sin, atol=0.01)
@@ -46,6 +55,9 @@ def test_an_expected_error(op):
 """
 MESSAGES = (
     "equal on numpy cpu, float32: a result of all zeros would have passed",
+    "isfinite on numpy cpu, float32: a result of all true would have passed",
+    "arccosh on numpy cpu, float32: a result of all NaN would have passed",
+    "exp on numpy cpu, float32: a result of all infinity would have passed",
     "floor on numpy cpu, float32: a gradient of all zeros would have passed",
     "sin on numpy cpu, float32: the stated tolerance (rtol=0, atol=1) is as large as the values",
     "loose_by_hand on numpy cpu, float32: the stated tolerance (rtol=1, atol=0)",
@@ -53,29 +65,43 @@ MESSAGES = (
 )
 
 
-@pytest.mark.parametrize("flags", [[], ["-p", "xdist.plugin", "-n1"]])
-def test_each_kind_is_a_warning_and_a_line_of_the_summary(project, flags):
-    run = project.write(WEAK).spawn(*flags)
-    assert run.code == 0
-    for message in MESSAGES:
-        assert f"WeakTestWarning: {message}" in run.text
-    assert "proves nothing: equal (a result of all zeros would have passed)" in run.summary
-    assert "test_it.py:7: WeakTestWarning" in run.text
+ACCEPT = "ignore::pytest_opverify.WeakTestWarning"
+
+
+@pytest.mark.parametrize("flags", [[], ["-p", "xdist.plugin", "-n1"], [f"-W{ACCEPT}"]])
+def test_each_kind_fails_with_its_cause_whatever_the_run_filters(project, flags):
+    run = project.write(WEAK).write(SOUND, "test_sound").spawn(*flags, "-rf")
+    assert run.text.count("\nFAILED test_it.py") == len(MESSAGES) and ", 4 passed" in run.text
+    assert all(message in run.text for message in MESSAGES)
+    assert f"filterwarnings('{ACCEPT}')" in run.text
+
+
+@pytest.mark.parametrize("flags", [[], ["--op-strict"]])
+def test_the_mark_accepts_it_and_verifies_only_a_constant(project, flags):
+    marks = f"pytestmark = [pytestmark, pytest.mark.filterwarnings('{ACCEPT}')]"
+    run = project.write(WEAK + marks).run(*flags)
+    run.assert_green(len(MESSAGES))
+    unchecked = {row.split()[0] for row, result in run.rows.items() if "verified" not in result}
+    assert unchecked == {"sin", "loose_by_hand", "cos"}
 
 
 @pytest.mark.parametrize(
-    ("ini", "flags"),
+    ("ini", "flags", "code"),
     [
-        ("", ["--op-strict"]),
-        ("op_strict = true", []),
-        ("filterwarnings = error::pytest_opverify.WeakTestWarning", []),
+        ("", [], 0),
+        ("", ["--op-strict"], 1),
+        ("op_strict = true", [], 1),
+        ("filterwarnings = error::pytest_opverify.WeakTestWarning", [], 1),
     ],
 )
-def test_and_an_error_on_request(project, ini, flags):
-    run = project.ini(ini).write(WEAK).write(SOUND, "test_sound").run(*flags)
-    assert (len(run.having("failed")), len(run.having("passed"))) == (5, 4), run.text
-    assert all(message in run.text for message in MESSAGES)
+def test_a_constant_of_few_elements_may_be_chance(project, ini, flags, code):
+    run = project.ini(ini).write(WEAK.replace("16", "15")).run(*flags, "-k", "test_zeros")
+    assert run.code == code and MESSAGES[0] in run.text
     assert ("--op-strict --op-seed" in run.text) == bool(flags)
+    if not code:
+        assert run.rows == {"equal numpy cpu": "unchecked float32"}
+        assert "proves nothing: equal (a result of all zeros would have passed)" in run.summary
+        assert "test_it.py:7: WeakTestWarning" in run.text
 
 
 RECORDER = """

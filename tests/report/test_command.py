@@ -102,6 +102,41 @@ def test_what_changed(night, report):
     assert report("new.json", "--since", "new.json") == (0, ["no case changed"])
 
 
+def test_each_card_is_compared_with_itself(night, report):
+    night("a.json", "--op-dtype=int8", WRONG="a")
+    night("b_old.json", "--op-dtype=int8", CARD="B2")
+    night("b_new.json", "--op-dtype=int8", CARD="B2", WRONG="a")
+    since = ("--since=a.json", "--since=b_old.json")
+    broke = "test_it.py::test_it[acme-npu-int8-a]: verified -> failed on B2"
+    assert report("a.json", "b_new.json", *since) == (1, ["broke: 1 case", broke])
+    assert report("b_old.json", "a.json", *since) == (0, ["no case changed"])
+
+
+@pytest.mark.parametrize("card", ["gives no report", "is absent", "had only failures"])
+def test_a_card_without_results_is_a_regression(night, report, card):
+    night("a.json")
+    night("b.json", CARD="B2", WRONG="a b" * (card == "had only failures"))
+    night("absent.json", NO_CARD="1")
+    tonight = ["a.json", *["absent.json"] * (card == "is absent")]
+    code, lines = report(*tonight, "--since=a.json", "--since=b.json")
+    assert code == 1 and lines[-1].startswith("error: there are no results from B2")
+
+
+@pytest.mark.parametrize(
+    ("source", "phrase"),
+    [
+        ("import no_such_sdk", "had an error outside its cases"),
+        ("def test_last(): pytest.exit('stop')", "is not complete"),
+    ],
+)
+def test_so_is_a_run_that_is_not_whole(project, night, report, source, phrase):
+    night("old.json")
+    project.write(source, "test_new")
+    night("new.json", "--continue-on-collection-errors")
+    code, lines = report("new.json", "--since=old.json")
+    assert code == 1 and "no case changed" in lines and phrase in lines[-1]
+
+
 def test_coverage_holds_for_the_shards_together(night, report):
     night("1.json", "--op-dtype=int8")
     night("2.json", "--op-dtype=float32")

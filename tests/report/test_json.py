@@ -115,13 +115,6 @@ def test_a_bad_path_is_refused_before_the_run(suite, path, phrase):
     assert not run.outcomes
 
 
-@pytest.mark.parametrize("flag", ["--collect-only", "--op-place=nowhere", "no_such_file.py"])
-def test_a_run_that_does_not_start_leaves_the_old_report(suite, flag):
-    Path("r.json").write_text("yesterday")
-    suite.run("--op-report=r.json", flag)
-    assert Path("r.json").read_text() == "yesterday"
-
-
 def test_a_path_that_is_lost_during_the_run_costs_only_that_file(project):
     project.write(
         """

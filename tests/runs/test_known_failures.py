@@ -233,3 +233,45 @@ def test_a_stored_file_of_version_1_opens_whole(wrong, root):
     run = wrong.run(f"--op-expect={root}/tests/report/stored/known-1.toml")
     assert run.having("xfail") == [A[1], A[3]]
     assert run.summary[-1].endswith("known-1.toml:8: matches nothing (crashes)")
+
+
+def test_an_entry_excuses_the_kernel_and_not_the_test(project):
+    project.write(
+        """
+        pytestmark = op_case(lambda x: x.reshape(5), ref=np.exp, dtypes="float32", places="cpu")
+
+        @pytest.fixture
+        def data(): open("missing.npy")
+
+        def test_kernel(op, gen): op.check(gen(20))
+        def test_typo(op, gen): op.check(gen(sise))
+        def test_fixture(op, data): op.check(data)
+        def test_no_check(op, gen): op(gen(5))
+        """
+    )
+    known = project.path / "known.toml"
+    known.write_text('[[xfail]]\nid = "test_it.py"\nreason = "r"\n')
+    run = project.run("--op-expect=known.toml")
+    assert list(run.outcomes.values()) == ["xfail", "failed", "error", "failed"]
+    known.unlink()
+    project.run("--op-expect=known.toml", "--op-expect-write")
+    assert known.read_text().count("test_it.py::") == known.read_text().count("test_kernel") == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "phrase"),
+    [
+        ("\nversion = " + "1" * 5000, "known.toml:2: this number is too long"),
+        ("\nversion = 0x" + "f" * 5000, "known.toml:2: the file has version a number of thousands"),
+        ("[[xfail]]\n" + "a." * 20_000 + "a = 1", "known.toml:2: this key has too many dots"),
+        ("[" + "'a'." * 20_000 + "a]", "known.toml:1: this key has too many dots"),
+        ("a = " + "[" * 20_000, "known.toml:1: this is not valid TOML"),
+        ("[[xfail]]\n" + "k" * 100_000 + " = 1", "known.toml:2: unknown key"),
+    ],
+    ids=["integer", "hex", "key", "table", "nesting", "name"],
+)
+def test_a_monstrous_file_is_refused_in_one_short_line(project, text, phrase):
+    (project.path / "known.toml").write_text(text)
+    run = project.run("--op-expect=known.toml")
+    run.assert_refused(phrase)
+    assert run.code == pytest.ExitCode.USAGE_ERROR and len(run.text) < 1000

@@ -155,3 +155,39 @@ def test_editing_is_refused_before_the_run(project, wrong_in):
     project.run(WRITE).assert_refused("--op-expect-write needs a file")
     FILE.touch(0o444)
     project.run(EXPECT, PRUNE).assert_refused("known.toml: it is read-only")
+
+
+@pytest.mark.parametrize("entry", ['id = "test_npu.py::test_x"', 'id = "test_x"', 'operator = "x"'])
+@pytest.mark.parametrize("hidden_by", ["conftest", "condition", "nothing"])
+def test_an_entry_whose_test_was_not_collected_here_is_kept(project, entry, hidden_by):
+    suite = "@op_case(np.abs, ref=np.abs, places='cpu')\ndef test_b(op, gen): op.check(gen(3))"
+    project.ini("").write(suite)
+    if hidden_by == "conftest":
+        project.conftest("collect_ignore = ['test_npu.py']").write("def test_x(): 0", "test_npu")
+    elif hidden_by == "condition":
+        project.write("if not 'sdk':\n    def test_x(): pass", "test_npu")
+    FILE.write_text(f'[[skip]]\n{entry}\nreason = "ticket"\n')
+    run = project.run(EXPECT, PRUNE)
+    is_kept = hidden_by != "nothing"
+    assert ("ticket" in FILE.read_text(), "was not collected here" in run.text) == (is_kept,) * 2
+
+
+def test_runs_that_end_together_all_get_their_entries_in(project, background):
+    project.write(
+        """
+        import glob, time
+
+        @op_case(lambda x: x, ref=np.exp, dtypes="float32", places="cpu")
+        @pytest.mark.parametrize("shard", ["left", "middle", "right"])
+        def test_it(op, gen, shard):
+            open(f"{shard}.ready", "w").close()
+            while len(glob.glob("*.ready")) < 3:
+                time.sleep(0.001)
+            op.check(gen(20))
+        """
+    )
+    FILE.write_text("".join(f'[[xfail]]\nid = "test_x{i}"\nreason = "r"\n' for i in range(300)))
+    command = ("-m", "pytest", "-p", "pytest_opverify", EXPECT, WRITE, "--op-timeout=100", "-k")
+    runs = [background(*command, shard) for shard in ("left", "middle", "right")]
+    assert [run.wait() for run in runs] == [1, 1, 1]
+    assert FILE.read_text().count("test_it.py") == 3 and FILE.read_text().count("test_x") == 300
