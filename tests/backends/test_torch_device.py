@@ -193,21 +193,31 @@ def test_exploring_on_the_device(toy, monkeypatch, has_views):
     assert ("torch on toy has no strided views" in run.text) != has_views
 
 
-def test_a_fallback_in_another_thread_is_seen(toy):
+def test_work_in_another_thread_is_not_verified_since_its_fallback_is_not_seen(toy):
     toy.write(
         """
         from concurrent.futures import ThreadPoolExecutor
 
-        @op_case("abs", ref=np.abs)
+        pytestmark = op_case(backends="torch", places="toy", dtypes="float32")
+
         @op_case("exp", ref=np.exp)
-        def test_it(op, gen):
+        def test_checks(op, gen):
             with ThreadPoolExecutor(4) as pool:
                 list(pool.map(op.check, [gen(20) for _ in range(12)]))
 
-        pytestmark = op_case(backends="torch", places="toy", dtypes="float32")
+        def test_by_hand(place, gen):
+            x = gen(20)
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(lambda: assert_close(place.tensor(x).sin(), np.sin(x))).result()
+
+        @op_case("abs", ref=np.abs)
+        def test_afterwards(op, gen): op.check(gen(20))
         """
     )
-    for flags, result in (((), "FAILED"), (("-oop_allow_fallback=true",), "fell back")):
-        run = toy.spawn(*flags)
-        due = {"abs torch toy": "verified float32", "exp torch toy": f"{result} float32"}
-        assert run.rows == due, run.text
+    run = toy.spawn()
+    assert run.rows == {
+        "exp torch toy": "unchecked float32",
+        "by_hand torch toy": "unchecked float32",
+        "abs torch toy": "verified float32",
+    }
+    assert "a fallback in another thread than the test's would go unseen" in run.text

@@ -82,7 +82,7 @@ def test_a_failure_that_was_retried_stays_in_the_summary_and_the_report(project,
     assert "1 rerun" in run.text and run.rows == {"it numpy cpu": "FAILED float32"}
     (case,) = project.report()["cases"]
     assert case["outcome"] == "failed" and "output differs in 20 of 20" in case["message"]
-    assert "run again" in case["reason"] and any(case["reason"] in line for line in run.summary)
+    assert "run again" in case["reason"] and f"failed before a retry: {case['id']}" in run.text
 
 
 def test_so_does_a_crash(project):

@@ -161,7 +161,7 @@ COMPARISONS = {
     "assert_close(y[1:, ::2], e[1:, ::2])": "verified",
     "assert_close(y.T, e.T)": "verified",
     "assert_close(y.copy(), e)": "verified",
-    "x = gen((300, 300)).T; assert_close(op(x).flatten(), np.exp(x).ravel())": "verified",
+    "x = gen((300, 300)).T; assert_close(op(x).flatten(), long_is_wrong(x).ravel())": "verified",
     "assert_close(y.astype(float), e.astype(float), rtol=1e-6)": "verified",
     "assert_close({'y': [y]}, {'y': [e]})": "verified",
     "assert_close(1, 1)": "unchecked",

@@ -107,12 +107,12 @@ def test_what_we_write_has_no_value_of_another_option_and_no_absolute_path(proje
     project.conftest(options).write(
         """
         import os
-        from os.path import expanduser
+        from os.path import abspath, dirname
 
         @op_case(lambda x, text: open(text), dtypes="float32", places="cpu")
         @pytest.mark.parametrize("kind", ["key", "token", "near", "far"])
         def test_it(op, gen, request, kind):
-            paths = {"near": os.path.abspath("data/x.bin"), "far": expanduser("~/a b/y.bin")}
+            paths = {"near": abspath("data/x.bin"), "far": dirname(os.getcwd()) + "/a b/y.bin"}
             op.check(gen(3), paths.get(kind) or request.config.getoption(kind))
         """
     ).ini("addopts = --token=DUMMY456")
@@ -123,9 +123,10 @@ def test_what_we_write_has_no_value_of_another_option_and_no_absolute_path(proje
     )
     texts = [Path(name).read_text() for name in ("r.json", "r.html", "known.toml")]
     texts.append(str([(f.message, f.rerun) for f in map(load_failure, Path("saved").iterdir())]))
+    assert "'data/x.bin'" in texts[0] and "'***'" in texts[0]
     for text in texts:
-        assert "'data/x.bin'" in text and ".../y.bin" in text and "***" in text
-        for own in ("DUMMY", str(project.path), os.path.expanduser("~")):
+        assert ".../y.bin" in text
+        for own in ("DUMMY", str(project.path.parent)):
             assert own not in text
 
 

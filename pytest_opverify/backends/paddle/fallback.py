@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import re
+import threading
 from collections.abc import Iterator
 
 import numpy as np
@@ -17,6 +18,7 @@ from paddle.base import core
 from pytest_opverify.backends.paddle import lowered, tensors
 from pytest_opverify.backends.paddle.state import flags_set
 from pytest_opverify.backends.tap import Tap, tapped
+from pytest_opverify.core.current import of_the_test
 from pytest_opverify.core.place import Place
 from pytest_opverify.core.run import current_run
 
@@ -48,6 +50,7 @@ def refused_kernel(error: Exception) -> str | None:
 class Watcher:
     def __init__(self) -> None:
         self._depth = 0
+        self._turn = threading.RLock()
         set_log_level(0)
 
     @contextlib.contextmanager
@@ -69,6 +72,8 @@ class Watcher:
     def watch(self, place: Place, expect_program: bool = False) -> Iterator[None]:
         refused = None
         with (
+            # Flags and logs are the whole process's, so the checks of a test's threads take turns.
+            contextlib.nullcontext() if of_the_test() else self._turn,
             flags_set({"FLAGS_print_ir": True}),
             tapped(1, hide=_PROGRAM) as printed,
             self._log(place) as logged,

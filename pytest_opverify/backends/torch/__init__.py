@@ -64,6 +64,8 @@ class TorchBackend(Backend):
     def to_numpy(self, tensor: Any, place: Place) -> Array:
         if not self._devices.is_same(tensor.device, place.native):
             place._report_stray(tensor.device)
+        if place.kind != "cpu":
+            self._watcher.sees_this_thread()
         return self._tensors.to_array(tensor)
 
     def _shared_array(self, tensor: Any, place: Place) -> Array | None:

@@ -6,6 +6,7 @@ XPU, MPS and most out-of-tree devices do so with one warning per process, or wit
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -31,10 +32,19 @@ class Watcher:
         self._profile: Any = None
         # What each open watch has seen, the innermost last.
         self._found: list[list[str]] = []
+        self._thread: threading.Thread | None = None
+
+    def sees_this_thread(self) -> bool:
+        """The profiler records only the thread that began it, and a second one would crash."""
+        if self._thread in (None, threading.current_thread()):
+            return True
+        current_run().doubts.add("a fallback in another thread than the test's would go unseen")
+        return False
 
     @contextlib.contextmanager
     def watch(self, place: Place) -> Iterator[None]:
-        if place.kind == "gpu":  # CUDA has no fallback, and its users have profilers of their own.
+        # CUDA has no fallback, and its users have profilers of their own.
+        if place.kind == "gpu" or not self.sees_this_thread():
             yield
             return
         self._stop(place)
@@ -43,6 +53,7 @@ class Watcher:
             yield
             return
         self._found.append([])
+        self._thread = threading.current_thread()
         self._start()
         try:
             yield
@@ -52,6 +63,8 @@ class Watcher:
             names = dict.fromkeys(self._found.pop())
             if self._found:
                 self._start()
+            else:
+                self._thread = None
         if names:
             place.report_fallback(f"{', '.join(names)} ran on the CPU")
 
