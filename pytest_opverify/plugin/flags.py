@@ -53,10 +53,8 @@ def add_flags(parser: pytest.Parser) -> None:
         "FROM=TO",
         "Run one place's cases on another, as in xpu=cpu. They do not count as verified.",
     )
-    switch(
-        "--op-allow-missing", "Do not fail the run when no case ran on a selected place or backend."
-    )
-    switch("--op-strict", "Fail a case that proves nothing, instead of warning about it.")
+    switch("--op-allow-missing", "Do not fail the run when a selection matches or runs no case.")
+    switch("--op-strict", "Fail a sloppy OpTest, and a case that may prove nothing by chance.")
     switch(
         "--op-legacy",
         "Supply op_test, op_test_xpu and the other modules that Paddle's OpTest files import.",
