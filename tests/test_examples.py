@@ -118,7 +118,8 @@ def test_xpu_without_the_hardware(examples):
 @pytest.mark.usefixtures("paddle")
 @pytest.mark.parametrize("seed", range(1, 4))
 def test_they_pass_with_other_seeds(examples, seed):
-    assert examples.run("--op-place=cpu", "--op-mode=eager,static", f"--op-seed={seed}").code == 0
+    # In a new process, since Triton's interpreter must be chosen before anything imports Triton.
+    assert examples.spawn("--op-place=cpu", "--op-mode=eager,static", f"--op-seed={seed}").code == 0
 
 
 # Each fault is one that the old style of test lets through, or a close relative.
