@@ -1,15 +1,19 @@
 """What became of the errors that a case's checks raised, where the test still ended without one.
 
 An exception's traceback begins at the outermost frame that it has reached. That frame tells
-whether the test caught it, or a thread, a future or a task swallowed it.
+whether the test caught it, or a thread, a future or a task swallowed it. A forked process
+has its own copy of the run, so it leaves word in shared memory.
 """
 
 from __future__ import annotations
 
+import mmap
+import os
 import traceback
 from types import FrameType
 
 _RUNNERS = ("threading", "concurrent", "multiprocessing", "asyncio")
+_LONGEST_WORD = 1024
 
 
 def is_disagreement(error: BaseException) -> bool:
@@ -24,6 +28,11 @@ class Escapes:
         self._outer = outer
         self._errors: list[Exception] = []
         self._disagreement = ""
+        self._shared: tuple[int, mmap.mmap] | None = None
+        """After a fork: the process that runs the test, and where the others write."""
+
+    def before_fork(self) -> None:
+        self._shared = self._shared or (os.getpid(), mmap.mmap(-1, _LONGEST_WORD))
 
     def __bool__(self) -> bool:
         return bool(self._errors)
@@ -38,11 +47,17 @@ class Escapes:
         self._errors.append(error)
         if may_disagree and not self._disagreement and is_disagreement(error):
             self._disagreement = str(error).partition("\n")[0] or type(error).__name__
+            shared = self._shared if self._outer is None else self._outer._shared
+            if shared and shared[0] != os.getpid():
+                word = self._disagreement.encode(errors="replace")[:_LONGEST_WORD]
+                shared[1][: len(word)] = word
 
     @property
     def lost(self) -> Exception | None:
         """The first error that never reached the test."""
         found = next((error for error in self._errors if _is_lost(error)), None)
+        if self._shared and (word := self._shared[1][:].rstrip(b"\0")):
+            found = found or AssertionError(word.decode(errors="replace"))
         return self._outer.lost if found is None and self._outer is not None else found
 
     @property

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -203,7 +204,7 @@ class CaseRun:
         """Of a case whose test raised nothing. docs/running.md has these rules as a table."""
         if lost := self.escapes.lost:
             problem = str(lost) if isinstance(lost, AssertionError) else describe(lost)
-            text = "a check failed in another thread or task, and the test never saw it"
+            text = "a check failed in another thread, task or process, and the test never saw it"
             return Verdict("failed", f"{text}: {problem}", cause=lost)
         weak = [found for found in self._weaknesses(test) if not test.accepts(found.text)]
         weaknesses = tuple(found.text for found in weak)
@@ -272,6 +273,10 @@ def current_run() -> CaseRun:
     """Outside a case, one that nobody reads."""
     run = current.current()
     return run if isinstance(run, CaseRun) else CaseRun(Case(""))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=lambda: current_run().escapes.before_fork())
 
 
 def dtypes_in(tree: Any) -> set[DType]:

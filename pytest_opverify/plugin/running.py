@@ -49,7 +49,8 @@ class RunningCase:
         self.place = run.place
         self._item = item
         self._cleanup = cleanup
-        cleanup.callback(setattr, run, "has_ended", True)
+        self._was_clean = False
+        cleanup.callback(self._end)
         cleanup.enter_context(in_every_thread(run))
         cleanup.enter_context(self.place._backend.activate(self.place, case.mode))
 
@@ -97,6 +98,14 @@ class RunningCase:
             accepts=functools.partial(is_accepted, item, title=self.case.title),
         )
         self.run.verdict = self.run.outcome(test)
+        self._was_clean = not (self.run.escapes.lost or self.run.escapes.caught)
+
+    def _end(self) -> None:
+        """pytest has already reported the pass, so only an error can take it back."""
+        self.run.has_ended = True
+        if self._was_clean and (problem := self.run.escapes.caught):
+            text = f"a check disagreed after the test had returned: {problem}"
+            pytest.fail(text, pytrace=False)
 
     def agrees_with(self, fixture: str, value: object) -> bool:
         """Whether a value that the test gets under one of our fixtures' names fits the id."""

@@ -1,5 +1,6 @@
 """The table of outcomes in docs/running.md. Unless a test says otherwise, its kernel is wrong."""
 
+import os
 import random
 import textwrap
 
@@ -55,6 +56,34 @@ def test_a_disagreement_that_a_thread_or_task_swallows_fails(project):
     )
     assert len(found) == 5 and set(found.values()) == {"failed"}
     assert "the test never saw it: long_is_wrong on numpy cpu, float32: output differs" in run.text
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_so_does_one_in_a_forked_process_or_a_fixtures_teardown(project):
+    project.write(
+        ON_CPU
+        + """
+import multiprocessing
+
+@pytest.mark.parametrize("size", [10, 100])
+def test_fork(op, gen, size):
+    op.check(gen(10))
+    child = multiprocessing.get_context("fork").Process(target=op.check, args=(gen(size),))
+    child.start()
+    child.join()
+
+@pytest.fixture(params=[10, 100])
+def afterwards(op, gen, request):
+    yield
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(op.check, gen(request.param))
+
+def test_teardown(op, gen, afterwards): op.check(gen(10))
+"""
+    )
+    run = project.spawn("--op-report=r.json")
+    assert project.outcomes() == ["failed", "verified"] * 2  # By id, the size 100 comes first.
+    assert "never saw it: long_is" in run.text and "had returned: long_is" in run.text
 
 
 def test_a_check_that_outlives_its_test_is_no_pass(project):
