@@ -13,7 +13,7 @@ import torch
 from timing import best_in_turn
 
 from pytest_opverify import assert_close
-from pytest_opverify.core.tolerance import default_tolerance
+from pytest_opverify.core.tolerance import fixed_tolerance
 from speeds.rows import Row
 
 
@@ -57,7 +57,7 @@ def _row(
     fails: bool = False,
     as_tensors: bool = False,
 ) -> Row:
-    bounds = {**vars(default_tolerance(actual.dtype)), "equal_nan": True}
+    bounds = {**vars(fixed_tolerance(expected)), "equal_nan": True}
     arrays, tensors = (actual, expected), (_tensor(actual), _tensor(expected))
     calls = {
         "ours": functools.partial(assert_close, *(tensors if as_tensors else arrays)),
