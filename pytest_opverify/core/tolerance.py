@@ -52,8 +52,9 @@ def fixed_tolerance(expected: Array) -> Tolerance:
     at most. An output of zeros tells nothing about its terms, so they count as one too.
     """
     dtype, size = expected.dtype, 0.0
-    if expected.size and 0.5 < abs(complex(expected.item(0)).real) < math.inf:
-        return _at_scale(dtype, 0)
+    for value in expected.flat[:8].tolist():  # Most outputs tell at once.
+        if 0.5 < abs(value.real) < math.inf:
+            return _at_scale(dtype, 0)
     # A sum that lands near zero by chance is still off by as much as its terms explain.
     luck = _RARELY ** (1 / max(expected.size, 1))
     for _, (piece,) in chunks(expected):
