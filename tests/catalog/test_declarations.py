@@ -9,6 +9,9 @@ import pytest
 
 from pytest_opverify.__main__ import main
 from pytest_opverify.catalog.operators import FAMILIES, OPERATORS
+from pytest_opverify.catalog.spelling import is_among
+from pytest_opverify.core.data import Gen
+from pytest_opverify.core.trees import leaves
 
 NAMES = [name for op in OPERATORS.values() for name in (op.name, *op.aliases.split())]
 
@@ -77,6 +80,18 @@ def test_references_that_are_our_own(name, args, attrs, value):
     with np.errstate(all="ignore"):
         found = OPERATORS[name].ref(*(np.array(arg, float) for arg in args), **attrs)
     np.testing.assert_allclose(found, value, rtol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", map(np.dtype, ["bool", "uint8"]), ids=str)
+def test_no_seed_gives_examples_that_a_constant_would_pass(dtype):
+    """Such a case proves nothing, and fails. These dtypes have the fewest values."""
+    for operator in (op for op in OPERATORS.values() if is_among(dtype, op.dtypes)):
+        for seed in range(40):
+            gen = Gen(dtype, seed, operator.name)
+            calls = [call.made(gen) for call in operator.calls]
+            results = leaves([operator.ref(*args, **attrs) for args, attrs in calls])
+            values = np.concatenate([np.ravel(result) for result in results])
+            assert values.any() and not (values.dtype == bool and values.all()), operator.name
 
 
 def test_the_other_commands_do_not_wait_for_numpy():

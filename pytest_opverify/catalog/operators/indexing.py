@@ -108,7 +108,13 @@ OPERATORS = [
         [Call(X(5, 9, **_TERMS), indices(7, below=5), X(7, 9, **_TERMS))],
         NUMERIC,
     ),
-    Operator("extract", _extract, [Call(mask(3, 9), X(3, 9))], ANY, aliases="masked_select"),
+    Operator(
+        "extract",
+        _extract,
+        [Call(mask(3, 9), X(3, 9)), Call(mask(9, 17), X(9, 17))],
+        ANY,
+        aliases="masked_select",
+    ),
     Operator(
         "embedding",
         lambda index, table: _take(table, index, 0),

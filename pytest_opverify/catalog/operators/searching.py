@@ -77,7 +77,11 @@ OPERATORS = [
     Operator(
         "isin",
         np.isin,
-        [Call(X(3, 37, **_FEW_VALUES), X(4, **_FEW_VALUES))],
+        [
+            Call(X(3, 37, **_FEW_VALUES), X(4, **_FEW_VALUES)),
+            # 2 is never a member here, so the result has both answers.
+            Call(X(3, 37, **_FEW_VALUES), X(4, ints=(0, 2), then=_whole)),
+        ],
         REAL,
         smooth=False,
     ),
