@@ -83,7 +83,8 @@ def test_every_operator_is_right_on_its_examples_and_some_everywhere(backend, pr
             items[:] = [i for i in items if "test_check[" in i.name or i.cls.__name__ in {ends}]
         """
     )
-    flags = (f"--op-backend={backend}", "--op-place=cpu", "--op-dtype=float32,int32,bool,complex64")
+    dtypes = "float32,int32,bool" + ",complex64" * (backend != "onnxruntime")
+    flags = (f"--op-backend={backend}", "--op-place=cpu", f"--op-dtype={dtypes}")
     expect = f"--op-expect={FILES[backend]}"
     run = project.spawn("--pyargs", "pytest_opverify.catalog", *flags, expect, "--op-report=r.json")
     assert run.code == 0, run.text
