@@ -104,11 +104,15 @@ class Agreements:
                 "leave it out."
             )
             yield Weakness(text, self.is_loose, self.is_loose)
-        if is_generated and len(self._constants) == 1 and all(self._constants):
+        if (
+            is_generated
+            and len(self._constants) == 1
+            and all(self._constants)
+            and not self.is_loose
+        ):
             text = f"a {kind} of all {min(self._constants)} would have passed. " + (
                 "Choose data or a tolerance with which it would not."
                 if is_old
                 else "Choose data on which it would not, as with gen(low=, high=)."
             )
-            if not self.is_loose:
-                yield Weakness(text, is_fatal=self._elements >= _BEYOND_CHANCE)
+            yield Weakness(text, is_fatal=self._elements >= _BEYOND_CHANCE)

@@ -188,8 +188,7 @@ class Invoker:
         """The same operator on the same backend's CPU, from arrays to arrays. It proves nothing."""
 
         def run(*args: Any, **attrs: Any) -> Any:
-            backend = self.place._backend
-            cpu = Place(self.place.backend, "cpu", 0, backend.device("cpu", 0), backend)
+            backend, cpu = self.place._backend, self.place._cpu()
             spare = CaseRun(dataclasses.replace(self.case, allow_fallback=False), cpu)
             arguments = Arguments(args, attrs)
             with spare.in_force(), backend.activate(cpu, mode):

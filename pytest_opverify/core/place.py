@@ -58,6 +58,10 @@ class Place:
             raise WrongPlaceError(f"{self.backend} fell back: {what}.")
         run.fell_back(what)
 
+    def _cpu(self) -> Place:
+        """That of the same backend, for references."""
+        return Place(self.backend, "cpu", 0, self._backend.device("cpu", 0), self._backend)
+
     def _watched(self) -> contextlib.AbstractContextManager[object]:
         """Reports the fallbacks that happen inside it."""
         if self.kind == "cpu":

@@ -16,7 +16,6 @@ from typing import Any
 import numpy as np
 
 from pytest_opverify.core.current import current
-from pytest_opverify.core.dtypes import Array
 from pytest_opverify.core.errors import UsageError, type_name
 
 __tracebackhide__ = True
@@ -46,10 +45,6 @@ def map_leaves(tree: Any, convert: Callable[[Any], Any]) -> Any:
     for name, value in members_of(tree).items():
         object.__setattr__(twin, name, map_leaves(value, convert))
     return twin
-
-
-def map_arrays(tree: Any, convert: Callable[[Array], Any]) -> Any:
-    return map_leaves(tree, lambda leaf: convert(leaf) if isinstance(leaf, np.ndarray) else leaf)
 
 
 def leaves(tree: Any) -> list[Any]:

@@ -218,9 +218,9 @@ class GradientCheck:
         actual = self._request.gradients(self._place, self._mode, seeds)
         try:
             with self._place._unwatched():
-                results = single.results(self._entry.cpu, EAGER)
+                results = single.results(self._entry.place._cpu(), EAGER)
                 seeds = [as_like(*both) for both in zip(seeds, results, strict=True)]
-                expected = single.gradients(self._entry.cpu, EAGER, seeds)
+                expected = single.gradients(self._entry.place._cpu(), EAGER, seeds)
         except (RuntimeError, ValueError):
             return False
         return not explain(self._in_proportion(actual, expected, self._allowed))
@@ -237,7 +237,7 @@ class GradientCheck:
         floating = [name for name, array in values.items() if is_inexact(array.dtype)]
         # Some inputs, such as a scale, are float32 in every kernel.
         for varied in dict.fromkeys((tuple(floating), tuple(dict.fromkeys(self._request.inputs)))):
-            with request.call.repeated(self._entry.cpu, request.outputs) as reference:
+            with request.call.repeated(self._entry.place._cpu(), request.outputs) as reference:
                 source = _Source(
                     request, self._entry, self._results, [*varied], reference, tolerance
                 )
@@ -267,11 +267,11 @@ class GradientCheck:
         """The CPU, unless only the device has the operator."""
         with self._place._unwatched():
             try:
-                self._request.in_float32().results(self._entry.cpu, EAGER)
+                self._request.in_float32().results(self._entry.place._cpu(), EAGER)
             except (RuntimeError, ValueError):
                 pass
             else:
-                yield self._entry.cpu
+                yield self._entry.place._cpu()
                 return
         yield self._place
 

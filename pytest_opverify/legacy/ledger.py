@@ -19,7 +19,6 @@ from pytest_opverify.core.case import Case
 from pytest_opverify.core.dtypes import DType, parse_dtype
 from pytest_opverify.core.errors import UsageError, WrongPlaceError
 from pytest_opverify.core.names import EAGER, PlaceName, operator_names, parse_place
-from pytest_opverify.core.place import Place
 from pytest_opverify.core.run import CaseRun, Test, current_run
 from pytest_opverify.legacy.kernels import NoKernel, lack_in
 from pytest_opverify.legacy.suite import BACKEND, Suite, current_suite
@@ -38,12 +37,6 @@ class Entry(CaseRun):
 
     has_failed = False
     """One of its checks raised, so a failure of the test is this case's."""
-
-    @property
-    def cpu(self) -> Place:
-        """For references."""
-        native = self.place._backend.device("cpu", 0)
-        return Place(BACKEND, "cpu", 0, native, self.place._backend)
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:

@@ -102,7 +102,7 @@ class OutputCheck:
         """OpTest holds a half type to the operator in float32, and never reads `self.outputs`."""
         try:
             with entry.place._unwatched():
-                (single,) = self.call.in_float32().results(entry.cpu, EAGER, [name])
+                (single,) = self.call.in_float32().results(entry.place._cpu(), EAGER, [name])
         except (RuntimeError, ValueError):
             return findings
         second, _ = self._compare(name, actual, single, entry)

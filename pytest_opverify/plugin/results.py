@@ -100,7 +100,7 @@ def judged(
         )
     if outcome == "failed" and not may_be_the_kernels(item, call):
         result = replaced(result, reason=NOT_THE_KERNELS)
-    return _despite_retries(item, explained(result, item, call, case, run), run)
+    return _despite_retries(item, _explained(result, item, call, case, run), run)
 
 
 def _despite_retries(item: pytest.Item, result: Result, run: CaseRun | None) -> Result:
@@ -115,7 +115,7 @@ def _despite_retries(item: pytest.Item, result: Result, run: CaseRun | None) -> 
     return result
 
 
-def explained(
+def _explained(
     result: Result,
     item: pytest.Item,
     call: pytest.CallInfo[None],

@@ -75,10 +75,10 @@ def find_gaps(old: Report, new: Report) -> Iterator[str]:
 
 def _kind(before: Result | None, after: Result | None) -> Kind | None:
     was, now = (result.outcome if result else "" for result in (before, after))
-    if before and after and was == now and before.is_gradient_only != after.is_gradient_only:
-        return "no longer verified" if after.is_gradient_only else "changed"
-    if was == now:
-        return "changed" if before and after and _families(before) != _families(after) else None
+    if before and after and was == now:
+        if after.is_gradient_only and not before.is_gradient_only:
+            return "no longer verified"
+        return "changed" if _families(before) != _families(after) else None
     if now in FAILING and was not in FAILING:
         return "broke"
     if was == "verified":

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -59,15 +58,18 @@ def why_none_ran(results: Sequence[Result]) -> str:
     return "; ".join(reasons) or "none of the selected tests has a case for it"
 
 
+def _row(result: Result) -> tuple[int, bool]:
+    return OUTCOMES.index(result.outcome), result.is_gradient_only
+
+
 def _matrix(results: Sequence[Result]) -> Iterator[Line]:
     if not results:
         return
     rows, colours = [("operator", "backend", "place", "result", "dtypes")], [""]
     for heading, cases in grouped(results, _heading):
         totals = Counter(case.dtype for case in cases)
-        for outcome, is_partial in itertools.product(OUTCOMES, (False, True)):
-            own = [c for c in cases if (c.outcome, c.is_gradient_only) == (outcome, is_partial)]
-            counts = Counter(case.dtype for case in own)
+        for (rank, is_partial), own in grouped(cases, _row):
+            outcome, counts = OUTCOMES[rank], Counter(case.dtype for case in own)
             # A dtype whose cases ended in different ways shows its share on each of its rows.
             cells = [
                 dtype
@@ -75,11 +77,10 @@ def _matrix(results: Sequence[Result]) -> Iterator[Line]:
                 else f"{dtype}({counts[dtype]}/{totals[dtype]})"
                 for dtype in sorted(counts, key=dtype_order)
             ]
-            if cells:
-                word = outcome.upper() if outcome in ("failed", *FATAL) else outcome
-                word += " (gradient only)" if is_partial else ""
-                rows.append((*heading, word, " ".join(cells)))
-                colours.append(_COLOURS.get(outcome, "yellow"))
+            word = outcome.upper() if outcome in ("failed", *FATAL) else outcome
+            word += " (gradient only)" if is_partial else ""
+            rows.append((*heading, word, " ".join(cells)))
+            colours.append(_COLOURS.get(outcome, "yellow"))
     yield from map(Line, table(rows), colours)
 
 

@@ -69,7 +69,7 @@ def _is_among(name: str, patterns: Iterable[str]) -> bool:
     return any(fnmatch.fnmatch(name, pattern) for pattern in patterns)
 
 
-def _tests_in(path: Path) -> Iterator[tuple[str, ...]]:
+def _tests_in(path: Path) -> list[tuple[str, ...]]:
     """Each as the names of its classes and its own, also where it stands under an `if`."""
 
     def walk(node: ast.AST, outer: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
@@ -83,5 +83,5 @@ def _tests_in(path: Path) -> Iterator[tuple[str, ...]]:
 
     with contextlib.suppress(OSError, SyntaxError, ValueError), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return iter(list(walk(ast.parse(path.read_bytes()), ())))
-    return iter(())
+        return list(walk(ast.parse(path.read_bytes()), ()))
+    return []
