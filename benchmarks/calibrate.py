@@ -10,7 +10,7 @@ from check import RULES, failures
 from kernels import HALVES, SINGLE, Kernel
 from parts import CALIBRATION, RIGHT, WRONG
 
-from pytest_opverify.checks import precision
+from pytest_opverify.checks.tolerance import precision
 
 CONSTANTS = ("result_steps", "inner_steps", "input_noise", "sum_growth", "floor", "mean_share")
 

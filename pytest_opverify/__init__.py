@@ -8,9 +8,8 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING
 
-from pytest_opverify import bytecode  # noqa: F401
 from pytest_opverify.plugin.marker import op_case
-from pytest_opverify.plugin.startup import (  # noqa: F401
+from pytest_opverify.startup import (  # noqa: F401
     pytest_addhooks,
     pytest_addoption,
     pytest_cmdline_main,
@@ -35,10 +34,10 @@ __all__ = [
 
 # A project without `@op_case` should pay for none of these, least of all for NumPy.
 _LAZY = {
-    "Backend": "backends.protocol",
+    "Backend": "core.backend",
     "Gen": "core.data",
     "Op": "op",
-    "Place": "core.place",
+    "Place": "core.backend",
     "PlaceUnavailable": "core.errors",
     "Scope": "core.scope",
     "TensorArray": "core.scope",
@@ -49,10 +48,9 @@ _LAZY = {
 
 if TYPE_CHECKING:
     from pytest_opverify.assertion import assert_close
-    from pytest_opverify.backends.protocol import Backend
+    from pytest_opverify.core.backend import Backend, Place
     from pytest_opverify.core.data import Gen
     from pytest_opverify.core.errors import PlaceUnavailable, WeakTestWarning
-    from pytest_opverify.core.place import Place
     from pytest_opverify.core.scope import Scope, TensorArray
     from pytest_opverify.op import Op
     from pytest_opverify.report.failures import load_failure

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from pytest_opverify.catalog import command as catalog
 from pytest_opverify.core.errors import UsageError
-from pytest_opverify.legacy.migrate import command as migrate
+from pytest_opverify.migrate import command as migrate
 from pytest_opverify.report import command as report
 
 

@@ -8,14 +8,12 @@ from typing import Any
 import numpy as np
 
 from pytest_opverify.backends.foreign import to_host
-from pytest_opverify.checks.compare import compare
-from pytest_opverify.checks.exhibit import Exhibit
-from pytest_opverify.checks.pairing import FormMismatch, Pair, pair_up
-from pytest_opverify.checks.verdict import require_agreement
-from pytest_opverify.core.agreement import Match
+from pytest_opverify.checks.compare import FormMismatch, Pair, compare, pair_up
+from pytest_opverify.checks.failure import Exhibit, require_agreement
+from pytest_opverify.core.backend import Place
 from pytest_opverify.core.current import of_the_test
 from pytest_opverify.core.dtypes import kind_of
-from pytest_opverify.core.place import Place
+from pytest_opverify.core.evidence import Match
 from pytest_opverify.core.run import CaseRun
 from pytest_opverify.core.tolerance import Tolerance, stated_tolerance
 from pytest_opverify.core.trees import leaves, map_leaves
@@ -87,7 +85,7 @@ def _as_held(pair: Pair | FormMismatch, place: Place | None) -> Pair | FormMisma
     given = pair.expected
     if kind_of(given.dtype) != "integer":
         return pair
-    held = given.astype(place._backend._held_dtype(given.dtype))
+    held = given.astype(place._backend.held_dtype(given.dtype))
     return Pair(pair.name, pair.actual, held) if (held == given).all() else pair
 
 

@@ -11,9 +11,8 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 if TYPE_CHECKING:
-    from pytest_opverify.backends.protocol import Backend
+    from pytest_opverify.core.backend import Backend, Place
     from pytest_opverify.core.dtypes import DType
-    from pytest_opverify.core.place import Place
 
 
 @pytest.hookspec

@@ -8,22 +8,22 @@ from typing import Any
 
 import numpy as np
 
-from pytest_opverify.checks.automatic import Conditions
 from pytest_opverify.checks.explore.options import parse_options
 from pytest_opverify.checks.explore.run import explore
 from pytest_opverify.checks.forward import Subject
 from pytest_opverify.checks.gradient.backward import Backward
 from pytest_opverify.checks.gradient.check import check_gradient
 from pytest_opverify.checks.outputs import Standard
+from pytest_opverify.checks.tolerance.automatic import Conditions
 from pytest_opverify.core.arguments import Arguments, Key, parse_keys
+from pytest_opverify.core.arrays import rounded
 from pytest_opverify.core.data import Gen
-from pytest_opverify.core.dtypes import Array, in_precision_of, is_inexact, rounded
+from pytest_opverify.core.dtypes import Array, in_precision_of, is_inexact
 from pytest_opverify.core.errors import Mendable, Unsupported, UsageError, type_name
-from pytest_opverify.core.function_slots import run_function
-from pytest_opverify.core.invoker import Invoker
+from pytest_opverify.core.invoke import Invoker
 from pytest_opverify.core.run import CaseRun, dtypes_in
 from pytest_opverify.core.scope import Scope, TensorArray
-from pytest_opverify.core.slots import Binding, check_call, parse_binding
+from pytest_opverify.core.slots import Binding, check_call, parse_binding, run_function
 from pytest_opverify.core.tolerance import Tolerance
 from pytest_opverify.core.trees import leaves, map_leaves, refuse_hidden_arrays
 
@@ -45,7 +45,7 @@ class Op:
         self._invoker = invoker = Invoker(run, case.mode)
         self._parameters = case.parameters
         conditions = Conditions(
-            self.dtype, case.allow_tf32, backend._flushes_subnormals, backend._held_dtype
+            self.dtype, case.allow_tf32, backend.flushes_subnormals, backend.held_dtype
         )
         standard = Standard(
             case.title, conditions, case.oracle.out_dtypes, tolerance, self._output_name()
@@ -204,7 +204,7 @@ class Op:
             return leaf
         is_chosen = leaf.dtype in self._gen._chosen
         dtype = leaf.dtype if is_chosen else in_precision_of(leaf.dtype, self.dtype)
-        return rounded(leaf, self.place._backend._held_dtype(dtype))
+        return rounded(leaf, self.place._backend.held_dtype(dtype))
 
     def _output_name(self) -> str:
         kernel = self._invoker.kernel

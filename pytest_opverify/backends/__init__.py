@@ -1,1 +1,26 @@
-"""The backend protocol, and one module or package per framework."""
+"""The built-in backends, and the names with which anyone's backend gets the same abilities."""
+
+from pytest_opverify.core.backend import (
+    Store,
+    SupportsFallbackWatch,
+    SupportsGradients,
+    SupportsKernelRegistry,
+    SupportsScopes,
+    SupportsSeeding,
+)
+from pytest_opverify.core.errors import Unsupported
+from pytest_opverify.core.slots import Slot, SlotOperator, SupportsModels, SupportsSlots
+
+__all__ = [
+    "Slot",
+    "SlotOperator",
+    "Store",
+    "SupportsFallbackWatch",
+    "SupportsGradients",
+    "SupportsKernelRegistry",
+    "SupportsModels",
+    "SupportsScopes",
+    "SupportsSeeding",
+    "SupportsSlots",
+    "Unsupported",
+]

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from pytest_opverify.core.backend import Place
 from pytest_opverify.core.dtypes import Array
-from pytest_opverify.core.place import Place
 from pytest_opverify.core.scope import TensorArray
 from pytest_opverify.core.trees import map_leaves
 
@@ -49,9 +49,9 @@ def _read_known(value: Any, copies: bool) -> Array | None:
 
 
 def _from_torch(tensor: Any, copies: bool) -> Array:
-    from pytest_opverify.backends.torch import tensors
+    from pytest_opverify.backends.torch import devices
 
-    return tensors.to_array(tensor, copies)
+    return devices.to_array(tensor, copies)
 
 
 def _from_paddle(tensor: Any, copies: bool) -> Array:

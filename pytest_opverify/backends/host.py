@@ -1,23 +1,17 @@
-"""The machine and the process that we run in."""
+"""What backends need from the host: its environment, and the output of native code."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
+import ctypes
 import os
-import platform
 import re
+import sys
+import tempfile
 from collections.abc import Iterator, Mapping
-from pathlib import Path
+from dataclasses import dataclass
 
-
-@functools.cache
-def cpu_name() -> str:
-    with contextlib.suppress(OSError):
-        text = Path("/proc/cpuinfo").read_text(errors="replace")
-        if model := re.search(r"^model name\s*:\s*(\S.*)", text, re.MULTILINE):
-            return model[1]
-    return f"{platform.machine()} CPU".strip()
+from pytest_opverify.core.errors import PlaceUnavailable, counted
 
 
 @contextlib.contextmanager
@@ -33,3 +27,72 @@ def environment(values: Mapping[str, str]) -> Iterator[None]:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
+
+
+NOT_COMPILED = "only a call through `op` is compiled, and there was none"
+
+
+def check_index(framework: str, kind: str, index: int, count: int) -> None:
+    if count == 0:
+        raise PlaceUnavailable(f"{framework} finds no {kind} device")
+    if index >= count:
+        devices = counted(count, f"{kind} device")
+        raise PlaceUnavailable(f"{framework} finds {devices}, so there is no {kind}:{index}")
+
+
+@dataclass
+class Tap:
+    text: str = ""
+    """Set when the tap closes."""
+
+
+def file_prefix(pid: int | None) -> str:
+    """How the temporary files begin in which that process holds output back."""
+    return f"opverify-output-{pid}-"
+
+
+@contextlib.contextmanager
+def tapped(descriptor: int, hide: re.Pattern[str]) -> Iterator[Tap]:
+    """Collect the output, and afterwards pass on all of it that `hide` does not match."""
+    tap = Tap()
+    _flush()
+    # Named, so that what a kernel wrote can still be reported if it crashes the process.
+    with (
+        tempfile.NamedTemporaryFile(prefix=file_prefix(os.getpid())) as file,
+        open(os.dup(descriptor), "wb") as original,
+    ):
+        os.dup2(file.fileno(), descriptor)
+        try:
+            with _python_bypass(descriptor, original.fileno()):
+                yield tap
+        finally:
+            _flush()
+            os.dup2(original.fileno(), descriptor)
+            file.seek(0)
+            tap.text = file.read().decode(errors="surrogateescape")
+            original.write(hide.sub("", tap.text).encode(errors="surrogateescape"))
+
+
+@contextlib.contextmanager
+def _python_bypass(descriptor: int, original: int) -> Iterator[None]:
+    """Under `pytest -s`, keep `print` and a debugger's prompt on the terminal."""
+    stream, terminal, redirect = (
+        (sys.stdout, sys.__stdout__, contextlib.redirect_stdout)
+        if descriptor == 1
+        else (sys.stderr, sys.__stderr__, contextlib.redirect_stderr)
+    )
+    if stream is not terminal or stream is None:
+        yield
+        return
+    with (
+        open(original, "w", 1, stream.encoding, stream.errors, closefd=False) as bypass,
+        redirect(bypass),
+    ):
+        yield
+
+
+def _flush() -> None:
+    for stream in filter(None, (sys.__stdout__, sys.__stderr__)):
+        stream.flush()
+    if sys.platform != "win32":
+        ctypes.CDLL(None).fflush(None)

@@ -1,4 +1,4 @@
-"""What one backend amounts to on this machine."""
+"""What one backend amounts to on this machine, and which operators belong to it."""
 
 from __future__ import annotations
 
@@ -7,20 +7,21 @@ import functools
 import importlib.util
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from pytest_opverify.backends.lookup import function_of
-from pytest_opverify.backends.protocol import Backend
+from pytest_opverify.backends.lookup import function_of, modules_of
+from pytest_opverify.core.arrays import same_bits
+from pytest_opverify.core.backend import Backend, Place
 from pytest_opverify.core.case import Case, Kernel, Obstacle
-from pytest_opverify.core.dtypes import parse_dtype, same_bits
+from pytest_opverify.core.dtypes import parse_dtype
 from pytest_opverify.core.errors import BackendFault, PlaceUnavailable, describe
 from pytest_opverify.core.names import STANDARD_KINDS, Device, PlaceName, listed, parse_place
-from pytest_opverify.core.place import Place
 from pytest_opverify.core.run import CaseRun
+from pytest_opverify.core.slots import SupportsModels, SupportsSlots
 
 
 class Installation:
@@ -34,7 +35,7 @@ class Installation:
 
     @functools.cached_property
     def _missing(self) -> list[str]:
-        packages = filter(None, (self.backend.package, *self.backend._also_needs))
+        packages = filter(None, (self.backend.package, *self.backend.other_needed_packages))
         return [package for package in packages if not _can_be_found(package)]
 
     @property
@@ -48,9 +49,8 @@ class Installation:
             return Obstacle("not installed", f"{self._missing[0]} is not installed")
         try:
             with warnings.catch_warnings():
-                if self.backend._builtin:
-                    # Frameworks warn on import, which `-W error` would make a broken installation.
-                    warnings.simplefilter("ignore")
+                # Frameworks warn on import, which `-W error` would make a broken installation.
+                warnings.simplefilter("ignore")
                 return str(self.backend.load() or "")
         except (Exception, SystemExit) as error:
             return Obstacle(
@@ -68,7 +68,7 @@ class Installation:
 
     def kinds(self) -> tuple[str, ...]:
         """Those that a case expands to. Not cached: any test module may load a device plugin."""
-        if self.backend._kinds_need_framework and self.obstacle:
+        if self.backend.kinds_need_load and self.obstacle:
             return STANDARD_KINDS
         extra = []
         with self.asking("extra_kinds") if self.installed else contextlib.suppress(Exception):
@@ -78,7 +78,7 @@ class Installation:
     @property
     def possible_kinds(self) -> tuple[str, ...]:
         """Those that it could have on some machine."""
-        return (*STANDARD_KINDS, *self.backend._own_kinds, *self.backend._plugin_kinds)
+        return (*STANDARD_KINDS, *self.backend.listed_kinds, *self.backend.plugin_kinds)
 
     def has_kind(self, kind: str) -> bool:
         return kind in self.possible_kinds or kind in self.kinds()
@@ -114,7 +114,7 @@ class Installation:
             try:
                 # A driver can list a device that it cannot use, which would fail every case alike.
                 # A vendor's may refuse the trial's dtype or shape, and still run its own cases.
-                if self.backend._builtin and place.kind != "cpu":
+                if is_builtin(self.backend) and place.kind != "cpu":
                     try_out(place)
                 name = " ".join(str(self.backend.device_name(place)).split())
                 self._devices[place] = Device(str(place), name, self.name, self.version)
@@ -129,15 +129,20 @@ class Installation:
             return Kernel(function=function_of(op))
         # A miss is not kept: a later test module may register the operator.
         if op not in self._kernels:
-            if isinstance(op, Path):
-                found = Kernel(slots=self.backend._model(op))
-            else:
-                with self.asking("operator"):
-                    found = Kernel(self.backend.operator(op), self.backend._slot_operator(op))
+            found = self._look_up(op)
             if found.function is None and found.slots is None:
                 return None
             self._kernels[op] = found
         return self._kernels[op]
+
+    def _look_up(self, op: str | Path) -> Kernel:
+        backend = self.backend
+        if isinstance(op, Path):
+            model = backend.model_operator(op) if isinstance(backend, SupportsModels) else None
+            return Kernel(slots=model)
+        with self.asking("operator"):
+            slots = backend.slot_operator(op) if isinstance(backend, SupportsSlots) else None
+            return Kernel(backend.operator(op), slots)
 
     @contextlib.contextmanager
     def asking(self, topic: str) -> Iterator[None]:
@@ -148,6 +153,10 @@ class Installation:
             raise BackendFault(
                 f"asking the backend {self.name!r} for its {topic} raised {describe(error)}"
             ) from error
+
+
+def is_builtin(backend: Backend) -> bool:
+    return type(backend).__module__.startswith(f"{__package__}.")
 
 
 def try_out(place: Place) -> bool:
@@ -169,3 +178,20 @@ def _can_be_found(package: str) -> bool:
     except Exception:
         return True  # `load` will meet the same error, and report it.
     return spec is not None
+
+
+DEFAULT_BACKEND = "numpy"
+
+
+def owner_of(op: object, installations: Iterable[Installation]) -> str:
+    # A plugin that claims a package means to have it, also where one of ours would.
+    backends = sorted((i.backend for i in installations), key=is_builtin)
+    if isinstance(op, Path):
+        readers = (backend.name for backend in backends if isinstance(backend, SupportsModels))
+        return next(readers, DEFAULT_BACKEND)
+    for module in modules_of(op):
+        for backend in backends:
+            packages = filter(None, (backend.package, *backend.other_owned_packages))
+            if any(f"{module}.".startswith(f"{package}.") for package in packages):
+                return backend.name
+    return DEFAULT_BACKEND

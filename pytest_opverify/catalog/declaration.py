@@ -8,6 +8,7 @@ from typing import Any
 
 from pytest_opverify.core.data import Gen
 from pytest_opverify.core.dtypes import Array, DType, is_inexact
+from pytest_opverify.core.errors import UsageError
 from pytest_opverify.core.trees import map_leaves
 
 FLOATING = "floating"
@@ -117,3 +118,12 @@ def binary(
     x, y = ({"low": -3, "high": 3, **(given or {})} for given in (x, y))
     calls = [Call(X(3, 37, **x), X(3, 37, **y)), Call(X(3, 1, 5, **x), X(4, 5, **y))]
     return Operator(name, ref, calls, dtypes, **options)
+
+
+try:
+    from scipy import special as special
+except ImportError as error:
+    raise UsageError(
+        f"the catalog takes references from SciPy ({error}). "
+        'Run: pip install "pytest-opverify[catalog]"'
+    ) from None

@@ -6,8 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+import numpy as np
+
 from pytest_opverify.checks.explore.options import parse_families
-from pytest_opverify.core.dtypes import DType, matches, parse_dtype, parse_dtype_or_group
+from pytest_opverify.core.dtypes import Array, DType, matches, parse_dtype, parse_dtype_or_group
 from pytest_opverify.core.errors import UsageError
 from pytest_opverify.core.names import listed
 from pytest_opverify.core.tolerance import stated_tolerance
@@ -56,7 +58,7 @@ class Spelling:
     """`adapt(operator, *args, **attrs)` makes the catalog's call, if the signatures differ."""
     _: KW_ONLY
     kernel: str = ""
-    """The registry's kernels that it needs, if their names are not its own. Spaces part them."""
+    """The registry's kernels that it needs, separated by spaces, if not that of its own name."""
     lacks: object = ()
     """The dtypes or groups that it refuses, where no registry tells."""
     backward: Function | None = None
@@ -94,3 +96,24 @@ def renamed(**names: str) -> Function:
 def having(**fixed: Any) -> Function:
     """An `adapt` for an operator that needs further keywords."""
     return lambda operator, /, *args, **attrs: operator(*args, **attrs, **fixed)
+
+
+_NARROW_INTEGERS = "int8 int16 int32 uint8 uint16 uint32"
+
+
+def keeps_dtype(source: str, dtypes: str = _NARROW_INTEGERS) -> list[Difference]:
+    """For a sum or a product, which NumPy takes in 64 bits."""
+    what = "an integer total has its input's dtype"
+    return [Difference(what, source, out_dtype=name, dtypes=name) for name in dtypes.split()]
+
+
+def signed_total(source: str) -> Difference:
+    return Difference("the total of uint8 is int64", source, out_dtype="int64", dtypes="uint8")
+
+
+def linear_softplus(source: str) -> Difference:
+    def ref(x: Array) -> Array:
+        return np.where(x > 20, x, np.logaddexp(x, 0))
+
+    # No narrower type shows it.
+    return Difference("above 20 it is its input", source, ref=ref, dtypes="float64")

@@ -10,21 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from pytest_opverify.checks.compare import Finding, identical
-from pytest_opverify.checks.elementwise import Shape, elementwise_shape
-from pytest_opverify.checks.exhibit import Exhibit
-from pytest_opverify.checks.inputs import changed_input, in_place_arrays
-from pytest_opverify.checks.outputs import Standard
-from pytest_opverify.checks.pairing import FormMismatch, Pair, pair_up
-from pytest_opverify.checks.precision import digits_of
+from pytest_opverify.checks.compare import Finding, FormMismatch, Pair, identical, pair_up
+from pytest_opverify.checks.failure import Exhibit, explain, require_agreement
+from pytest_opverify.checks.large.sweep import LARGE, Shape, elementwise_shape, sweep
+from pytest_opverify.checks.outputs import Standard, changed_input, in_place_arrays
 from pytest_opverify.checks.reference import Probe, Reference, written
-from pytest_opverify.checks.sweep import LARGE, sweep
-from pytest_opverify.checks.verdict import explain, require_agreement
-from pytest_opverify.core.agreement import Match
+from pytest_opverify.checks.tolerance.precision import digits_of
 from pytest_opverify.core.arguments import Arguments, arrays_in
-from pytest_opverify.core.dtypes import is_inexact, same_bits, widened
+from pytest_opverify.core.arrays import same_bits
+from pytest_opverify.core.dtypes import is_inexact, widened
 from pytest_opverify.core.errors import OutputCountFault, UsageError
-from pytest_opverify.core.invoker import Invoker
+from pytest_opverify.core.evidence import Match
+from pytest_opverify.core.invoke import Invoker
 from pytest_opverify.core.run import CaseRun
 
 __tracebackhide__ = True
@@ -67,7 +64,7 @@ class Subject:
         def run(*args: Any, **attrs: Any) -> Any:
             if drops_out:
                 del attrs["out"]
-            with invoker.place._backend._in_full_width():
+            with invoker.place._backend.in_full_width():
                 return self.to_host(function(*args, **attrs))
 
         name = (

@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from pytest_opverify.checks.pairing import Pair, pair_up
-from pytest_opverify.checks.tracing import Trace, Traced, tracing, untraced
+from pytest_opverify.checks.compare import Pair, pair_up
+from pytest_opverify.checks.tolerance.tracing import Trace, Traced, tracing, untraced
 from pytest_opverify.core.arguments import Arguments
-from pytest_opverify.core.chunks import CHUNK, chunks
-from pytest_opverify.core.dtypes import Array, same_bits, widened
+from pytest_opverify.core.arrays import CHUNK, chunks, same_bits
+from pytest_opverify.core.dtypes import Array, widened
 from pytest_opverify.core.errors import ReferenceFault, describe
 from pytest_opverify.core.trees import leaves, map_leaves
 

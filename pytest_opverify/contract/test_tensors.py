@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from pytest_opverify import Gen, Op, Place, assert_close, op_case
+from pytest_opverify.core.arrays import LAYOUTS, STRIDE_0, lay_out, repeated
 from pytest_opverify.core.dtypes import Array, DType, kind_of, real_part
-from pytest_opverify.core.views import LAYOUTS, STRIDE_0, lay_out, repeated
 
 pytestmark = op_case(backends="all", dtypes="all")
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from pytest_opverify.core.arguments import Key, positional_names
+from pytest_opverify.core.backend import Place, kernel_name_of
 from pytest_opverify.core.dtypes import DType
 from pytest_opverify.core.names import EAGER, Device, title_of
-from pytest_opverify.core.place import Place
 from pytest_opverify.core.slots import SlotOperator
 from pytest_opverify.core.tolerance import Tolerance
 
@@ -93,7 +93,7 @@ class Case:
         assert self.place is not None
         kernel = self.kernel
         slots = kernel.slots if kernel and (by_slots or kernel.function is None) else None
-        return self.place._backend._kernel_name(slots or self.op)
+        return kernel_name_of(self.place._backend, slots or self.op)
 
     @functools.cached_property
     def parameters(self) -> tuple[str, ...]:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
-from typing import Protocol
+from typing import Any, Protocol
 
 from pytest_opverify.core.dtypes import Array, DType
 
@@ -19,6 +19,10 @@ __tracebackhide__ = True
 
 class Witness(Protocol):
     """What places, scopes and trees know of a `CaseRun`, which itself is made of them."""
+
+    case: Any
+    doubts: set[str]
+    kernels: Any
 
     def is_tensor(self, value: object) -> bool: ...
 

@@ -111,24 +111,8 @@ class Gen:
 
 
 def _generator(seed: int, key: str) -> np.random.Generator:
-    return np.random.Generator(np.random.PCG64(_seed_sequence(seed, key)))
-
-
-@functools.lru_cache(maxsize=1024)
-def _seed_sequence(seed: int, key: str) -> Any:
-    """Cached, since a test's cases share it, and it takes longer than their small arrays."""
     digest = hashlib.sha256(key.encode(errors="backslashreplace")).digest()
-    return _Seeds(np.random.SeedSequence([seed, int.from_bytes(digest[:16], "little")]))
-
-
-class _Seeds(np.random.bit_generator.ISeedSequence):
-    """A seed sequence that works out its state only once."""
-
-    def __init__(self, sequence: np.random.SeedSequence) -> None:
-        self._state = functools.cache(sequence.generate_state)
-
-    def generate_state(self, n_words: int, dtype: Any = np.uint32) -> Any:
-        return self._state(n_words, dtype)
+    return np.random.Generator(np.random.PCG64([seed, int.from_bytes(digest[:16], "little")]))
 
 
 def _parse_shape(shape: Any) -> Shape:

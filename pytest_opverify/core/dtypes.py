@@ -9,16 +9,13 @@ from typing import Any, TypeAlias
 import ml_dtypes
 import numpy as np
 
-from pytest_opverify.core.chunks import CHUNK, chunks
 from pytest_opverify.core.errors import UsageError, unknown
 
 __tracebackhide__ = True
 
+
 DType: TypeAlias = "np.dtype[Any]"
 Array: TypeAlias = "np.ndarray[Any, np.dtype[Any]]"
-
-# Up to here, copying two arrays to compare their bytes is faster than a ufunc.
-_FEW_BYTES = 16_384
 
 GROUPS = ("floating", "integer", "complex", "all")
 
@@ -154,46 +151,3 @@ def widened(dtype: DType) -> DType:
     """float64 or complex128 for a narrower inexact dtype; any other dtype as it is."""
     wide = _WIDE.get(kind_of(dtype))
     return wide if wide is not None and dtype.itemsize <= wide.itemsize else dtype
-
-
-def rounded(array: Array, dtype: DType) -> Array:
-    """`array` in `dtype`. Overflow to infinity is the right result here, so it does not warn."""
-    if array.dtype is dtype:
-        return array
-    with np.errstate(all="ignore"):
-        return array.astype(dtype, copy=False)
-
-
-def plain_copy(array: Array) -> Array:
-    """A C-contiguous copy in the machine's byte order, which every framework can take."""
-    return np.array(array, dtype=array.dtype.newbyteorder("="), order="C")
-
-
-def same_dtype(left: Array, right: Array) -> bool:
-    """But for the byte order."""
-    return bool(left.dtype == right.dtype or left.dtype.name == right.dtype.name)
-
-
-def same_bits(left: Array, right: Array) -> bool:
-    """Whether two arrays hold the very same values. Any NaN stands for any other."""
-    if left.shape != right.shape or not same_dtype(left, right):
-        return False
-    if left.size > 16 * CHUNK:  # Its temporaries are only booleans.
-        return all(same_bits(*pieces) for _, pieces in chunks(left, right, most=16 * CHUNK))
-    if left.dtype == right.dtype and left.itemsize in (1, 2, 4, 8) and not left.dtype.hasobject:
-        if left.nbytes <= _FEW_BYTES and left.tobytes() == right.tobytes():
-            return True
-        differing = left.view(f"u{left.itemsize}") != right.view(f"u{left.itemsize}")
-        if not differing.any():
-            return True
-        if left.dtype.isnative and kind_of(left.dtype) == "floating":
-            return bool(np.isnan(left[differing]).all() and np.isnan(right[differing]).all())
-    return bool(np.all((left == right) | ((left != left) & (right != right))))
-
-
-def poison(shape: tuple[int, ...], dtype: DType) -> Array:
-    """Values that spoil any result which reads them."""
-    if is_inexact(dtype):
-        return rounded(np.full(shape, np.nan), dtype)
-    # Small, in case a kernel takes it for an index.
-    return np.full(shape, 91).astype(dtype)

@@ -1,10 +1,10 @@
-"""The errors that we raise, and the wording that they share."""
+"""The errors that we raise, and the wording and layout that messages share."""
 
 from __future__ import annotations
 
 import argparse
 import difflib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -92,3 +92,23 @@ def type_name(value: object) -> str:
     kind = type(value)
     package = kind.__module__.partition(".")[0]
     return kind.__name__ if package == "builtins" else f"{package}.{kind.__name__}"
+
+
+def table(rows: Sequence[Sequence[str]]) -> list[str]:
+    """One line per row, with the columns lined up."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def counted(number: int, noun: str, plural: str = "") -> str:
+    return f"{number} {noun if number == 1 else plural or noun + 's'}"
+
+
+def printable(text: str) -> str:
+    """For one line of a terminal, which would obey an escape sequence."""
+    return text if text.isprintable() else repr(text)
+
+
+def encodable(text: str) -> str:
+    """Without lone surrogates, which neither a file nor xdist can carry."""
+    return text.encode(errors="backslashreplace").decode()

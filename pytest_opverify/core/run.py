@@ -11,28 +11,77 @@ import contextlib
 import dataclasses
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
 import numpy as np
 
 from pytest_opverify.core import current
-from pytest_opverify.core.agreement import GRADIENT, RESULT, Agreements, Match, Weakness
 from pytest_opverify.core.arguments import Arguments
+from pytest_opverify.core.backend import Place
 from pytest_opverify.core.case import Case
 from pytest_opverify.core.dtypes import Array, DType
-from pytest_opverify.core.errors import UsageError, WrongPlaceError, describe
-from pytest_opverify.core.escapes import Escapes
-from pytest_opverify.core.kernel_log import KernelLog
-from pytest_opverify.core.origins import Origins
-from pytest_opverify.core.place import Place
+from pytest_opverify.core.errors import Unsupported, UsageError, WrongPlaceError, describe
+from pytest_opverify.core.evidence import (
+    GRADIENT,
+    RESULT,
+    Agreements,
+    Escapes,
+    Match,
+    Origins,
+    Weakness,
+)
+from pytest_opverify.core.names import GRADIENT_SUFFIX
 from pytest_opverify.core.trees import leaves
 
 __tracebackhide__ = True
 
-NOT_COMPILED = "only a call through `op` is compiled, and there was none"
-NO_SESSION = "only an operator or a model that op_case names is known to run on the provider"
+
+@dataclass
+class KernelLog:
+    is_on: bool = False
+    """Coverage is measured. Otherwise nobody asks a backend for names."""
+    current: str = ""
+    """That of the last call, if it has a name in the registry."""
+    verified: set[str] = field(default_factory=set)
+    _in_backward: bool = False
+    _counts_gradient: bool = True
+
+    def calling(self, name: str) -> None:
+        if not self._in_backward:
+            self.current = name
+
+    def really_ran(self, names: Collection[str], helpers: Collection[str]) -> None:
+        """A function need not run the kernel of its own name: `pow` has two."""
+        if self.current and not self._in_backward and self.current not in names:
+            others = set(names).difference(helpers)
+            self.current = others.pop() if len(others) == 1 else ""
+
+    def agreed(self, is_gradient: bool) -> None:
+        if self.current and (self._counts_gradient or not is_gradient):
+            self.verified.add(self.current + GRADIENT_SUFFIX * is_gradient)
+
+    def suspect(self, is_gradient: bool = False) -> str:
+        """The kernel to blame for a failure."""
+        if not self.current or not self._counts_gradient:
+            return ""
+        return self.current + GRADIENT_SUFFIX * (is_gradient or self._in_backward)
+
+    def differentiating(self, counts: bool = True) -> KernelLog:
+        """A context for the backward. `counts` says that it is the registry's own."""
+        self._in_backward, self._counts_gradient = True, counts
+        return self
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        # After a failure it stays as it is, and so points at the gradient's kernel.
+        if error is None or isinstance(error, Unsupported):
+            self._in_backward, self._counts_gradient = False, True
+
+
 GRADIENT_ONLY = "only the gradient is verified, since no result was compared with a reference"
 _ACCEPT = (
     "If that is meant, mark the test with "

@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from pytest_opverify.core.backend import Place, Store, new_store_on
 from pytest_opverify.core.current import current
 from pytest_opverify.core.dtypes import Array, DType
 from pytest_opverify.core.errors import type_name, unknown
-from pytest_opverify.core.place import Place
-from pytest_opverify.core.store import Store
 
 __tracebackhide__ = True
 
@@ -23,10 +22,12 @@ class Scope:
     A child scope sees the variables of its ancestors, and its own hide theirs.
     """
 
-    def __init__(self, place: Place, store: Store, parent: Scope | None = None) -> None:
+    def __init__(
+        self, place: Place, store: Store | None = None, parent: Scope | None = None
+    ) -> None:
         self.place = place
         self.parent = parent
-        self._store = store
+        self._store = new_store_on(place) if store is None else store
         self._children: list[Scope] = []
         self._dtypes: dict[str, set[DType]] = {}
         """For each variable, those of the data that went into it."""
@@ -103,7 +104,11 @@ class Scope:
         """Where an operator reads or writes the variable: where it is, else here."""
         return self._owner(name) or self
 
-    def _write(self, name: str, value: Any) -> None:
+    def store_of(self, name: str) -> Store:
+        """For a backend's slot operators: where the variable is, or else would be made."""
+        return self._home(name)._store
+
+    def write(self, name: str, value: Any) -> None:
         """Store an operator's result: an array, or a list of them as a tensor array."""
         if isinstance(value, (list, tuple)):
             self._home(name).tensor_array(name, value)

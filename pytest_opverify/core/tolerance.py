@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 
-from pytest_opverify.core.chunks import chunks
+from pytest_opverify.core.arrays import chunks
 from pytest_opverify.core.dtypes import Array, DType, real_part, widened
 from pytest_opverify.core.errors import UsageError
 

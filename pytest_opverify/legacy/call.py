@@ -14,16 +14,18 @@ from paddle.base import core
 
 from pytest_opverify.backends.paddle import tensors
 from pytest_opverify.backends.paddle.operator import INTERNAL_ATTRS, RegistryOperator
-from pytest_opverify.core.dtypes import Array, DType, is_inexact, rounded
+from pytest_opverify.core.arrays import rounded
+from pytest_opverify.core.backend import Place
+from pytest_opverify.core.dtypes import Array, DType, is_inexact
 from pytest_opverify.core.errors import Unsupported, UsageError, unknown
-from pytest_opverify.core.place import Place
 from pytest_opverify.core.scope import Scope
 from pytest_opverify.core.slots import Binding, Slot, names_in
-from pytest_opverify.legacy import renames
-from pytest_opverify.legacy.kernels import NoKernel
+from pytest_opverify.legacy import imports
+from pytest_opverify.legacy.ledger import NoKernel
 from pytest_opverify.legacy.suite import current_suite
 
 __tracebackhide__ = True
+
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 
@@ -76,7 +78,7 @@ class Call:
 
     @contextlib.contextmanager
     def _scope(self, place: Place) -> Iterator[Scope]:
-        scope = Scope(place, place._backend._new_store(place))
+        scope = Scope(place)
         try:
             for name, array in self.inputs.values.items():
                 scope[name] = array
@@ -176,7 +178,7 @@ def find_operator(name: object, input_slots: Collection[str] = ()) -> RegistryOp
     registry = current_suite().registry
     if not isinstance(name, str):
         raise UsageError(f"self.op_type is the name of an operator, not {name!r}.")
-    operator = registry.registered(renames.operator_now(name, input_slots))
+    operator = registry.registered(imports.operator_now(name, input_slots))
     if operator is None:
         raise unknown("operator", name, registry.registered_names(), "This Paddle has no such one.")
     return operator
@@ -208,11 +210,11 @@ def known_attributes(
     valid = [slot.name for slot in operator.attrs]
     attrs = {}
     for old, value in given.items():
-        name = renames.attribute_now(operator.name, old)
+        name = imports.attribute_now(operator.name, old)
         name = name if name in valid else old
         if name in valid and value is not None:
             attrs[name] = _plain(value)
-        elif name not in (*valid, *INTERNAL_ATTRS, *renames.HARNESS_ATTRIBUTES):
+        elif name not in (*valid, *INTERNAL_ATTRS, *imports.HARNESS_ATTRIBUTES):
             overlooked.append(_ignored("attribute", name, valid))
     return attrs
 

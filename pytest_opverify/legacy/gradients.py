@@ -1,9 +1,9 @@
 """`check_grad`, by the gradient check that `op.check_grad` uses.
 
-OpTest differentiates the mean of the outputs, and allows a fixed error in small gradients. So for
-a large or a normalised output, nearly any gradient passes there. Here the core's check comes first.
-A gradient that is off by more than the test allows fails. Only one that may be a convention, or
-that the core cannot judge, gets the old method and its verdict.
+OpTest differentiates the mean of the outputs, and allows a fixed error in small gradients. So for a
+large or a normalised output, nearly any gradient passes there. Here the core's check comes first. A
+gradient that is off by more than the test allows fails. Only one that may be a convention, or that
+the core cannot judge, gets the old method and its verdict.
 """
 
 from __future__ import annotations
@@ -16,26 +16,26 @@ from typing import Any
 
 import numpy as np
 
-from pytest_opverify.checks.compare import Finding, compare
+from pytest_opverify.checks.compare import Finding, Pair, compare
+from pytest_opverify.checks.failure import explain, require_agreement
 from pytest_opverify.checks.gradient.check import against_differences
 from pytest_opverify.checks.gradient.differences import inner
-from pytest_opverify.checks.pairing import Pair
-from pytest_opverify.checks.precision import precision_of, typical
 from pytest_opverify.checks.reference import Reference
-from pytest_opverify.checks.verdict import explain, require_agreement
-from pytest_opverify.core.agreement import GRADIENT, Match
+from pytest_opverify.checks.tolerance.precision import precision_of, typical
 from pytest_opverify.core.arguments import Arguments
-from pytest_opverify.core.dtypes import Array, is_inexact, rounded, widened
+from pytest_opverify.core.arrays import rounded
+from pytest_opverify.core.backend import Place
+from pytest_opverify.core.dtypes import Array, is_inexact, widened
 from pytest_opverify.core.errors import ReferenceFault, Unsupported
+from pytest_opverify.core.evidence import GRADIENT, Match
 from pytest_opverify.core.names import EAGER
-from pytest_opverify.core.place import Place
 from pytest_opverify.core.tolerance import Tolerance
 from pytest_opverify.legacy.call import Call, as_array, as_like, is_half
-from pytest_opverify.legacy.differences import by_element
 from pytest_opverify.legacy.ledger import Entry
-from pytest_opverify.legacy.thresholds import GradientRule, wide_pair
+from pytest_opverify.legacy.outputs import GradientRule, wide_pair
 
 __tracebackhide__ = True
+
 
 # Beyond twice the test's own rate, and this share of its size, a stated gradient is another one.
 _FAR = 0.025
@@ -307,3 +307,18 @@ class GradientCheck:
                 wide_pair(p.name, p.actual, p.expected), Tolerance(rate, rate * typical(p.expected))
             )
         ]
+
+
+def by_element(loss: Callable[[Array], float], array: Array, step: float) -> Array:
+    moved = array.copy()
+    gradient = np.zeros(array.shape, widened(array.dtype))
+    for position in range(array.size):
+        origin = array.flat[position]
+        for unit in (1, 1j) if array.dtype.kind == "c" else (1,):
+            ends = []
+            for sign in (1, -1):
+                moved.flat[position] = origin + sign * unit * step
+                ends.append(loss(moved))
+            gradient.flat[position] += unit * (ends[0] - ends[1]) / (2 * step)
+        moved.flat[position] = origin
+    return gradient

@@ -1,26 +1,56 @@
-"""Answers imports of the old harness, where the project has no working module of that name."""
+"""Answers imports of the old harness, and of what Paddle has renamed since."""
 
 from __future__ import annotations
 
 import importlib
 import importlib.util
+import re
 import sys
 import unittest
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
 from pytest_opverify.core.errors import describe
-from pytest_opverify.legacy.renames import module_now
 
 __tracebackhide__ = True
 
+
+MODULES = {"paddle.fluid": "paddle.base"}
+"""With all that is in them."""
+OPERATORS = {("where", frozenset({"Condition"})): "where_index"}
+"""By name and input slots, since the old name now belongs to another operator."""
+ATTRIBUTES = {
+    ("assign_value", f"{kind}_values"): "values"
+    for kind in ("fp32", "fp64", "int8", "int32", "int64", "bool")
+}
+HARNESS_ATTRIBUTES = ("use_xpu", "use_npu", "use_mlu", "use_mkldnn", "use_onednn", "use_cudnn")
+"""Tests give these to any operator, to say where it should run."""
+OLD_IR = re.compile(rb"^\s*(from|import)\s.*\b(fluid|eager_op_test)\b", re.MULTILINE)
+"""A file that imports these was written before Paddle's present form of static programs."""
+
+
+def operator_now(name: str, input_slots: Collection[str]) -> str:
+    return OPERATORS.get((name, frozenset(input_slots)), name)
+
+
+def attribute_now(operator: str, name: str) -> str:
+    return ATTRIBUTES.get((operator, name), name)
+
+
+def module_now(name: str) -> str | None:
+    for old, new in MODULES.items():
+        if f"{name}.".startswith(f"{old}."):
+            return new + name.removeprefix(old)
+    return None
+
+
 SUPPLIED = {
     **dict.fromkeys(("op_test", "eager_op_test", "op_test_util"), "harness"),
-    "op_test_xpu": "xpu_harness",
-    "get_test_cover_info": "xpu_classes",
-    "op": "operator",
+    "op_test_xpu": "xpu",
+    "get_test_cover_info": "xpu",
+    "op": "scopes",
     "testsuite": "scopes",
     "utils": "guards",
 }
@@ -29,7 +59,7 @@ _PACKAGES = ("tests", "legacy_test", "xpu")
 _MODULES = {
     **SUPPLIED,
     **{f"{package}.{name}": ours for package in _PACKAGES for name, ours in SUPPLIED.items()},
-    **dict.fromkeys(("paddle.fluid.op", "paddle.base.op"), "operator"),
+    **dict.fromkeys(("paddle.fluid.op", "paddle.base.op"), "scopes"),
     "paddle_custom_device": "vendor",
 }
 

@@ -8,28 +8,58 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import re
 import unittest
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import pytest
 
-from pytest_opverify.core.agreement import GRADIENT, Match
+from pytest_opverify.core.backend import Place
 from pytest_opverify.core.case import Case
 from pytest_opverify.core.dtypes import DType, parse_dtype
 from pytest_opverify.core.errors import UsageError, WrongPlaceError
+from pytest_opverify.core.evidence import GRADIENT, Match
 from pytest_opverify.core.names import EAGER, PlaceName, operator_names, parse_place
 from pytest_opverify.core.run import CaseRun, Test, current_run
-from pytest_opverify.legacy.kernels import NoKernel, lack_in
 from pytest_opverify.legacy.suite import BACKEND, Suite, current_suite
-from pytest_opverify.plugin.announcing import announce, kernel_of
 from pytest_opverify.plugin.collection import KNOWN_PLUGIN
-from pytest_opverify.plugin.running import begin
-from pytest_opverify.plugin.verdicts import is_accepted
+from pytest_opverify.plugin.fixtures import begin
+from pytest_opverify.plugin.results import announce, kernel_of
+from pytest_opverify.plugin.runtest import is_accepted
 
 __tracebackhide__ = True
 
 T = TypeVar("T")
+
+_LEDGER = pytest.StashKey["Ledger | None"]()
+
+
+# Paddle has no one way to say that a place lacks a kernel.
+_NAMED = re.compile(
+    r"kernel `(\w+)` is not registered|Operator \((\w+)\) does not have kernel"
+    r"|no kernels which are registered in the (\w+) operator"
+)
+_ON_THE_CPU = {
+    "float16": re.compile("float16 can only be used on"),
+    # oneDNN has these kernels, but only for some processors and ranks.
+    "bfloat16": re.compile("could not (create a primitive|construct a memory) descriptor"),
+}
+
+
+class NoKernel(Exception):
+    """The place lacks the operator or its gradient, for these dtypes."""
+
+
+def lack_in(error: Exception, case: Case, place: Place) -> NoKernel | None:
+    if found := _NAMED.search(str(error)):
+        kernel = next(filter(None, found.groups()))
+        return NoKernel(f"{kernel} has no {case.dtype} kernel on {place.kind}")
+    for dtype, pattern in _ON_THE_CPU.items():
+        is_at_issue = dtype in str(error) or dtype == str(case.dtype)
+        if place.kind == "cpu" and is_at_issue and pattern.search(str(error)):
+            return NoKernel(f"{case.operator} has no {dtype} kernel on this cpu")
+    return None
 
 
 class Entry(CaseRun):
@@ -67,6 +97,13 @@ class Ledger:
         self.absent: list[Case] = []
         self.idle = ""
         """Why the harness had nothing to do."""
+
+    def open(self) -> None:
+        """Make it the one that the harness finds, until it is closed."""
+        self._suite.config.stash[_LEDGER] = self
+
+    def close(self) -> None:
+        self._suite.config.stash[_LEDGER] = None
 
     def check(
         self, place: Any, names: Sequence[str], dtype: DType, check: Callable[[Entry], T]
@@ -225,8 +262,12 @@ class Ledger:
         return list(self.entries.values())
 
 
+def open_ledger() -> Ledger | None:
+    return current_suite().config.stash.get(_LEDGER, None)
+
+
 def current_ledger() -> Ledger:
-    ledger = current_suite().ledger
+    ledger = open_ledger()
     if ledger is None:
         raise UsageError("OpTest checks an operator only inside a test, and not on import.")
     return ledger

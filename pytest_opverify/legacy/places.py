@@ -14,10 +14,10 @@ import paddle
 import pytest
 from paddle.base import core
 
-from pytest_opverify.backends.paddle.native_place import native_with
+from pytest_opverify.backends.paddle.devices import native_with
+from pytest_opverify.core.backend import Place
 from pytest_opverify.core.errors import UsageError
 from pytest_opverify.core.names import STANDARD_KINDS, PlaceName, parse_place
-from pytest_opverify.core.place import Place
 from pytest_opverify.legacy.suite import SUITES, Suite, current_suite
 from pytest_opverify.plugin.options import SELECTION
 

@@ -20,9 +20,9 @@ import paddle
 import pytest
 
 from pytest_opverify.backends.paddle import state
-from pytest_opverify.legacy.streams import Streams, random_streams, set_random_streams
+from pytest_opverify.legacy.checking import Streams, random_streams, set_random_streams
 from pytest_opverify.legacy.supplied.op_test_class import OpTest
-from pytest_opverify.legacy.supplied.xpu_harness import XPUOpTest
+from pytest_opverify.legacy.supplied.xpu import XPUOpTest
 
 Settings = dict[Any, Any]
 OLD_IR: Settings = {"FLAGS_enable_pir_api": False}

@@ -11,14 +11,13 @@ import pytest
 
 from pytest_opverify.core.errors import UsageError
 from pytest_opverify.core.names import PlaceName
-from pytest_opverify.plugin.health import as_it_stands
 from pytest_opverify.plugin.options import SELECTION, Selection
+from pytest_opverify.plugin.workers.health import as_it_stands
 
 if TYPE_CHECKING:
     from pytest_opverify.backends.installation import Installation
     from pytest_opverify.backends.paddle.registry import Registry
     from pytest_opverify.core.case import Case
-    from pytest_opverify.legacy.ledger import Ledger
 
 __tracebackhide__ = True
 
@@ -35,8 +34,6 @@ class AbsentPlace(unittest.SkipTest, ValueError):
 class Suite:
     def __init__(self, config: pytest.Config) -> None:
         self.config = config
-        self.ledger: Ledger | None = None
-        """That of the running test."""
         self.hooks: Any = config.hook
         """Those of the file that is being imported."""
         self.operators: dict[type, str | None] = {}
@@ -50,14 +47,14 @@ class Suite:
 
     @functools.cached_property
     def installation(self) -> Installation:
-        from pytest_opverify.plugin.machine import machine_of
+        from pytest_opverify.plugin.backends import machine_of
 
         return machine_of(self.config, self.config.hook).by_name()[BACKEND]
 
     @property
     def registry(self) -> Registry:
         self.require_paddle()
-        return self.installation.backend._registry  # type: ignore[attr-defined,no-any-return]
+        return self.installation.backend.registry  # type: ignore[attr-defined,no-any-return]
 
     def require_paddle(self) -> None:
         from pytest_opverify.core.case import Case
@@ -72,7 +69,7 @@ class Suite:
     def case_at(self, name: PlaceName) -> Case:
         """A case of no operator yet, on the place that stands for `name` or with its obstacle."""
         from pytest_opverify.core.case import Case
-        from pytest_opverify.plugin.backend_cases import placed
+        from pytest_opverify.plugin.expansion import placed
 
         selection = self.selection
         redirect = selection.redirect_of(name)

@@ -90,10 +90,8 @@ def marks_of(case: Case | None) -> list[pytest.MarkDecorator]:
 
 
 def _expand(test: pytest.Function) -> list[Case]:
-    from pytest_opverify.plugin.backend_cases import BackendCases
-    from pytest_opverify.plugin.expansion import Expander
-    from pytest_opverify.plugin.machine import machine_of
-    from pytest_opverify.plugin.spec import read_specs
+    from pytest_opverify.plugin.backends import machine_of
+    from pytest_opverify.plugin.expansion import BackendCases, Expander, read_specs
 
     config = test.config
     hooks = hooks_of(test)

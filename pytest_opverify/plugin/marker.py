@@ -1,4 +1,4 @@
-"""`op_case`, which only records what it was given. `spec` reads and checks that at collection."""
+"""`op_case`, which only records what it was given. `expansion` reads and checks that."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ from types import FrameType
 from typing import Any
 
 import pytest
-from _pytest.unittest import UnitTestCase
+
+from pytest_opverify import _compat
 
 __tracebackhide__ = True
 
@@ -92,18 +93,7 @@ def op_case(
 KEYWORDS = ("op", *(op_case.__kwdefaults__ or ()))
 
 # pytest looks for this attribute in `pytestmark = op_case`.
-op_case.mark = pytest.Mark(MARK, (), {}, _ispytest=True)  # type: ignore[attr-defined]
-
-
-def is_marked_unittest(node: object) -> bool:
-    if isinstance(node, list) and len(node) == 1:  # As pytest-asyncio passes it on.
-        return is_marked_unittest(node[0])
-    if not isinstance(node, UnitTestCase):
-        return False
-    methods = (value for owner in node.obj.__mro__ for value in vars(owner).values())
-    own = (getattr(method, "pytestmark", ()) for method in methods if callable(method))
-    marks = (mark for found in own if isinstance(found, list) for mark in found)
-    return node.get_closest_marker(MARK) is not None or any(mark.name == MARK for mark in marks)
+op_case.mark = _compat.empty_mark(MARK)  # type: ignore[attr-defined]
 
 
 def _is_function(value: Any) -> bool:

@@ -1,30 +1,152 @@
-"""Reads the flags and ini keys that choose cases, and say how they run."""
+"""The flags and ini keys: declaring them, and reading them into plain values.
+
+`Selection` says which cases run and how. `RunOptions` has those for long runs: the time limit,
+known failures, coverage and reports.
+"""
 
 from __future__ import annotations
 
+import copy
+import os
 import re
-from collections.abc import Callable
+from argparse import Namespace
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import pytest
 
-from pytest_opverify.core.errors import UsageError
+from pytest_opverify.core.errors import UsageError, argument_type
 from pytest_opverify.core.names import (
     ALL_MODES,
     PlaceName,
     listed,
     operator_names,
     parse_mode,
+    parse_percent,
     parse_place,
+    parse_seconds,
+    parse_seed,
     parse_word,
 )
-from pytest_opverify.plugin.flags import FILTERS, read_switch, wants_legacy
-from pytest_opverify.plugin.relay import briefing
+from pytest_opverify.plugin.workers.channel import briefing
+from pytest_opverify.report.privacy import Privacy
 
 if TYPE_CHECKING:
     from pytest_opverify.core.dtypes import DType
     from pytest_opverify.report.record import Result
+
+
+# Declares the flags and ini keys. `options` and `run_options` read them.
+#
+# Every run of pytest loads this module, so it imports nothing else of ours until a flag is given.
+
+
+FILTERS = {
+    "place": "places, such as cpu, gpu, xpu or gpu:1",
+    "dtype": "dtypes, or the groups floating, integer and complex",
+    "backend": "backends",
+    "mode": "modes, such as eager, static or compiled",
+    "name": "operators",
+}
+_KEYS: dict[str, tuple[Any, Any]] = {
+    **{f"op_{name}": ("linelist", []) for name in FILTERS},
+    **dict.fromkeys(("op_allow_fallback", "op_strict", "op_legacy"), ("bool", False)),
+    "op_sycl_device": (None, ""),
+    "op_timeout": (None, None),
+    "op_expect": ("paths", []),
+}
+"""The type and the default of each ini key."""
+_FALLBACK_HELP = (
+    "Let a case pass, as `fell back`, when its work happens on the CPU instead of its place."
+)
+
+
+def add_flags(parser: pytest.Parser) -> None:
+    group = parser.getgroup("opverify", "operator verification")
+
+    # Each default is spelled out: pytest 8 sets no others for a plugin that a test module loads.
+    def value(flag: str, metavar: str, text: str, default: object = None, **more: Any) -> None:
+        group.addoption(flag, default=default, metavar=metavar, help=text, **more)
+
+    def values(flag: str, metavar: str, text: str) -> None:
+        value(flag, metavar, text, action="append")
+
+    def switch(flag: str, text: str) -> None:
+        group.addoption(flag, action="store_true", default=False, help=text)
+
+    for name, what in FILTERS.items():
+        text = f"Run only the cases of these {what}. Repeatable or comma-separated."
+        values(f"--op-{name}", name.upper(), text)
+    value("--op-seed", "N", "The seed of `gen`. Default: 0.", 0, type=argument_type(parse_seed))
+    values(
+        "--op-redirect",
+        "FROM=TO",
+        "Run one place's cases on another, as in xpu=cpu. They do not count as verified.",
+    )
+    switch("--op-allow-missing", "Do not fail the run when a selection matches or runs no case.")
+    switch("--op-strict", "Fail a sloppy OpTest, and a case that may prove nothing by chance.")
+    switch(
+        "--op-legacy",
+        "Supply op_test, op_test_xpu and the other modules that Paddle's OpTest files import.",
+    )
+    value(
+        "--op-sycl-device",
+        "FILTER",
+        "The SYCL devices behind the numpy backend's xpu, as in opencl:cpu. Default: GPUs.",
+    )
+    switch(
+        "--op-list",
+        "List this machine's backends and places, and why the others are absent, then exit.",
+    )
+    value(
+        "--op-timeout",
+        "SECONDS",
+        "Stop a case that takes longer, also in native code. Under xdist, the run goes on.",
+        type=argument_type(parse_seconds),
+    )
+    values(
+        "--op-expect", "FILE", "Expect or skip the known failures in this TOML file. Repeatable."
+    )
+    switch("--op-expect-write", "Add this run's failures to the last file of --op-expect.")
+    switch("--op-expect-prune", "Remove stale entries from the last file of --op-expect.")
+    switch("--op-coverage", "List the kernels of each place's registry that are not verified.")
+    value(
+        "--op-coverage-fail-under",
+        "PERCENT",
+        "Fail the run if less of a place's registry is verified.",
+        type=argument_type(parse_percent),
+    )
+    values("--op-report", "FILE", "Write the results to a .json or .html file. Repeatable.")
+    value(
+        "--op-save-failures",
+        "DIR",
+        "Save each failure's inputs and outputs there, for pytest_opverify.load_failure.",
+    )
+    for key, (kind, default) in _KEYS.items():
+        usual = f"The default for --{key.replace('_', '-')}."
+        text = _FALLBACK_HELP if key == "op_allow_fallback" else usual
+        parser.addini(key, text, type=kind, default=copy.copy(default))
+
+
+def wants_legacy(config: pytest.Config) -> bool:
+    """It can be asked before the first conftest is loaded."""
+    given = (getattr(n, "op_legacy", False) for n in (config.option, config.known_args_namespace))
+    return any(given) or read_switch(config, "op_legacy")
+
+
+def read_switch(config: pytest.Config, key: str) -> bool:
+    try:
+        return bool(config.getini(key))
+    except (TypeError, ValueError, pytest.UsageError) as error:
+        raise pytest.UsageError(f"{key}: write true or false ({error}).") from None
+
+
+def is_catalog_run(config: pytest.Config) -> bool:
+    paths = (str(arg) for arg in config.known_args_namespace.file_or_dir)
+    return any("catalog" in p and re.search(r"pytest_opverify[./\\]catalog\b", p) for p in paths)
+
 
 T = TypeVar("T")
 
@@ -165,3 +287,92 @@ def _read_redirects(given: list[str]) -> dict[PlaceName, PlaceName]:
     except UsageError as error:
         raise pytest.UsageError(f"--op-redirect: {error}") from None
     return redirects
+
+
+_CATALOG_TIMEOUT = 120
+_NO_RUN_OPTIONS = (
+    *("collectonly", "setuponly", "setupplan", "showfixtures", "show_fixtures_per_test"),
+    *("help", "markers", "cacheshow", "version", "op_list"),
+)
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    timeout: float
+    """Zero for none."""
+    expect: tuple[Path, ...]
+    writes_entries: bool
+    prunes_entries: bool
+    reports: tuple[Path, ...]
+    lists_coverage: bool
+    least_coverage: float | None
+    failures: Path | None
+    """The folder to save them in."""
+    wants_details: bool
+    """Someone will read the coverage and the pictures, which cost a little."""
+
+
+RUN_OPTIONS = pytest.StashKey[RunOptions]()
+
+
+def runs_tests(options: Namespace) -> bool:
+    return not any(getattr(options, name, False) for name in _NO_RUN_OPTIONS)
+
+
+def read_run_options(config: pytest.Config) -> RunOptions:
+    option = config.getoption
+
+    def paths(flag: str, given: list[str]) -> tuple[Path, ...]:
+        if not all(text.strip() for text in given):
+            raise pytest.UsageError(f"{flag}: no path is given.")
+        start = config.invocation_params.dir
+        return tuple(dict.fromkeys(start / os.path.expanduser(text) for text in given))
+
+    timeout = option("op_timeout")
+    try:
+        if timeout is None:
+            stated, usual = config.getini("op_timeout"), _CATALOG_TIMEOUT * is_catalog_run(config)
+            timeout = usual if stated is None else parse_seconds(stated)
+    except (TypeError, UsageError, pytest.UsageError) as error:
+        raise pytest.UsageError(f"op_timeout: {error}.") from None
+    expect = paths("--op-expect", option("op_expect") or []) or tuple(config.getini("op_expect"))
+    for flag in ("--op-expect-write", "--op-expect-prune"):
+        if option(flag) and not expect:
+            raise pytest.UsageError(f"{flag} needs a file. Name it with --op-expect=FILE.")
+    reports, folder = paths("--op-report", option("op_report") or []), option("op_save_failures")
+    least = option("op_coverage_fail_under")
+    is_read = reports or config.hook.pytest_opverify_results.get_hookimpls()
+    return RunOptions(
+        timeout=timeout,
+        expect=expect,
+        writes_entries=option("op_expect_write"),
+        prunes_entries=option("op_expect_prune"),
+        reports=reports,
+        lists_coverage=option("op_coverage"),
+        least_coverage=least,
+        failures=None if folder is None else paths("--op-save-failures", [folder])[0],
+        wants_details=bool(is_read or option("op_coverage") or least is not None),
+    )
+
+
+# pytest's own options that choose tests, by the names under which it keeps them.
+_CHOICES = {"keyword": "-k", "markexpr": "-m"}
+_NO_SECRETS = (*_CHOICES, "file_or_dir", "plugins", "inifilename", "rootdir", "deselect")
+
+
+def privacy_of(config: pytest.Config) -> Privacy:
+    return Privacy(config.invocation_params.dir, config.rootpath, _foreign_values(config))
+
+
+def _foreign_values(config: pytest.Config) -> Iterator[str]:
+    """The texts that the user has given to options other than ours."""
+    given = [*config.invocation_params.args, *config.getini("addopts")]
+    typed = " ".join([*map(str, given), os.environ.get("PYTEST_ADDOPTS", "")])
+    for name, value in vars(config.option).items():
+        for one in value if isinstance(value, (list, tuple)) else [value]:
+            if name == "override_ini" and one:
+                name_in_ini, _, one = one.partition("=")
+                one = "" if name_in_ini.startswith("op_") else one
+            is_foreign = not name.startswith("op_") and name not in _NO_SECRETS
+            if is_foreign and isinstance(one, str) and one in typed:
+                yield one

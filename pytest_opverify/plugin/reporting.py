@@ -1,29 +1,29 @@
-"""Writes the reports and the saved failures."""
+"""`--op-report` and `--op-save-failures`: has the reports and the saved failures written."""
 
 from __future__ import annotations
 
 import dataclasses
+import datetime
+import importlib.metadata
 import json
 import os
+import platform
+import shlex
 import time
 from argparse import Namespace
-from collections.abc import Sequence
 from pathlib import Path
 
 import pytest
 
-from pytest_opverify.core.errors import UsageError
+from pytest_opverify.core.errors import UsageError, counted
 from pytest_opverify.core.files import replace_file, require_writable
-from pytest_opverify.core.text import counted
-from pytest_opverify.plugin.command_line import new_run, privacy_of
-from pytest_opverify.plugin.gathering import Gathering
-from pytest_opverify.plugin.relay import Relay, Worker
-from pytest_opverify.plugin.run_options import RUN_OPTIONS
+from pytest_opverify.plugin.options import _CHOICES, RUN_OPTIONS, privacy_of
+from pytest_opverify.plugin.session import Ending, Gathering
+from pytest_opverify.plugin.workers.channel import Relay, Worker
 from pytest_opverify.report.document import dumps, to_document
-from pytest_opverify.report.keeper import Keeper
-from pytest_opverify.report.model import Progress, Report
-from pytest_opverify.report.output import check_target, write_report
-from pytest_opverify.report.previous import Previous
+from pytest_opverify.report.output import Keeper, Previous, check_target, write_report
+from pytest_opverify.report.privacy import Privacy
+from pytest_opverify.report.record import Progress, Report, Run
 from pytest_opverify.report.terminal import Line
 
 _PREVIOUS = pytest.StashKey[Previous]()
@@ -82,16 +82,16 @@ class Reporting:
         self._unsaved.append(problem)
         self._gathering.note(Progress(errors={problem}))
 
-    def conclude(self, finished: bool, status: int, stale: Sequence[str]) -> list[str]:
-        """What went wrong."""
+    def close(self, ending: Ending) -> list[str]:
+        self._gathering.note(Progress(errors=set(ending.errors)))
         progress, paths = self._shared(self._gathering.progress), self._options.reports
         run = dataclasses.replace(
             self._run,
-            state="finished" if finished else "interrupted",
+            state="finished" if ending.is_finished else "interrupted",
             seconds=round(time.monotonic() - self._start, 2),
-            exit_status=status,
+            exit_status=ending.status,
             errors=tuple(sorted(progress.errors)),
-            stale=tuple(map(self._privacy.text, stale)),
+            stale=tuple(map(self._privacy.text, ending.stale)),
         )
         report = Report([run], progress.results, progress.registries)
         is_kept = self._keeper is None or self._keeper.finish(run)
@@ -99,7 +99,7 @@ class Reporting:
         self._is_written = not problems
         if report.results and self._is_written:
             self._previous.discard(paths)
-        elif finished and not (report.results or run.errors):
+        elif ending.is_finished and not (report.results or run.errors):
             self._kept = self._previous.restore()  # As after a `-k` that fits no test.
         hook = self._config.hook.pytest_opverify_results
         if hook.get_hookimpls():
@@ -124,3 +124,34 @@ def set_reports_aside(config: pytest.Config, options: Namespace) -> Previous:
         paths = [start / os.path.expanduser(text) for text in options.op_report or ()]
         config.stash[_PREVIOUS] = Previous(paths, run)
     return config.stash[_PREVIOUS]
+
+
+def new_run(config: pytest.Config, options: Namespace, privacy: Privacy) -> Run:
+    """Its command has the paths of the tests, the flags that choose among them, and ours."""
+    # Not from `options`: before a conftest has declared a flag, its value passes for a path.
+    words = ["pytest", *map(str, getattr(config.option, "file_or_dir", None) or ())]
+    for name, value in vars(options).items():
+        flag = _CHOICES.get(name) or (f"--{name.replace('_', '-')}" * name.startswith("op_"))
+        for one in (value if isinstance(value, list) else [value]) if flag else ():
+            if one is True:
+                words.append(flag)
+            elif one or isinstance(one, float):
+                words += [flag, str(one)] if name in _CHOICES else [f"{flag}={one}"]
+    return Run(
+        state="running",
+        started=datetime.datetime.now().astimezone().isoformat(timespec="seconds"),
+        seed=options.op_seed,
+        command=shlex.join(map(privacy.text, words)),
+        host=platform.node(),
+        versions=_versions(),
+    )
+
+
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version(), "pytest": pytest.__version__}
+    for package in ("pytest-opverify", "numpy"):
+        try:
+            versions[package] = importlib.metadata.version(package)
+        except importlib.metadata.PackageNotFoundError:
+            versions[package] = "unknown"
+    return versions

@@ -1,7 +1,12 @@
-"""Puts each case's result, and the command that reruns a failure, on its test report."""
+"""Tells the process that reports about each case.
+
+A case's `Result` travels on its test report, with the message and the data of a failure. A worker
+that crashes sends no report, so each case is also announced before it runs.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import weakref
 from collections.abc import Generator
@@ -9,15 +14,17 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_opverify.core.errors import ReferenceFault
-from pytest_opverify.core.values import replaced
-from pytest_opverify.plugin.collection import case_of
-from pytest_opverify.plugin.health import as_it_stands
+from pytest_opverify.core.errors import ReferenceFault, describe, encodable
+from pytest_opverify.core.names import listed
+from pytest_opverify.plugin.collection import BEGUN, RUNS, case_before_run, case_of, hooks_of
+from pytest_opverify.plugin.fixtures import running_case
+from pytest_opverify.plugin.options import RUN_OPTIONS, SELECTION
 from pytest_opverify.plugin.rerun import rerun_command
-from pytest_opverify.plugin.runner import running_case
-from pytest_opverify.plugin.verdicts import may_be_the_kernels
+from pytest_opverify.plugin.runtest import may_be_the_kernels
+from pytest_opverify.plugin.workers import health
+from pytest_opverify.plugin.workers.channel import briefing, post
+from pytest_opverify.plugin.workers.health import as_it_stands
 from pytest_opverify.report.record import (
-    BLANK,
     FAILING,
     NOT_THE_KERNELS,
     RETRIED,
@@ -28,10 +35,13 @@ from pytest_opverify.report.record import (
 )
 
 if TYPE_CHECKING:
+    from pytest_opverify.checks.failure import Exhibit
+    from pytest_opverify.core.backend import Place
     from pytest_opverify.core.case import Case
     from pytest_opverify.core.run import CaseRun
 
 __tracebackhide__ = True
+
 
 RERUN_TITLE = "rerun this case"
 _FAILED = pytest.StashKey[dict[tuple[str, ...], tuple[Result, Any]]]()
@@ -88,7 +98,7 @@ def judged(
     ran = run is not None and outcome not in ("skipped", "uncompared", "no kernel")
     result = result_of(case, outcome, reason, ran)
     if run is not None:
-        result = replaced(
+        result = dataclasses.replace(
             result,
             share=run.share,
             weaknesses=verdict.weaknesses if verdict else (),
@@ -99,7 +109,7 @@ def judged(
             overlooked=() if report.failed else tuple(t.split("\n")[0] for t in run.overlooked),
         )
     if outcome == "failed" and not may_be_the_kernels(item, call):
-        result = replaced(result, reason=NOT_THE_KERNELS)
+        result = dataclasses.replace(result, reason=NOT_THE_KERNELS)
     return _despite_retries(item, _explained(result, item, call, case, run), run)
 
 
@@ -111,7 +121,7 @@ def _despite_retries(item: pytest.Item, result: Result, run: CaseRun | None) -> 
     elif run is not None and where in item.stash.get(_FAILED, ()):
         failure, its_run = item.stash[_FAILED][where]
         if its_run is None or its_run() is not run:  # Or else it was that of a subtest.
-            return replaced(failure, reason=RETRIED)
+            return dataclasses.replace(failure, reason=RETRIED)
     return result
 
 
@@ -125,16 +135,12 @@ def _explained(
     """With what is known about its failure, if it is one."""
     if result.outcome not in WRONG:
         return result
-    # Imported here, since it brings in NumPy.
-    from pytest_opverify.plugin.details import detailed
-
     rerun = rerun_command(item, case, result.outcome == "xfailed", is_shared=True)
-    return detailed(dataclasses.replace(result, rerun=rerun), item, call, run)
+    return _detailed(dataclasses.replace(result, rerun=rerun), item, call, run)
 
 
 def result_of(case: Case, outcome: Outcome, reason: str = "", ran: bool = False) -> Result:
-    return replaced(
-        BLANK,
+    return Result(
         operator=case.operator,
         backend=case.backend,
         place=case.place_name,
@@ -161,3 +167,177 @@ def add_rerun_command(report: pytest.TestReport, item: pytest.Item, case: Case) 
         report.longrepr.addsection(title, text)  # type: ignore[union-attr]
     else:
         report.sections.append((title, text))
+
+
+_LONGEST_MESSAGE = 10_000
+_MOST_PICTURES = 6
+
+
+def _detailed(
+    result: Result, item: pytest.Item, call: pytest.CallInfo[None], run: CaseRun | None
+) -> Result:
+    """For a failure, known or not. Without an exception, only known families have failed."""
+    from pytest_opverify.checks.failure import Exhibit, exhibits_of
+    from pytest_opverify.report.failures import picture_of
+
+    error = call.excinfo.value if call.excinfo else None
+    error = None if isinstance(error, pytest.skip.Exception) else error
+    exhibits = exhibits_of(error) if error else []
+    fields: dict[str, Any] = {"id": item.nodeid, "message": _message(error) if error else ""}
+    if run is not None:
+        failed = tuple(sorted(run.failed_families))
+        if failed and (error is None or any(exhibit.family for exhibit in exhibits)):
+            fields["failed_families"] = failed
+        else:
+            fields["families"], failed = (), ()
+        suspect = run.kernels.suspect(is_gradient=failed == ("gradients",))
+        fields["kernels"] = (suspect,) if suspect else ()
+    options = item.config.stash[RUN_OPTIONS]
+    if options.wants_details:
+        found = [(wrong, exhibit.family) for exhibit in exhibits for wrong in exhibit.mismatches]
+        with contextlib.suppress(MemoryError, ValueError):  # The test may have reshaped an array.
+            fields["pictures"] = tuple(picture_of(*one) for one in found[:_MOST_PICTURES])
+    result = dataclasses.replace(result, **fields)
+    if options.failures is None or result.outcome == "xfailed" or run is None:
+        return result
+    exhibits = [
+        dataclasses.replace(exhibit, arguments=exhibit.arguments or run.last_call)
+        for exhibit in exhibits or [Exhibit()] * (run.last_call is not None)
+    ]
+    return _saved(result, exhibits, item.config)
+
+
+def _message(error: BaseException) -> str:
+    try:
+        text = str(error)
+    except Exception:
+        text = ""
+    if not (text and isinstance(error, (AssertionError, pytest.fail.Exception))):
+        text = f"{type(error).__name__}: {text}".removesuffix(": ")
+    if len(text) > _LONGEST_MESSAGE:
+        # Paddle says what is wrong at the end, and others at the start.
+        text = f"{text[: _LONGEST_MESSAGE // 2]}\n[...]\n{text[-_LONGEST_MESSAGE // 2 :]}"
+    return encodable(text)
+
+
+def _saved(result: Result, exhibits: list[Exhibit], config: pytest.Config) -> Result:
+    from pytest_opverify.plugin.options import privacy_of
+    from pytest_opverify.report.failures import file_name, pack_failure
+
+    names, seed, shared = [], config.stash[SELECTION].seed, privacy_of(config).result(result)
+    for exhibit in exhibits:
+        try:
+            data = pack_failure(shared, exhibit, seed)
+        except Exception as error:
+            post(config, "unsaved", encodable(f"{result.id} was not saved: {describe(error)}"))
+        else:
+            names.append(file_name(result, exhibit.family, seed))
+            post(config, "failure", (names[-1], data))
+    return dataclasses.replace(result, saved=tuple(names))
+
+
+_DECLARED = pytest.StashKey[set[tuple[str, str]]]()
+_DESELECTED = pytest.StashKey[int]()
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_collection_modifyitems(
+    config: pytest.Config, items: list[pytest.Item]
+) -> Generator[None, None, None]:
+    # Counted, since a plugin that splits a run into shards need not say what it leaves out.
+    counts = bool(config.stash[RUN_OPTIONS].expect)
+    before = sum(case_before_run(item) is not None for item in items) if counts else 0
+    yield
+    after = sum(case_before_run(item) is not None for item in items) if counts else 0
+    config.stash[_DESELECTED] = before - after
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_finish(session: pytest.Session) -> None:
+    config = session.config
+    if not briefing(config).get("wants_plan", True):
+        return
+    kinds: dict[int, int] = {}
+    results: list[dict[str, Any]] = []
+    tests, cases = [], []
+    for item in session.items:
+        if (case := case_before_run(item)) is None:
+            continue
+        if id(case) not in kinds:
+            kinds[id(case)] = len(results)
+            cases.append(case)  # Kept alive, so that no other gets its `id`.
+            obstacle = (case.obstacle.kind, case.obstacle.reason) if case.obstacle else ("not run",)
+            results.append(vars(result_of(case, *obstacle)))
+        tests.append((item.nodeid, kinds[id(case)]))
+    post(config, "plan", (results, tests, config.stash.get(_DESELECTED, 0)))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object]:
+    case = case_before_run(item)
+    if case is not None and case.obstacle is None:
+        announce(item, case, is_guess=case_of(item) is None)
+    try:
+        return (yield)
+    finally:
+        if BEGUN in item.stash:
+            del item.stash[BEGUN]
+        if RUNS in item.stash:
+            del item.stash[RUNS]
+
+
+def announce(item: pytest.Item, case: Case, is_guess: bool = False) -> None:
+    """An OpTest calls this for each of its checks."""
+    config, place = item.config, case.place
+    item.stash[BEGUN] = case
+    wants_kernels = config.stash[RUN_OPTIONS].wants_details and not is_guess
+    if hasattr(config, "workerinput"):
+        kernel = kernel_of(case) if wants_kernels else ""
+        fields = vars(result_of(case, "crashed", ran=True)) | {
+            "id": item.nodeid,
+            "kernels": (kernel,) if kernel else (),
+            "rerun": rerun_command(item, case, is_shared=True),
+        }
+        post(config, "case", fields)
+    if place is not None:
+        health.will_use(item, place)
+    if place is not None and wants_kernels and not case.redirect:
+        declared = config.stash.setdefault(_DECLARED, set())
+        if (place.backend, place.kind) not in declared:
+            declared.add((place.backend, place.kind))
+            post(config, "registry", (place.backend, place.kind, *_registry(item, place)))
+
+
+def kernel_of(case: Case) -> str:
+    """The one that a crash is blamed on."""
+    if case.place is None or case.op is None:
+        return ""
+    with contextlib.suppress(Exception):  # The case itself will meet the same fault.
+        return case.kernel_name()
+    return ""
+
+
+def _registry(item: pytest.Item, place: Place) -> tuple[dict[str, list[str]], str]:
+    """The dtypes by kernel, and what went wrong."""
+    from pytest_opverify.core.backend import kernels_on
+    from pytest_opverify.core.dtypes import parse_dtype
+    from pytest_opverify.core.errors import describe
+
+    def declared(name: str, own: Any) -> list[str]:
+        if own is None or listed(own):
+            # The hook was written for the operators that have tests, and may know no others.
+            with contextlib.suppress(Exception):
+                answer = hooks_of(item).pytest_opverify_dtypes(op=name, place=place)
+                own = own if answer is None else answer
+        return sorted({parse_dtype(dtype).name for dtype in listed(() if own is None else own)})
+
+    try:
+        table = kernels_on(place)
+        found = {
+            name: declared(name, None if own is None else listed(own))
+            for name, own in table.items()
+            if name
+        }
+    except Exception as error:
+        return {}, f"asking {place.backend} for its kernels on {place} raised {describe(error)}"
+    return {name: dtypes for name, dtypes in found.items() if dtypes}, ""

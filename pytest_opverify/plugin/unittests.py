@@ -12,21 +12,21 @@ from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING, Any
 
 import pytest
-from _pytest.unittest import UnitTestCase
 
+from pytest_opverify import _compat
 from pytest_opverify.plugin.collection import UNITTEST_CASE, cases_for, id_of, marks_of
-from pytest_opverify.plugin.marker import MARK, is_marked_unittest
-from pytest_opverify.plugin.runner import running_case
+from pytest_opverify.plugin.fixtures import running_case
+from pytest_opverify.plugin.marker import MARK
 
 if TYPE_CHECKING:
+    from pytest_opverify.core.backend import Place
     from pytest_opverify.core.case import Case
     from pytest_opverify.core.dtypes import DType
-    from pytest_opverify.core.place import Place
 
 __tracebackhide__ = True
 
 
-class _Variant(UnitTestCase):
+class _Variant(_compat.UnitTestCase):
     """Some of a class's tests: those of one case id, or those without a marker."""
 
     tests: dict[str, Case | None]
@@ -46,9 +46,7 @@ class _Variant(UnitTestCase):
                 item: Any = type(plain).from_parent(self, name=name)
                 # Set afterwards, since pytest would build the node id from it.
                 item.originalname = plain.name
-                if hasattr(item, "_id"):
-                    # pytest 9.2 compares ids by their parts, and `--lf` parses the stored ones.
-                    item._id = item._id.parse(item.nodeid)
+                _compat.reparse_id(item)
                 item.stash[UNITTEST_CASE] = case
                 for mark in marks_of(case):
                     item.add_marker(mark)
@@ -60,10 +58,21 @@ def pytest_pycollect_makeitem(
     collector: pytest.Module | pytest.Class, name: str
 ) -> Generator[None, Any, Any]:
     found = yield
-    return variants_of(found, collector, name) if is_marked_unittest(found) else found
+    return _variants_of(found, collector, name) if _is_marked_unittest(found) else found
 
 
-def variants_of(found: Any, collector: pytest.Collector, name: str) -> list[_Variant]:
+def _is_marked_unittest(node: object) -> bool:
+    if isinstance(node, list) and len(node) == 1:  # As pytest-asyncio passes it on.
+        return _is_marked_unittest(node[0])
+    if not isinstance(node, _compat.UnitTestCase):
+        return False
+    methods = (value for owner in node.obj.__mro__ for value in vars(owner).values())
+    own = (getattr(method, "pytestmark", ()) for method in methods if callable(method))
+    marks = (mark for found in own if isinstance(found, list) for mark in found)
+    return node.get_closest_marker(MARK) is not None or any(mark.name == MARK for mark in marks)
+
+
+def _variants_of(found: Any, collector: pytest.Collector, name: str) -> list[_Variant]:
     by_id: dict[str | None, dict[str, Case | None]] = {}
     for test in (found[0] if isinstance(found, list) else found).collect():
         assert isinstance(test, pytest.Function)
@@ -93,13 +102,7 @@ def _subclass(plain: type, case: Case | None) -> type:
 
 
 def case_attributes(place: Place, dtype: DType) -> dict[str, Any]:
-    backend = place._backend
-    return {
-        "place": backend._as_both(place),
-        "dtype": dtype,
-        "in_type": backend._scalar_type(dtype),
-        "in_type_str": dtype.name,
-    }
+    return place._backend.unittest_attributes(place, dtype)
 
 
 @pytest.hookimpl(wrapper=True, trylast=True)

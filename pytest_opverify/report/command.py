@@ -9,15 +9,14 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from pytest_opverify.core.errors import UsageError, argument_type
+from pytest_opverify.core.errors import UsageError, argument_type, printable
 from pytest_opverify.core.files import write_output
 from pytest_opverify.core.names import parse_percent
-from pytest_opverify.core.text import printable
 from pytest_opverify.report import changes, coverage, terminal
+from pytest_opverify.report.changes import merge
 from pytest_opverify.report.document import read_report
-from pytest_opverify.report.merging import merge
-from pytest_opverify.report.model import Report
 from pytest_opverify.report.output import check_target, write_report
+from pytest_opverify.report.record import Report
 from pytest_opverify.report.terminal import Line
 
 _WORSE, REFUSED = 1, 2

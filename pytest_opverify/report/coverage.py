@@ -7,10 +7,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from pytest_opverify.core.errors import printable, table
 from pytest_opverify.core.names import GRADIENT_SUFFIX
-from pytest_opverify.core.text import printable, table
-from pytest_opverify.report.model import Report
-from pytest_opverify.report.record import WRONG
+from pytest_opverify.report.record import WRONG, Report
 from pytest_opverify.report.terminal import Line, dtype_order
 
 Standing = Literal["verified", "failing", "never"]

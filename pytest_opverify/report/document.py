@@ -1,22 +1,70 @@
-"""A report as JSON, and back. docs/reports.md describes the format."""
+"""A report as JSON, and back. docs/reports.md describes the format.
+
+What is read is held to the type annotations of our own records, so a damaged file is refused with
+the place of its fault.
+"""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
+import math
+import types
+import typing
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypeVar
 
 from pytest_opverify.core.errors import UsageError
 from pytest_opverify.core.files import MEGABYTE, read_file
 from pytest_opverify.core.names import Device
 from pytest_opverify.report.coverage import Coverage, measure
-from pytest_opverify.report.model import Report, Run
-from pytest_opverify.report.record import OUTCOMES, Result
-from pytest_opverify.report.shapes import Misshapen, read_as
-from pytest_opverify.report.stamp import Stamp
+from pytest_opverify.report.record import OUTCOMES, Report, Result, Run
+
+
+@dataclass(frozen=True)
+class Stamp:
+    noun: str
+    version: int
+    source: str
+    """The flag that writes such a file."""
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        return {"format": f"pytest-opverify {self.noun}", "version": self.version}
+
+    def foreign(self, path: Path) -> UsageError:
+        return UsageError(
+            f"{path}: it is no pytest-opverify {self.noun}. Name a file that {self.source} wrote."
+        )
+
+    def damaged(self, path: Path, detail: object) -> UsageError:
+        return UsageError(
+            f"{path}: the {self.noun} is cut off or damaged ({detail}). Copy it again, or make a "
+            f"new one with {self.source}."
+        )
+
+    def unreadable(self, path: Path, detail: object) -> UsageError:
+        return UsageError(
+            f"{path}: it is no pytest-opverify {self.noun}, or it is cut off or damaged "
+            f"({detail}). Copy it again, or name a file that {self.source} wrote."
+        )
+
+    def check(self, path: Path, document: Any) -> None:
+        if not isinstance(document, dict) or document.get("format") != self.fields["format"]:
+            raise self.foreign(path)
+        version = document.get("version")
+        if type(version) is not int or version < 1:
+            raise self.damaged(path, f"its version is {version!r}")
+        if version > self.version:
+            raise UsageError(
+                f"{path}: the {self.noun} has version {version}, and this release reads up to "
+                f"{self.version}. Upgrade pytest-opverify."
+            )
+
 
 STAMP = Stamp("report", 1, "--op-report=FILE.json")
 # About two million cases.
@@ -80,11 +128,8 @@ def read_report(path: Path) -> Report:
     try:
         document = json.loads(data)
     except (ValueError, RecursionError) as error:
-        start = data[:200].replace(b"\0", b"")
-        if start.lstrip().startswith(b"<"):
-            raise UsageError(f"{path}: it is a page. Name the run's .json report.") from None
-        is_ours = STAMP.fields["format"].encode() in start or start.strip()[:1] in (b"", b"{")
-        raise STAMP.damaged(path, error) if is_ours else STAMP.foreign(path) from None
+        hint = "If it is a page, name the run's .json report."
+        raise UsageError(f"{STAMP.unreadable(path, error)} {hint}") from None
     STAMP.check(path, document)
     try:
         return _from_document(document)
@@ -141,3 +186,77 @@ def _result(case: Any, where: str, devices: list[list[str]], head: _Head) -> Res
     if result.run not in range(len(head.runs)):
         raise Misshapen("names no run of the report", where)
     return result
+
+
+T = TypeVar("T")
+Reader = Callable[[Any], Any]
+
+
+class Misshapen(ValueError):
+    def __init__(self, problem: str, where: str = "") -> None:
+        super().__init__(f"{where.lstrip('.')} {problem}".strip())
+        self.problem, self.where = problem, where
+
+
+def read_as(kind: type[T], value: Any, where: str) -> T:
+    """Lists become tuples, and keys that `kind` does not have are dropped."""
+    result: T = _at(where, _reader(kind), value)  # type: ignore[arg-type]
+    return result
+
+
+def _at(where: str, read: Reader, value: Any) -> Any:
+    try:
+        return read(value)
+    except Misshapen as fault:
+        raise Misshapen(fault.problem, where + fault.where) from None
+
+
+def _require(holds: bool, value: Any, what: str) -> Any:
+    if not holds:
+        raise Misshapen(f"should be {what}, not {repr(value)[:60]}")
+    return value
+
+
+@functools.cache
+def _reader(kind: Any) -> Reader:
+    origin, parts = typing.get_origin(kind), typing.get_args(kind)
+    if origin is Literal:
+        return lambda value: _require(value in parts, value, f"one of {', '.join(parts)}")
+    if origin is types.UnionType:  # Only ever with None.
+        return lambda value: None if value is None else _reader(parts[0])(value)
+    if origin is dict:
+        return functools.partial(_read_dict, _reader(parts[1]))
+    if origin is tuple:
+        return functools.partial(_read_tuple, parts)
+    if kind is float:
+        return lambda value: _require(_is_number(value), value, "a number")
+    if kind in (str, int, bool):
+        word = {str: "text", int: "a whole number", bool: "true or false"}[kind]
+        return lambda value: value if type(value) is kind else _require(False, value, word)
+    fields = {name: _reader(hint) for name, hint in typing.get_type_hints(kind).items()}
+    required = [name for name in fields if typing.is_typeddict(kind) or not hasattr(kind, name)]
+    return functools.partial(_read_record, kind, fields, required)
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) is int or (type(value) is float and math.isfinite(value))
+
+
+def _read_dict(read: Reader, value: Any) -> dict[str, Any]:
+    _require(type(value) is dict, value, "an object")
+    return {key: _at(f"[{key!r}]", read, item) for key, item in value.items()}
+
+
+def _read_tuple(parts: tuple[Any, ...], value: Any) -> tuple[Any, ...]:
+    _require(type(value) is list, value, "a list")
+    kinds = parts[:1] * len(value) if parts[-1] is ... else parts
+    _require(len(value) == len(kinds), value, f"a list of {len(kinds)}")
+    return tuple(_at(f"[{i}]", _reader(kinds[i]), item) for i, item in enumerate(value))
+
+
+def _read_record(kind: Any, fields: dict[str, Reader], required: list[str], value: Any) -> Any:
+    _require(type(value) is dict, value, "an object")
+    for name in (name for name in required if name not in value):
+        raise Misshapen(f"lacks {name!r}")
+    known = (name for name in value if name in fields)
+    return kind(**{name: _at(f".{name}", fields[name], value[name]) for name in known})

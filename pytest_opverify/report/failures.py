@@ -1,25 +1,35 @@
-"""A failure's data as an .npz file, and back."""
+"""What is kept of a failure: its data as an .npz file, and a picture of its wrong elements.
+
+Nested values are split into JSON and plain arrays, so that loading a file needs no pickle.
+"""
 
 from __future__ import annotations
 
 import hashlib
 import io
 import json
+import math
 import os
 import re
 import zipfile
+from collections import deque
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from pytest_opverify.checks.exhibit import Exhibit
-from pytest_opverify.core.errors import UsageError, describe
+from pytest_opverify.checks.compare import ValueMismatch
+from pytest_opverify.checks.failure import Exhibit
+from pytest_opverify.core.arguments import arrays_in
+from pytest_opverify.core.dtypes import Array, DType, is_dtype, parse_dtype
+from pytest_opverify.core.errors import UsageError, describe, encodable
 from pytest_opverify.core.files import MEGABYTE
-from pytest_opverify.report.packing import Packer, unpack
-from pytest_opverify.report.record import Result
-from pytest_opverify.report.stamp import Stamp
+from pytest_opverify.core.trees import is_record, members_of
+from pytest_opverify.report.document import Stamp
+from pytest_opverify.report.record import Picture, Result
 
 STAMP = Stamp("failure", 1, "--op-save-failures=DIR")
 LARGEST = 1024 * MEGABYTE
@@ -104,13 +114,13 @@ def load_failure(path: str | os.PathLike[str]) -> Failure:
     except OSError as error:
         raise UsageError(f"{path}: cannot read it: {error.strerror}.") from None
     with file:
-        if not b"PK\3\4".startswith(file.read(4)):
-            raise STAMP.foreign(path)
         try:
             with zipfile.ZipFile(file) as archive:
                 return _read(path, archive)
         except UsageError:
             raise
+        except zipfile.BadZipFile as error:
+            raise STAMP.unreadable(path, error) from None
         except Exception as error:
             raise STAMP.damaged(path, describe(error)) from None
 
@@ -134,3 +144,127 @@ def _read(path: Path, archive: zipfile.ZipFile) -> Failure:
         **{name: unpack(index[name], load) for name in _VALUES},
         unsaved=tuple(index["unsaved"]),
     )
+
+
+_CLASS = "__class__"
+"""The key that marks a dict as the members of a dataclass."""
+
+
+class Packer:
+    def __init__(self) -> None:
+        self.arrays: dict[str, Array] = {}
+        self.lost: list[str] = []
+        """The values of which only the text is kept."""
+
+    def pack(self, value: Any, name: str) -> Any:
+        """Arrays are numbered after `name`. Whatever JSON lacks becomes {kind: content}."""
+        if isinstance(value, (np.ndarray, np.generic)):
+            return self._array(value, name)
+        if value is None or type(value) in (bool, int, str):
+            return value
+        if type(value) is float:
+            return value if math.isfinite(value) else {"float": str(value)}
+        if type(value) is complex:
+            return {"complex": self.pack([value.real, value.imag], name)}
+        if isinstance(value, (list, deque)):
+            return [self.pack(item, name) for item in value]
+        if isinstance(value, tuple):
+            return {"tuple": self.pack(list(value), name)}
+        if isinstance(value, Mapping):
+            return {"dict": self.pack(list(map(list, value.items())), name)}
+        if is_record(value) and arrays_in(value):
+            return self.pack({_CLASS: type(value).__name__, **members_of(value)}, name)
+        if isinstance(value, (slice, range)):
+            return {type(value).__name__: self.pack([value.start, value.stop, value.step], name)}
+        if value is ...:
+            return {"ellipsis": None}
+        if is_dtype(value) and not np.dtype(value).hasobject:
+            return {"dtype": _name_of(np.dtype(value))}
+        return self._as_text(value)
+
+    def _array(self, value: Any, name: str) -> Any:
+        array = np.asarray(value)
+        if array.dtype.hasobject:
+            return self._as_text(value)
+        key = f"{name}_{sum(key.rpartition('_')[0] == name for key in self.arrays)}"
+        entry = {"name": key}
+        if _is_foreign(array.dtype):
+            # NumPy's format cannot name bfloat16 and its like, so their bits are stored.
+            entry["dtype"] = array.dtype.name
+            array = array.view(f"u{array.dtype.itemsize}")
+        self.arrays[key] = array
+        return {"array" if isinstance(value, np.ndarray) else "scalar": entry}
+
+    def _as_text(self, value: Any) -> Any:
+        self.lost.append(encodable(repr(value)))
+        return self.lost[-1]
+
+
+def _is_foreign(dtype: DType) -> bool:
+    return dtype.type.__module__.partition(".")[0] == "ml_dtypes"
+
+
+def _name_of(dtype: DType) -> str:
+    return dtype.name if _is_foreign(dtype) else dtype.str
+
+
+def unpack(packed: Any, load: Callable[[str], Array]) -> Any:
+    if isinstance(packed, list):
+        return [unpack(item, load) for item in packed]
+    if not isinstance(packed, dict):
+        return packed
+    ((kind, content),) = packed.items()
+    if kind in ("array", "scalar"):
+        array = load(content["name"])
+        array = array.view(parse_dtype(content["dtype"])) if "dtype" in content else array
+        return array if kind == "array" else array[()]
+    return _MAKERS[kind](unpack(content, load))
+
+
+def _dict_or_record(items: list[list[Any]]) -> Any:
+    members = dict(items)
+    return members if members.pop(_CLASS, None) is None else SimpleNamespace(**members)
+
+
+_MAKERS: dict[str, Callable[[Any], Any]] = {
+    "float": float,
+    "complex": lambda parts: complex(*parts),
+    "tuple": tuple,
+    "dict": _dict_or_record,
+    "slice": lambda parts: slice(*parts),
+    "range": lambda parts: range(*parts),
+    "ellipsis": lambda _: ...,
+    "dtype": lambda name: parse_dtype(name) if name[0].isalpha() else np.dtype(name),
+}
+
+
+_MOST_ROWS, _MOST_COLUMNS = 32, 128
+_ALL_WRONG = 9
+
+
+def picture_of(found: ValueMismatch, family: str | None) -> Picture:
+    """The last axis runs across, and all others run down together."""
+    shape = found.pair.actual.shape
+    height, width = math.prod(shape[:-1]), math.prod(shape[-1:])
+    rows, columns = min(height, _MOST_ROWS), min(width, _MOST_COLUMNS)
+    wrong = np.zeros(rows * columns, np.int64)
+    for positions in found.positions():
+        down, across = np.divmod(positions.astype(np.int64), width)
+        cells = down * rows // height * columns + across * columns // width
+        wrong += np.bincount(cells, minlength=wrong.size)
+    sizes = np.outer(_block_lengths(height, rows), _block_lengths(width, columns))
+    grid = wrong.reshape(rows, columns)
+    # One wrong element shows, however large its block, and so does one right element.
+    digits = np.where(grid == sizes, _ALL_WRONG, -(-(_ALL_WRONG - 1) * grid // sizes))
+    return Picture(
+        output=found.pair.name,
+        family=family or "",
+        shape=tuple(map(int, shape)),
+        wrong=int(found.count),
+        complete=found.is_complete,
+        rows=tuple("".join(map(str, row)) for row in digits.tolist()),
+    )
+
+
+def _block_lengths(length: int, blocks: int) -> Array:
+    return np.diff(-(-np.arange(blocks + 1) * length // blocks))

@@ -1,16 +1,16 @@
-"""The result of one case."""
+"""The result of one case, and a report: the results of one run or of several."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Literal, TypedDict, get_args
 
+from pytest_opverify.core.errors import printable
 from pytest_opverify.core.names import title_of
-from pytest_opverify.core.values import replaced
 
-_FIRST, _OTHERS = "opverify_result", "opverify_other_results"
+_ATTRIBUTE = "opverify_results"
 # The version of the library through which a backend reaches a device, and a device's index.
 _ONE_OF_MANY = re.compile(r"(?<=through CuPy) \S+$|(?<=through dpnp) \S+$|:\d+\b")
 
@@ -133,18 +133,67 @@ class Result:
         return self.device[0] if self.device else self.redirect or self.place
 
 
-BLANK = Result("", "", "", "", "", "", "not run", "", ran=False)
-"""Results are made from this with `replaced`, since several are made for every case."""
-
-
 def attach(report: object, results: Sequence[Result]) -> None:
     """A test has several results where it goes through places or operators by itself."""
     # Plain values only: anything else aborts an xdist run.
-    setattr(report, _FIRST, dict(vars(results[0])))
-    setattr(report, _OTHERS, [dict(vars(result)) for result in results[1:]])
+    setattr(report, _ATTRIBUTE, [dict(vars(result)) for result in results])
 
 
 def results_on(report: object) -> list[Result]:
-    first = getattr(report, _FIRST, None)
-    found = [first, *getattr(report, _OTHERS, ())] if first else ()
-    return [replaced(BLANK, **fields) for fields in found]
+    return [Result(**fields) for fields in getattr(report, _ATTRIBUTE, ())]
+
+
+State = Literal["running", "finished", "interrupted", "killed"]
+UNCOLLECTED = "could not be collected"
+"""How the error of a run ends that has lost a file of tests."""
+Registry = Mapping[str, Sequence[str]]
+"""The dtypes that a place declares for each kernel."""
+Registries = Mapping[tuple[str, str], Registry]
+"""By backend and kind of place."""
+
+
+@dataclass(frozen=True)
+class Run:
+    state: State
+    started: str
+    seed: int
+    command: str
+    host: str
+    versions: dict[str, str]
+    seconds: float = 0
+    exit_status: int | None = None
+    errors: tuple[str, ...] = ()
+    """What went wrong outside the cases."""
+    stale: tuple[str, ...] = ()
+    """The known failures that are out of date."""
+
+    @property
+    def title(self) -> str:
+        return printable(f"the run of {self.started} on {self.host}")
+
+
+@dataclass(frozen=True)
+class Report:
+    runs: Sequence[Run]
+    results: Sequence[Result]
+    registries: Registries
+
+
+@dataclass
+class Progress:
+    """What is known of one run so far."""
+
+    by_test: dict[Hashable, Sequence[Result]] = field(default_factory=dict)
+    registries: dict[tuple[str, str], Registry] = field(default_factory=dict)
+    errors: set[str] = field(default_factory=set)
+
+    def take_in(self, news: Progress) -> None:
+        self.by_test.update(news.by_test)
+        self.registries.update(news.registries)
+        self.errors.update(news.errors)
+
+    @property
+    def results(self) -> list[Result]:
+        """In an order that does not depend on the workers."""
+        found = [result for results in self.by_test.values() for result in results]
+        return sorted(found, key=lambda result: (result.key, result.device, result.outcome))

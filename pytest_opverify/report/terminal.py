@@ -8,8 +8,8 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from pytest_opverify.core.errors import counted, printable, table
 from pytest_opverify.core.names import EAGER, Device
-from pytest_opverify.core.text import counted, printable, table
 from pytest_opverify.report.record import FAILING, FATAL, NOT_RUN, OUTCOMES, RETRIED, WRONG, Result
 
 K = TypeVar("K", bound=Hashable)

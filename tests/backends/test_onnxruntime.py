@@ -127,7 +127,7 @@ def test_dtypes_come_from_the_kernel_table(project):
 
 def test_a_build_that_crashes_on_its_kernel_table_still_runs(project, monkeypatch):
     monkeypatch.setattr(
-        "pytest_opverify.backends.onnxruntime.kernel_table._SCRIPT", "import os; os._exit(139)"
+        "pytest_opverify.backends.onnxruntime.registry._SCRIPT", "import os; os._exit(139)"
     )
     project.write(
         """

@@ -219,7 +219,7 @@ def test_cudnn_restored():
     assert settings() == BEFORE
 
 def test_a_gpu_has_cudnn_set_too():
-    from pytest_opverify.backends.torch.precision import set_for
+    from pytest_opverify.backends.torch.settings import set_for
 
     with set_for(torch.device("cuda"), allow_tf32=False):
         assert not torch.backends.cudnn.allow_tf32

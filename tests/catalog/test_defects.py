@@ -10,7 +10,7 @@ from benchmarks import defects
 from pytest_opverify import catalog as package
 from pytest_opverify.__main__ import main
 from pytest_opverify.catalog.operators import FAMILIES, OPERATORS
-from pytest_opverify.report.expectations.reading import parse, read_source
+from pytest_opverify.known_failures.file import parse, read_source
 
 FILES = {
     path.name.partition("-")[0]: path

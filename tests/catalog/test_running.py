@@ -94,7 +94,7 @@ def test_by_default_a_crash_costs_one_case_and_a_hang_has_a_limit(project):
 
     project.conftest(
         """
-        from pytest_opverify.plugin.run_options import read_run_options
+        from pytest_opverify.plugin.options import read_run_options
 
         def pytest_report_header(config):
             return f"workers {config.option.numprocesses}, limit {read_run_options(config).timeout}"

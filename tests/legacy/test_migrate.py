@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 
-from pytest_opverify.legacy.migrate.rewrite import migrate
+from pytest_opverify.migrate.rewrite import migrate
 
 HELPERS = "XPUOpTestWrapper, create_test_class, get_xpu_op_support_types"
 IMPORTS = f"from get_test_cover_info import {HELPERS}\nfrom op_test_xpu import XPUOpTest\n"

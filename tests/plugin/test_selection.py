@@ -1,6 +1,6 @@
 import pytest
 
-from pytest_opverify.backends.host import cpu_name
+from pytest_opverify.core.backend import cpu_name
 
 TESTS = """
 @op_case(np.add, dtypes=["int8", "float16", "float32"])

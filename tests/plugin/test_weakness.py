@@ -107,7 +107,7 @@ def test_a_constant_of_few_elements_may_be_chance(project, ini, flags, code):
 RECORDER = """
 def pytest_runtest_logreport(report):
     if report.when == "call":
-        print(f"\\nshare={report.opverify_result['share']:.2f}")
+        print(f"\\nshare={report.opverify_results[0]['share']:.2f}")
 """
 
 

@@ -2,7 +2,7 @@ def test_a_crash_shows_the_native_output_that_a_backend_held_back(project):
     project.write(
         """
         import os, re
-        from pytest_opverify.backends.tap import tapped
+        from pytest_opverify.backends.host import tapped
 
         @op_case(places="cpu", dtypes="int8")
         def test_it(place):

@@ -8,50 +8,47 @@ import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from pytest_opverify.backends.host import environment
-from pytest_opverify.backends.protocol import Backend
+from pytest_opverify.backends.host import NOT_COMPILED, environment
+from pytest_opverify.core.backend import Backend, Place, SupportsGradients
 from pytest_opverify.core.dtypes import NUMPY_NAMES, Array, DType
 from pytest_opverify.core.names import COMPILED, EAGER
-from pytest_opverify.core.place import Place
-from pytest_opverify.core.run import NOT_COMPILED, current_run
 
 __tracebackhide__ = True
 
 _PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 
 
-class JaxBackend(Backend):
+class JaxBackend(Backend, SupportsGradients):
     name = "jax"
     package = "jax"
     modes = (EAGER, COMPILED)
-    _builtin = True
-    _also_owns = ("jaxlib",)
-    _kinds_need_framework = True
-    _own_kinds = ("tpu",)
-    _sees_fallback = True
-    _immutable = True
-    _flushes_subnormals = True
-    _compiles_each_shape = True
-    _conjugates_gradients = True
+    other_owned_packages = ("jaxlib",)
+    kinds_need_load = True
+    listed_kinds = ("tpu",)
+    reports_every_fallback = True
+    has_immutable_tensors = True
+    flushes_subnormals = True
+    compiles_each_shape = True
+    conjugates_gradients = True
 
     def load(self) -> str:
         version = super().load()
-        from pytest_opverify.backends.jax import devices, runtime
+        from pytest_opverify.backends.jax import runtime
 
         # Otherwise the first xdist worker takes three quarters of each GPU's memory.
         with environment({_PREALLOCATE: os.environ.get(_PREALLOCATE, "false")}):
-            devices.platforms()
-        self._devices, self._runtime = devices, runtime
+            runtime.platforms()
+        self._runtime = runtime
         return version
 
     def extra_kinds(self) -> Iterable[str]:
-        return list(self._devices.platforms())
+        return list(self._runtime.platforms())
 
     def device(self, kind: str, index: int) -> Any:
-        return self._devices.find_device(kind, index)
+        return self._runtime.find_device(kind, index)
 
     def device_count(self, kind: str) -> int:
-        return len(self._devices.of_kind(kind))
+        return len(self._runtime.of_kind(kind))
 
     def device_name(self, place: Place) -> str:
         return super().device_name(place) if place.kind == "cpu" else place.native.device_kind
@@ -78,7 +75,7 @@ class JaxBackend(Backend):
 
     def activate(self, place: Place, mode: str) -> contextlib.AbstractContextManager[object]:
         if mode == COMPILED:
-            current_run().doubts.add(NOT_COMPILED)
+            place.add_doubt(NOT_COMPILED)
         return self._runtime.activate(place)
 
     def call(
@@ -92,16 +89,22 @@ class JaxBackend(Backend):
         attempt = functools.partial(super().call, function, args, kwargs, place, mode)
         return self._runtime.despite_donation(attempt)
 
-    def _held_dtype(self, dtype: DType) -> DType:
+    def held_dtype(self, dtype: DType) -> DType:
         return self._runtime.held_dtype(dtype)
 
-    def _in_full_width(self) -> contextlib.AbstractContextManager[object]:
+    def in_full_width(self) -> contextlib.AbstractContextManager[object]:
         return self._runtime.in_full_width()
 
-    def _differentiate(
-        self, forward: Callable[..., list[Any]], inputs: list[Any], incoming: list[Any]
+    def differentiate(
+        self,
+        forward: Callable[..., list[Any]],
+        inputs: list[Any],
+        incoming: list[Any],
+        place: Place,
     ) -> list[Any]:
         return self._runtime.differentiate(forward, inputs, incoming)
 
-    def _bind(self, function: Callable[..., Any], place: Place, mode: str) -> Callable[..., Any]:
-        return function if mode == EAGER else self._runtime.compiled(function)
+    def bind_function(
+        self, function: Callable[..., Any], place: Place, mode: str
+    ) -> Callable[..., Any]:
+        return function if mode == EAGER else self._runtime.compiled(function, place)

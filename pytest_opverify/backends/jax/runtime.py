@@ -1,4 +1,4 @@
-"""Runs functions on JAX arrays, eagerly or under `jax.jit`."""
+"""JAX's devices and arrays, and how a function runs on them, eagerly or under `jax.jit`."""
 
 from __future__ import annotations
 
@@ -10,17 +10,49 @@ from typing import Any
 
 import jax
 import jax.experimental
+import jax.extend.backend
 import numpy as np
 
+from pytest_opverify.backends.host import NOT_COMPILED, check_index
 from pytest_opverify.backends.lookup import find_function, function_names
-from pytest_opverify.core.current import of_the_test
-from pytest_opverify.core.dtypes import Array, DType, plain_copy
-from pytest_opverify.core.errors import Mendable
-from pytest_opverify.core.place import Place
-from pytest_opverify.core.run import NOT_COMPILED, current_run
+from pytest_opverify.core.arrays import plain_copy
+from pytest_opverify.core.backend import Place
+from pytest_opverify.core.dtypes import Array, DType
+from pytest_opverify.core.errors import Mendable, PlaceUnavailable
 from pytest_opverify.core.trees import leaves, map_leaves
 
 __tracebackhide__ = True
+
+
+# The platforms that JAX's plugins register for a kind of place. Any other is a kind of its own.
+_KINDS = {"cuda": "gpu", "rocm": "gpu", "sycl": "xpu", "oneapi": "xpu"}
+
+
+def platforms() -> dict[str, str]:
+    """From kind to platform. The first call starts every driver."""
+    names = sorted(jax.extend.backend.backends())
+    return {_KINDS.get(name, name.lower()): name for name in names}
+
+
+def of_kind(kind: str) -> list[Any]:
+    present = platforms()
+    if kind in present:
+        return list(jax.local_devices(backend=present[kind]))
+    for name in (kind, *(name for name, its in _KINDS.items() if its == kind)):
+        try:
+            jax.local_devices(backend=name)
+        except RuntimeError as error:
+            # Every installation tries for a TPU, and fails to find its library.
+            if "failed to initialize" in str(error) and "libtpu.so" not in str(error):
+                raise PlaceUnavailable(f"JAX cannot start its {kind} driver: {error}") from None
+    raise PlaceUnavailable(f"this JAX installation has no {kind.upper()} support")
+
+
+def find_device(kind: str, index: int) -> Any:
+    devices = of_kind(kind)
+    check_index("JAX", kind, index, len(devices))
+    return devices[index]
+
 
 _API = [
     importlib.import_module(f"jax.{name}")
@@ -49,11 +81,11 @@ def activate(place: Place) -> Iterator[None]:
     precision = "tensorfloat32" if place.allow_tf32 else "highest"
     settings = {"default_device": place.native, "default_matmul_precision": precision}
     # With x64, JAX traces another program than the project's. Without it, there is no float64.
-    dtype = current_run().case.dtype
+    dtype = place.case_dtype
     if dtype is not None and dtype.name in _WIDE:
         settings["enable_x64"] = True
     with contextlib.ExitStack() as undo:
-        if of_the_test():
+        if not place.is_inside_check:
             # JAX's contexts hold for one thread, and the test may start others.
             undo.callback(_restore, dict(jax.config.values))
             for name, value in settings.items():
@@ -94,11 +126,11 @@ def to_tensor(array: Array, place: Place) -> Any:
 
 def to_numpy(tensor: Any, place: Place) -> Array:
     if tensor.devices() != {place.native}:
-        place._report_stray(", ".join(sorted(map(str, tensor.devices()))))
+        place.report_stray(", ".join(sorted(map(str, tensor.devices()))))
     return np.array(tensor.block_until_ready())
 
 
-def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+def compiled(function: Callable[..., Any], place: Place) -> Callable[..., Any]:
     """`function` as one program. Arrays are its inputs, and all other arguments are static."""
     programs: dict[str, Any] = {}
 
@@ -114,7 +146,7 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
         program = programs.setdefault(repr((static, leaves(static))), jax.jit(traced))
         with jax.disable_jit(False):
             result = program(*filter(is_tensor, leaves((args, kwargs))))
-        current_run().doubts.discard(NOT_COMPILED)
+        place.remove_doubt(NOT_COMPILED)
         return result
 
     return run

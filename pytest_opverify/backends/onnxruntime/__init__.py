@@ -8,34 +8,30 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from pytest_opverify.backends.protocol import Backend
+from pytest_opverify.core.backend import Backend, Place, SupportsKernelRegistry
 from pytest_opverify.core.dtypes import Array
-from pytest_opverify.core.place import Place
-from pytest_opverify.core.run import NO_SESSION, current_run
-from pytest_opverify.core.slots import SlotOperator
+from pytest_opverify.core.slots import SlotOperator, SupportsModels, SupportsSlots
 
 __tracebackhide__ = True
 
 
-class OnnxRuntimeBackend(Backend):
+class OnnxRuntimeBackend(Backend, SupportsKernelRegistry, SupportsModels, SupportsSlots):
     name = "onnxruntime"
     package = "onnxruntime"
-    _builtin = True
-    _also_needs = ("onnx",)
-    _kinds_need_framework = True
-    _plugin_kinds = (
+    other_needed_packages = ("onnx",)
+    kinds_need_load = True
+    plugin_kinds = (
         *("tensorrt", "migraphx", "openvino", "dnnl", "vitisai", "qnn", "nnapi", "coreml"),
         *("dml", "webgpu", "xnnpack", "cann", "azure"),
     )
-    _sees_fallback = True
-    _reads_models = True
+    reports_every_fallback = True
 
     def load(self) -> str:
         version = super().load()
-        from pytest_opverify.backends.onnxruntime import model, providers, registry, tensors
+        from pytest_opverify.backends.onnxruntime import operators, providers, registry
 
-        self._providers, self._tensors = providers, tensors
-        self._model_file = functools.cache(model.ModelFile)
+        self._providers, self._operators = providers, operators
+        self._model_file = functools.cache(operators.ModelFile)
         self._registry = registry.Registry()
         return version
 
@@ -52,13 +48,13 @@ class OnnxRuntimeBackend(Backend):
         return self._providers.name_of(place)
 
     def is_tensor(self, value: object) -> bool:
-        return self._tensors.is_tensor(value)
+        return self._operators.is_tensor(value)
 
     def to_tensor(self, array: Array, place: Place) -> Any:
-        return self._tensors.from_array(array)
+        return self._operators.from_array(array)
 
     def to_numpy(self, tensor: Any, place: Place) -> Array:
-        return self._tensors.to_array(tensor)
+        return self._operators.to_array(tensor)
 
     def operator_names(self) -> Iterable[str]:
         return self._registry.names()
@@ -76,17 +72,17 @@ class OnnxRuntimeBackend(Backend):
     def activate(self, place: Place, mode: str) -> contextlib.AbstractContextManager[object]:
         if place.kind != "cpu":
             # Tensors stay on the host until a session takes them, so they show nothing.
-            current_run().doubts.add(NO_SESSION)
+            place.add_doubt(self._operators.NO_SESSION)
         return contextlib.nullcontext()
 
-    def _kernel_name(self, op: Any) -> str:
+    def kernel_name(self, op: Any) -> str:
         return self._registry.kernel_name(op)
 
-    def _registry_of(self, place: Place) -> Mapping[str, Iterable[object] | None]:
+    def registered_kernels(self, place: Place) -> Mapping[str, Iterable[object] | None]:
         return self._registry.table(place.native[0])
 
-    def _slot_operator(self, name: str) -> SlotOperator | None:
+    def slot_operator(self, name: str) -> SlotOperator | None:
         return self._registry.operator(name)
 
-    def _model(self, path: Path) -> SlotOperator | None:
+    def model_operator(self, path: Path) -> SlotOperator:
         return self._model_file(path)

@@ -10,10 +10,9 @@ from typing import Any
 import onnxruntime
 from onnx import TensorProto, helper
 
-from pytest_opverify.backends.devices import check_index
-from pytest_opverify.backends.host import cpu_name
+from pytest_opverify.backends.host import check_index
+from pytest_opverify.core.backend import Place, cpu_name
 from pytest_opverify.core.errors import PlaceUnavailable, describe
-from pytest_opverify.core.place import Place
 
 CPU = "CPUExecutionProvider"
 CUDA = "CUDAExecutionProvider"

@@ -7,13 +7,19 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from pytest_opverify.backends.lookup import without_partial
-from pytest_opverify.backends.protocol import Backend
+from pytest_opverify.core.backend import (
+    Backend,
+    Place,
+    Store,
+    SupportsFallbackWatch,
+    SupportsGradients,
+    SupportsKernelRegistry,
+    SupportsScopes,
+    SupportsSeeding,
+)
 from pytest_opverify.core.dtypes import Array, DType, parse_dtype
 from pytest_opverify.core.names import EAGER
-from pytest_opverify.core.place import Place
-from pytest_opverify.core.run import current_run
-from pytest_opverify.core.slots import SlotOperator
-from pytest_opverify.core.store import Store
+from pytest_opverify.core.slots import SlotOperator, SupportsSlots
 
 if TYPE_CHECKING:
     from pytest_opverify.backends.paddle.registry import Registry
@@ -22,18 +28,25 @@ if TYPE_CHECKING:
 __tracebackhide__ = True
 
 
-class PaddleBackend(Backend):
+class PaddleBackend(
+    Backend,
+    SupportsFallbackWatch,
+    SupportsGradients,
+    SupportsKernelRegistry,
+    SupportsScopes,
+    SupportsSeeding,
+    SupportsSlots,
+):
     name = "paddle"
     package = "paddle"
     modes = (EAGER, "static")
-    _builtin = True
-    _kinds_need_framework = True
-    _plugin_kinds = (
+    kinds_need_load = True
+    plugin_kinds = (
         *("npu", "mlu", "gcu", "sdaa", "mps", "custom_cpu"),
         *("intel_gpu", "intel_hpu", "metax_gpu", "iluvatar_gpu"),
     )
 
-    _registry: Registry
+    registry: Registry
     _runtime: Runtime
 
     def load(self) -> str:
@@ -41,12 +54,11 @@ class PaddleBackend(Backend):
         # A build from source calls itself 0.0.0.
         if version.partition(".")[0] in ("1", "2"):
             raise RuntimeError(f"this is Paddle {version}, and Paddle 3 is needed")
-        from pytest_opverify.backends.paddle import devices, gradients
+        from pytest_opverify.backends.paddle import devices
         from pytest_opverify.backends.paddle.registry import Registry
         from pytest_opverify.backends.paddle.runtime import Runtime
 
-        self._devices, self._registry, self._runtime = devices, Registry(), Runtime()
-        self._gradients = gradients
+        self._devices, self.registry, self._runtime = devices, Registry(), Runtime()
         return version
 
     def extra_kinds(self) -> Iterable[str]:
@@ -81,24 +93,24 @@ class PaddleBackend(Backend):
         # Paddle packs a view for each kernel that takes none, so a place must be able to.
         dtype = parse_dtype(tensor.dtype).name
         for kernel in ("as_strided", "contiguous"):
-            if dtype not in (self._registry.dtypes(kernel, place) or ()):
+            if dtype not in (self.registry.dtypes(kernel, place) or ()):
                 return None
         return self._runtime.view(tensor, shape, strides, offset)
 
     def operator(self, name: str) -> Callable[..., Any] | None:
-        return self._registry.function(name)
+        return self.registry.function(name)
 
     def operator_names(self) -> Iterable[str]:
-        return self._registry.names()
+        return self.registry.names()
 
     def place_dtypes(self, place: Place) -> Iterable[object]:
         # Every place has `add`, in the dtypes that it can compute in at all.
-        return self._registry.dtypes("add", place) or self.usual_dtypes
+        return self.registry.dtypes("add", place) or self.usual_dtypes
 
     def operator_dtypes(
         self, op: str | Callable[..., Any], place: Place
     ) -> Iterable[object] | None:
-        return self._registry.dtypes(op, place)
+        return self.registry.dtypes(op, place)
 
     def activate(self, place: Place, mode: str) -> contextlib.AbstractContextManager[object]:
         return self._runtime.activate(place, mode)
@@ -113,38 +125,50 @@ class PaddleBackend(Backend):
     ) -> Any:
         return self._runtime.call(function, args, kwargs, place, mode)
 
-    def _kernel_name(self, op: Any) -> str:
-        return self._registry.kernel_name(without_partial(op))
+    def kernel_name(self, op: Any) -> str:
+        return self.registry.kernel_name(without_partial(op))
 
-    def _registry_of(self, place: Place) -> Mapping[str, Iterable[object] | None]:
-        return self._registry.table(place)
+    def registered_kernels(self, place: Place) -> Mapping[str, Iterable[object] | None]:
+        return self.registry.table(place)
 
-    def _bind(self, function: Callable[..., Any], place: Place, mode: str) -> Callable[..., Any]:
-        from pytest_opverify.backends.paddle.trace import traced
+    def bind_function(
+        self, function: Callable[..., Any], place: Place, mode: str
+    ) -> Callable[..., Any]:
+        from pytest_opverify.backends.paddle.registry import traced
 
-        log = current_run().kernels
-        return traced(function, log) if log.is_on else function
+        return traced(function, place) if place.measures_coverage else function
 
-    def _differentiate(
-        self, forward: Callable[..., list[Any]], inputs: list[Any], incoming: list[Any]
+    def differentiate(
+        self,
+        forward: Callable[..., list[Any]],
+        inputs: list[Any],
+        incoming: list[Any],
+        place: Place,
     ) -> list[Any]:
-        return self._gradients.differentiate(forward, inputs, incoming)
+        from pytest_opverify.backends.paddle.runtime import differentiate
 
-    def _watch(self, place: Place) -> contextlib.AbstractContextManager[object]:
+        return differentiate(forward, inputs, incoming)
+
+    def watch_fallback(self, place: Place) -> contextlib.AbstractContextManager[object]:
         return self._runtime.watcher.watch(place)
 
-    def _as_both(self, place: Place) -> Any:
-        from pytest_opverify.backends.paddle.native_place import native_with
+    def seed_generator(self, seed: int, place: Place) -> None:
+        self._devices.seed(seed, place)
 
-        return native_with(place.native, place)
+    def random_tensor(self, size: int, place: Place) -> Any:
+        return self._devices.random_tensor(size)
 
-    def _scalar_type(self, dtype: DType) -> type:
-        return parse_dtype("uint16" if dtype.name == "bfloat16" else dtype).type
+    def unittest_attributes(self, place: Place, dtype: DType) -> dict[str, Any]:
+        # Paddle's own tests pass `self.place` to Paddle, and hold bfloat16 as uint16.
+        return super().unittest_attributes(place, dtype) | {
+            "place": self._devices.native_with(place.native, place),
+            "in_type": parse_dtype("uint16" if dtype.name == "bfloat16" else dtype).type,
+        }
 
-    def _new_store(self, place: Place) -> Store:
-        from pytest_opverify.backends.paddle.store import PaddleStore
+    def new_store(self, place: Place) -> Store:
+        from pytest_opverify.backends.paddle.tensors import PaddleStore
 
         return PaddleStore(place)
 
-    def _slot_operator(self, name: str) -> SlotOperator | None:
-        return self._registry.slot_operator(name)
+    def slot_operator(self, name: str) -> SlotOperator | None:
+        return self.registry.slot_operator(name)

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from typing import Any
 
 import paddle
 from paddle.base import core
 
-from pytest_opverify.backends.devices import check_index
-from pytest_opverify.backends.host import cpu_name
+from pytest_opverify.backends.host import check_index
+from pytest_opverify.core.backend import Place, cpu_name
 from pytest_opverify.core.errors import PlaceUnavailable
-from pytest_opverify.core.place import Place
 
 __tracebackhide__ = True
 
@@ -60,9 +60,44 @@ def name_of(place: Place) -> str:
     return f"Kunlunxin {core.XPUVersion(core.get_xpu_device_version(place.index)).name}"
 
 
+def seed(value: int, place: Place) -> None:
+    # Not `paddle.seed`, which starts every device of the machine.
+    core.default_cpu_generator().manual_seed(value)
+    if place.kind in custom_types():
+        core.default_custom_device_generator(place.native).manual_seed(value)
+    elif place.kind != "cpu":
+        generator = getattr(core, f"default_{'cuda' if place.kind == 'gpu' else 'xpu'}_generator")
+        generator(place.index).manual_seed(value)
+
+
+def random_tensor(size: int) -> Any:
+    return paddle.rand([size], "float32")
+
+
 def check_result(place: Place, found: Any) -> None:
     """Before reading a tensor that lies on `found`: wait for the place, and hold it to that."""
     if place.kind != "cpu":
         paddle.device.synchronize(place.native)
     if not found._equals(place.native):
-        place._report_stray(found)
+        place.report_stray(found)
+
+
+def native_with(native: Any, extras: object) -> Any:
+    """A copy of the place `native` that also has the attributes of `extras`."""
+    arguments: tuple[Any, ...] = ()
+    kind = type(native).__name__
+    if kind == "CustomPlace":
+        arguments = (native.get_device_type(), native.get_device_id())
+    elif kind != "CPUPlace":
+        arguments = (native.get_device_id(),)
+    copy = _open_class(native.__class__)(*arguments)
+    copy._extras = extras
+    return copy
+
+
+@functools.cache
+def _open_class(closed: Any) -> Any:
+    def fallback(self: Any, name: str) -> Any:
+        return getattr(vars(self).get("_extras"), name)
+
+    return type(closed.__name__, (closed,), {"__getattr__": fallback})

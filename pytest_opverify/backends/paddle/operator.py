@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import numbers
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,16 +11,16 @@ import paddle
 from paddle.base import core
 
 from pytest_opverify.backends.paddle import state, tensors
-from pytest_opverify.backends.paddle.attributes import set_attribute
 from pytest_opverify.backends.paddle.fallback import UNHEARD
-from pytest_opverify.core.errors import Unsupported
+from pytest_opverify.core.backend import Store
+from pytest_opverify.core.dtypes import is_dtype
+from pytest_opverify.core.errors import Unsupported, UsageError
 from pytest_opverify.core.names import EAGER
-from pytest_opverify.core.run import current_run
 from pytest_opverify.core.scope import Scope
 from pytest_opverify.core.slots import Binding, Slot, names_in
-from pytest_opverify.core.store import Store
 
 __tracebackhide__ = True
+
 
 # Every operator has these for Paddle's own book-keeping.
 INTERNAL_ATTRS = frozenset(
@@ -89,7 +90,7 @@ class RegistryOperator:
         unwanted = {name + _GRAD for name in forward.input_arg_names() if name not in wanted}
         steps = core.get_grad_op_desc(forward, unwanted, [])[0]
         for name, source in incoming.items():
-            scope._store.set(name + _GRAD, scope._home(source)._store.get(source))
+            scope.store_of(name + _GRAD).set(name + _GRAD, scope.store_of(source).get(source))
         for step in steps:
             for name in step.input_arg_names():
                 origin = name.removesuffix(_GRAD)
@@ -119,7 +120,7 @@ def _names_for(slots: Sequence[str], given: Binding) -> dict[str, str]:
 
 
 def _holds_data(scope: Scope, name: str) -> bool:
-    return tensors.holds_data(scope._home(name)._store.get(name))
+    return tensors.holds_data(scope.store_of(name).get(name))
 
 
 def _variables(*names: str) -> list[str]:
@@ -143,8 +144,8 @@ def _check_places(operator: str, scope: Scope, outputs: list[str]) -> None:
     """On this route a kernel that fell back leaves its results on the CPU."""
     if scope.place.kind == "cpu":
         return
-    current_run().doubts.discard(UNHEARD)
-    stores = [(scope._home(name)._store, name) for name in outputs]
+    scope.place.remove_doubt(UNHEARD)
+    stores = [(scope.store_of(name), name) for name in outputs]
     found = [tensors.place_of(s.get(name)) for s, name in stores if not s.is_array(name)]
     # All of them, since a device's kernel may keep a seed or a counter on the CPU.
     on_cpu = [place.is_cpu_place() for place in found if place is not None]
@@ -160,11 +161,11 @@ def _run_as_program(desc: Any, scope: Scope) -> None:
     """Only a program in the old IR can hold an operator by its registry name."""
     place = scope.place
     owners = {
-        name: scope._home(name)._store
+        name: scope.store_of(name)
         for name in _variables(*desc.input_arg_names(), *desc.output_arg_names())
     }
     # The executor puts variables in the root of a scope tree, so it gets a tree of its own.
-    work = place._backend._new_store(place)
+    work = tensors.PaddleStore(place)
     try:
         with state.isolated(place), paddle.pir_utils.OldIrGuard():
             program = paddle.static.Program()
@@ -201,3 +202,55 @@ def _hand_over(name: str, source: Store, target: Store) -> None:
         target.set_array(name, [tensors.shared(value[i]) for i in range(len(value))])
     else:
         target.set(name, value)
+
+
+def set_attribute(desc: Any, name: str, kind: str | None, value: Any) -> None:
+    """Set it in its declared type. Paddle would infer one from the value, then fail to read it."""
+    try:
+        if isinstance(value, np.ndarray):
+            value = value.ravel().tolist() if value.ndim else value.item()
+        if kind is None or kind.removesuffix("S") not in _TYPES:
+            desc._set_attr(name, value)
+            return
+        setter, convert = _TYPES[kind.removesuffix("S")]
+        if kind.endswith("S"):
+            items = value if isinstance(value, (list, tuple, range)) else [value]
+            getattr(desc, f"_set_{setter}s_attr")(name, [convert(item) for item in items])
+        else:
+            getattr(desc, f"_set_{setter}_attr")(name, convert(value))
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise UsageError(
+            f"{desc.type()}: the attribute {name!r} is of Paddle's type {kind}, "
+            f"which cannot hold {value!r}."
+        ) from (error if isinstance(error, UsageError) else None)
+
+
+def _plain(value: Any, *allowed: type) -> Any:
+    value = value.item() if isinstance(value, np.generic) else value
+    if not isinstance(value, allowed):
+        raise TypeError
+    return value
+
+
+def _integer(value: Any) -> int:
+    if isinstance(value, core.VarDesc.VarType):
+        return int(value)
+    # The registry stores a dtype as a VarType's number, which is not a DataType's.
+    if is_dtype(value) or isinstance(value, (str, core.DataType)):
+        return int(tensors.var_type(value))
+    return int(_plain(value, numbers.Integral))
+
+
+def _real(value: Any) -> float:
+    return float(_plain(value, numbers.Real))
+
+
+_TYPES: dict[str, tuple[str, Callable[[Any], Any]]] = {
+    "BOOL": ("bool", lambda value: bool(_plain(value, numbers.Integral))),
+    "INT": ("int32", _integer),
+    "LONG": ("int64", _integer),
+    "FLOAT": ("float32", _real),
+    "FLOAT64": ("float64", _real),
+    "STRING": ("str", lambda value: _plain(value, str)),
+    "SCALAR": ("scalar", lambda value: core.Scalar(_plain(value, numbers.Number))),
+}

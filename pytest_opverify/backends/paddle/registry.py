@@ -1,9 +1,10 @@
-"""Paddle's operators by name, and the dtypes of their kernels."""
+"""Paddle's operators by name, the dtypes of their kernels, and which kernels a call runs."""
 
 from __future__ import annotations
 
 import functools
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -11,9 +12,13 @@ import paddle
 from paddle.base import core, framework
 
 from pytest_opverify.backends.lookup import find_function, function_names
+from pytest_opverify.backends.paddle import state
 from pytest_opverify.backends.paddle.operator import RegistryOperator
+from pytest_opverify.core.backend import Place
 from pytest_opverify.core.dtypes import parse_dtype
-from pytest_opverify.core.place import Place
+
+__tracebackhide__ = True
+
 
 # Picks the registry's operator where the API has another of that name, as with `sum`.
 _REGISTRY_PREFIX = "registry."
@@ -124,3 +129,35 @@ def kernel_dtypes(keys: Iterable[str], kind: str) -> list[str]:
     backends = _KERNEL_BACKENDS.get(kind, (kind.upper(), "CUSTOM"))
     names = {part[-1] for part in parts if part[0].upper() in backends}
     return sorted(names - {"pstring"})
+
+
+# Despite its name, it counts the eager calls of every kernel in every dtype.
+_COUNTING = "FLAGS_low_precision_op_list"
+# A program turns each number among the arguments into one of these.
+_CONSTANTS = ("full", "full_int_array")
+
+
+def traced(function: Callable[..., Any], place: Place) -> Callable[..., Any]:
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with state.flags_set({_COUNTING: 1}):
+            before = _calls()
+            result = function(*args, **kwargs)
+            names = {_kernel(name) for name in _calls() - before}
+        place.report_kernels(names, helpers=_CONSTANTS)
+        return result
+
+    return run
+
+
+def _calls() -> Counter[str]:
+    if paddle.in_dynamic_mode():
+        counts = core.get_low_precision_op_list().items()
+        return Counter({name: sum(map(int, by_dtype.split(","))) for name, by_dtype in counts})
+    block = paddle.static.default_main_program().global_block()
+    return Counter(op.name() if paddle.framework.in_pir_mode() else op.type for op in block.ops)
+
+
+def _kernel(operator: str) -> str:
+    name = operator.removeprefix("pd_op.")
+    is_old_name = paddle.in_dynamic_mode() or not paddle.framework.in_pir_mode()
+    return str(core._get_phi_kernel_name(name)) if is_old_name else name.removesuffix("_")

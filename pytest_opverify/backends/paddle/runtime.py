@@ -1,9 +1,9 @@
-"""Runs Python functions on Paddle tensors, eagerly or as a static program."""
+"""Runs and differentiates Python functions on Paddle tensors, eagerly or as a static program."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,6 @@ import paddle
 from paddle.base import core
 
 from pytest_opverify.backends.paddle import state, tensors
-from pytest_opverify.backends.paddle.devices import check_result
 from pytest_opverify.backends.paddle.fallback import (
     FLAG,
     UNHEARD,
@@ -19,16 +18,78 @@ from pytest_opverify.backends.paddle.fallback import (
     refused_kernel,
     report_missing,
 )
-from pytest_opverify.backends.paddle.graph import Graph, is_symbol
+from pytest_opverify.core.backend import Place, Watch
 from pytest_opverify.core.dtypes import Array, is_dtype
 from pytest_opverify.core.errors import UsageError, WrongPlaceError
 from pytest_opverify.core.names import EAGER
-from pytest_opverify.core.place import Place
-from pytest_opverify.core.run import current_run
 from pytest_opverify.core.trees import leaves, map_leaves
-from pytest_opverify.core.watch import Watch
 
 __tracebackhide__ = True
+
+
+def is_symbol(value: object) -> bool:
+    """Whether `value` stands for a tensor in a program."""
+    # Paddle makes its eager Tensor pass for a Variable too.
+    symbols = (paddle.pir.Value, paddle.base.framework.Variable)
+    return issubclass(type(value), symbols)
+
+
+class Graph:
+    def __init__(self, place: Place) -> None:
+        self._place = place
+        self._main = paddle.static.Program()
+        self._startup = paddle.static.Program()
+        self.programs = (self._main, self._startup)
+        self._feed: dict[str, Array] = {}
+
+    @contextlib.contextmanager
+    def building(self) -> Iterator[None]:
+        with paddle.static.program_guard(self._main, self._startup):
+            yield
+
+    def feed(self, array: Array) -> Any:
+        name = f"opverify_input_{len(self._feed)}"
+        is_pir = paddle.framework.in_pir_mode()
+        dtype = (tensors.data_type if is_pir else tensors.var_type)(array.dtype)
+        with self.building():
+            symbol = paddle.static.data(name, list(array.shape), dtype)
+        self._feed[name] = array.copy()
+        return symbol
+
+    def fetch(self, symbols: Sequence[Any]) -> list[Array]:
+        """Run the program, and read `symbols`."""
+        if not symbols:
+            return []
+        for symbol in symbols:
+            self._check(symbol)
+        native = self._place.native
+        executor, scope = paddle.static.Executor(native), core.Scope()
+        try:
+            if self._startup.global_block().ops:
+                executor.run(self._startup, scope=scope)
+            feed = {name: tensors.to_dense(array, native) for name, array in self._feed.items()}
+            fetched = executor.run(
+                self._main, feed=feed, fetch_list=list(symbols), scope=scope, return_numpy=False
+            )
+            return [tensors.to_array(dense) for dense in fetched]
+        finally:
+            # Paddle keeps every scope until the process ends, so give the memory back.
+            scope.erase(scope.local_var_names())
+
+    def _check(self, symbol: Any) -> None:
+        if not isinstance(symbol, paddle.pir.Value):
+            return
+        if symbol.is_dense_tensor_array_type():
+            raise UsageError(
+                "Paddle cannot fetch a tensor array in static mode. "
+                "Return its items, read with paddle.tensor.array_read."
+            )
+        if symbol.block.program != self._main:
+            raise UsageError(
+                "this static tensor belongs to a program of the test's own. Run that program "
+                "with an Executor, or build on place.tensor without a program_guard."
+            )
+
 
 _STRIDES = "FLAGS_use_stride_kernel"
 
@@ -48,7 +109,7 @@ class Runtime:
             self._programs.clear()
         with state.isolated(place), self._entered(place, mode):
             if place.kind != "cpu":
-                paddle.set_flags({FLAG: current_run().case.allow_fallback})
+                paddle.set_flags({FLAG: place.allow_fallback})
                 if mode == EAGER:
                     self.watcher.doubt_unless_heard(place)
             yield
@@ -78,9 +139,7 @@ class Runtime:
             if self._graph is None:
                 raise UsageError("an eager case cannot read a static tensor. Use modes='static'.")
             return self._fetch(self._graph, [tensor], place)[0]
-        if (found := tensors.place_of(tensor)) is not None:
-            check_result(place, found)
-        return tensors.to_array(tensor)
+        return tensors.read(tensor, place)
 
     def view(
         self, tensor: Any, shape: tuple[int, ...], strides: tuple[int, ...], offset: int
@@ -119,7 +178,7 @@ class Runtime:
                 args, kwargs = map_leaves(arguments, send)
                 return self._read(function(*args, **kwargs), place)
 
-        current_run().doubts.discard(UNHEARD)
+        place.remove_doubt(UNHEARD)
         # Forbidden at first even where it is allowed, since only the refusal is sure to be seen.
         try:
             return attempt(fallback=place.kind == "cpu")
@@ -149,3 +208,34 @@ class Runtime:
                 "the test has switched Paddle out of the mode that its id names. Choose the mode "
                 "with op_case(modes=...), not with enable_static or disable_static."
             )
+
+
+def differentiate(
+    forward: Callable[..., list[Any]], inputs: list[Any], incoming: list[Any]
+) -> list[Any]:
+    for tensor in inputs:
+        tensor.stop_gradient = False
+    with paddle.set_grad_enabled(True):
+        pairs = [p for p in zip(forward(*inputs), incoming, strict=True) if not p[0].stop_gradient]
+        if not pairs:
+            return [None] * len(inputs)
+        outputs, seeds = map(list, zip(*pairs, strict=True))
+        if is_symbol(inputs[0]):
+            return list(paddle.static.gradients(outputs, inputs, seeds))
+        outputs = [out if seed.is_contiguous() else _handing_on(seed)(out) for out, seed in pairs]
+        return list(paddle.grad(outputs, inputs, seeds, allow_unused=True))
+
+
+def _handing_on(seed: Any) -> Any:
+    """A last step whose gradient is `seed` itself. `paddle.grad` would make a contiguous copy."""
+
+    class HandOn(paddle.autograd.PyLayer):  # type: ignore[misc]
+        @staticmethod
+        def forward(context: Any, output: Any) -> Any:
+            return seed.detach()  # Any tensor of that shape will do, but for `output` itself.
+
+        @staticmethod
+        def backward(context: Any, gradient: Any) -> Any:
+            return seed
+
+    return HandOn.apply

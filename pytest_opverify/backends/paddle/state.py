@@ -10,8 +10,8 @@ import paddle
 from paddle.base import core, framework
 
 from pytest_opverify.backends.host import environment
+from pytest_opverify.core.backend import Place
 from pytest_opverify.core.names import EAGER
-from pytest_opverify.core.place import Place
 
 __tracebackhide__ = True
 

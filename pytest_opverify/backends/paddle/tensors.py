@@ -1,4 +1,4 @@
-"""NumPy arrays to Paddle tensors and back, bit for bit."""
+"""NumPy arrays to Paddle tensors and back, bit for bit, alone or in a `core.Scope`."""
 
 from __future__ import annotations
 
@@ -8,10 +8,14 @@ import numpy as np
 import paddle
 from paddle.base import core
 
-from pytest_opverify.core.dtypes import Array, DType, parse_dtype, plain_copy
-from pytest_opverify.core.errors import UsageError
+from pytest_opverify.backends.paddle.devices import check_result
+from pytest_opverify.core.arrays import plain_copy
+from pytest_opverify.core.backend import Place
+from pytest_opverify.core.dtypes import Array, DType, parse_dtype
+from pytest_opverify.core.errors import Unwritten, UsageError
 
 __tracebackhide__ = True
+
 
 # Paddle's NumPy bridge refuses these or misreads them (any uint16 array as bfloat16), so they
 # cross it as the integers given here, and are converted on the CPU.
@@ -70,6 +74,13 @@ def to_array(tensor: Any) -> Array:
     return np.array(tensor).view(dtype)
 
 
+def read(tensor: Any, place: Place) -> Array:
+    """Like `to_array`, for a tensor that should lie on `place`."""
+    if (found := place_of(tensor)) is not None:
+        check_result(place, found)
+    return to_array(tensor)
+
+
 def place_of(tensor: Any) -> Any:
     """Where an eager tensor or a DenseTensor has its values; None if it has none."""
     if isinstance(tensor, paddle.Tensor):
@@ -114,3 +125,52 @@ def _moved(dense: Any, native: Any) -> Any:
     place = core.Place()
     place.set_place(native)
     return dense._copy(place)
+
+
+class PaddleStore:
+    def __init__(self, place: Place, native: Any = None) -> None:
+        self.native = core.Scope() if native is None else native
+        self._place = place
+
+    def child(self) -> PaddleStore:
+        return PaddleStore(self._place, self.native.new_scope())
+
+    def names(self) -> list[str]:
+        return list(self.native.local_var_names())
+
+    def is_array(self, name: str) -> bool:
+        # Python cannot ask a variable for its type; asking for the wrong one raises.
+        variable = self.native.find_var(name)
+        try:
+            variable.get_tensor()
+        except ValueError:
+            variable.get_dense_tensor_array()
+            return True
+        return False
+
+    def get(self, name: str) -> Any:
+        variable = self.native.find_var(name)
+        return variable.get_dense_tensor_array() if self.is_array(name) else variable.get_tensor()
+
+    def set(self, name: str, tensor: Any) -> None:
+        if name in self.names() and self.is_array(name):
+            self.erase(name)
+        # Not `set` on the old tensor, whose memory a view in another variable may share.
+        share(tensor, self.native.var(name).get_tensor())
+
+    def set_array(self, name: str, tensors: list[Any]) -> None:
+        self.erase(name)
+        items = self.native.var(name).get_dense_tensor_array()
+        for tensor in tensors:
+            items.append(tensor)
+
+    def erase(self, name: str) -> None:
+        self.native.erase([name])
+
+    def pack(self, array: Array) -> Any:
+        return to_dense(array, self._place.native)
+
+    def unpack(self, tensor: Any, name: str) -> Array:
+        if not holds_data(tensor):
+            raise Unwritten(f"the variable {name!r} holds no data: nothing has written to it.")
+        return read(tensor, self._place)

@@ -6,39 +6,34 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from pytest_opverify.backends.protocol import Backend
-from pytest_opverify.core.current import of_the_test
+from pytest_opverify.backends.host import NOT_COMPILED
+from pytest_opverify.core.backend import (
+    Backend,
+    Place,
+    SupportsFallbackWatch,
+    SupportsGradients,
+    SupportsSeeding,
+)
 from pytest_opverify.core.dtypes import Array
 from pytest_opverify.core.names import COMPILED, EAGER
-from pytest_opverify.core.place import Place
-from pytest_opverify.core.run import NOT_COMPILED, current_run
 
 __tracebackhide__ = True
 
 
-class TorchBackend(Backend):
+class TorchBackend(Backend, SupportsFallbackWatch, SupportsGradients, SupportsSeeding):
     name = "torch"
     package = "torch"
     modes = (EAGER, COMPILED)
-    _builtin = True
-    _kinds_need_framework = True
-    _own_kinds = ("mps",)
-    _plugin_kinds = ("npu", "mlu", "hpu", "musa", "gcu", "sdaa", "mtia", "xla")
-    _sees_fallback = True
+    kinds_need_load = True
+    listed_kinds = ("mps",)
+    plugin_kinds = ("npu", "mlu", "hpu", "musa", "gcu", "sdaa", "mtia", "xla")
+    reports_every_fallback = True
 
     def load(self) -> str:
         version = super().load()
-        from pytest_opverify.backends.torch import (
-            calls,
-            compiler,
-            devices,
-            fallback,
-            settings,
-            tensors,
-        )
+        from pytest_opverify.backends.torch import calls, devices, fallback, settings
 
-        self._calls, self._compiler, self._devices = calls, compiler, devices
-        self._settings, self._tensors = settings, tensors
+        self._calls, self._devices, self._settings = calls, devices, settings
         self._watcher = fallback.Watcher()
         return version
 
@@ -55,22 +50,22 @@ class TorchBackend(Backend):
         return self._devices.name_of(place.native)
 
     def is_tensor(self, value: object) -> bool:
-        return self._tensors.is_tensor(value)
+        return self._devices.is_tensor(value)
 
     def to_tensor(self, array: Array, place: Place) -> Any:
-        tensor = self._tensors.from_array(array)
+        tensor = self._devices.from_array(array)
         return tensor if place.kind == "cpu" else tensor.to(place.native)
 
     def to_numpy(self, tensor: Any, place: Place) -> Array:
         if not self._devices.is_same(tensor.device, place.native):
-            place._report_stray(tensor.device)
+            place.report_stray(tensor.device)
         if place.kind != "cpu":
-            self._watcher.sees_this_thread()
-        return self._tensors.to_array(tensor)
+            self._watcher.sees_this_thread(place)
+        return self._devices.to_array(tensor)
 
-    def _shared_array(self, tensor: Any, place: Place) -> Array | None:
+    def shared_array(self, tensor: Any, place: Place) -> Array | None:
         is_here = place.kind == "cpu" and tensor.is_cpu
-        return self._tensors.to_array(tensor, copies=False) if is_here else None
+        return self._devices.to_array(tensor, copies=False) if is_here else None
 
     def view(
         self,
@@ -95,22 +90,34 @@ class TorchBackend(Backend):
     @contextlib.contextmanager
     def activate(self, place: Place, mode: str) -> Iterator[None]:
         if mode == COMPILED:
-            current_run().doubts.add(NOT_COMPILED)
+            place.add_doubt(NOT_COMPILED)
         with (
             self._devices.selected(place.native),
             self._settings.isolated(place.native, place.allow_tf32),
             # Not for a reference on the CPU, which would be compiled anew for each call.
-            self._compiler.isolated() if of_the_test() else contextlib.nullcontext(),
+            contextlib.nullcontext() if place.is_inside_check else self._calls.fresh_compiler(),
         ):
             yield
 
-    def _bind(self, function: Callable[..., Any], place: Place, mode: str) -> Callable[..., Any]:
+    def bind_function(
+        self, function: Callable[..., Any], place: Place, mode: str
+    ) -> Callable[..., Any]:
         return self._calls.bind(function, place, mode)
 
-    def _differentiate(
-        self, forward: Callable[..., list[Any]], inputs: list[Any], incoming: list[Any]
+    def differentiate(
+        self,
+        forward: Callable[..., list[Any]],
+        inputs: list[Any],
+        incoming: list[Any],
+        place: Place,
     ) -> list[Any]:
         return self._calls.differentiate(forward, inputs, incoming)
 
-    def _watch(self, place: Place) -> contextlib.AbstractContextManager[object]:
+    def seed_generator(self, seed: int, place: Place) -> None:
+        self._devices.seed(seed, place.native)
+
+    def random_tensor(self, size: int, place: Place) -> Any:
+        return self._devices.random_tensor(size, place.native)
+
+    def watch_fallback(self, place: Place) -> contextlib.AbstractContextManager[object]:
         return self._watcher.watch(place)

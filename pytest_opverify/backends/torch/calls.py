@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import logging
+import os
+import re
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,17 +14,17 @@ from typing import Any
 import numpy as np
 import torch
 
+from pytest_opverify.backends.host import NOT_COMPILED
 from pytest_opverify.backends.lookup import find_function, function_names
-from pytest_opverify.backends.torch.compiler import without_limit
-from pytest_opverify.backends.torch.tensors import is_tensor, torch_dtype
+from pytest_opverify.backends.torch.devices import is_tensor, torch_dtype
+from pytest_opverify.core.backend import Place
 from pytest_opverify.core.dtypes import is_dtype
 from pytest_opverify.core.errors import WrongPlaceError
 from pytest_opverify.core.names import EAGER
-from pytest_opverify.core.place import Place
-from pytest_opverify.core.run import NOT_COMPILED, current_run
 from pytest_opverify.core.trees import leaves, map_leaves
 
 __tracebackhide__ = True
+
 
 # Where both have a name, the first is the documented one; `torch.layer_norm` is internal.
 _API = (torch.nn.functional, torch, torch.linalg, torch.fft, torch.special)
@@ -41,7 +45,7 @@ def operator_names() -> Iterator[str]:
 
 
 def bind(function: Callable[..., Any], place: Place, mode: str) -> Callable[..., Any]:
-    target = function if mode == EAGER else _Compiled(function)
+    target = function if mode == EAGER else _Compiled(function, place)
 
     def run(*args: Any, **kwargs: Any) -> Any:
         with without_limit():
@@ -92,11 +96,11 @@ def _quiet_compiler() -> Iterator[None]:
 class _Compiled:
     """Compiles anew when the arguments differ from the last call's in more than their values."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], place: Place) -> None:
         def traced(*args: Any, **kwargs: Any) -> Any:
             return function(*args, **kwargs), torch.compiler.is_compiling()
 
-        self._traced = traced
+        self._traced, self._place = traced, place
         self._signature = ""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -116,11 +120,10 @@ class _Compiled:
             result, was_compiled = self._compiled(*args, **kwargs)
         if not was_compiled:
             raise WrongPlaceError(
-                f"{current_run().case.title}: torch.compile ran the operator eagerly. It is "
-                "switched off, as by TORCHDYNAMO_DISABLE or TORCH_COMPILE_DISABLE, or its errors "
-                "are suppressed."
+                "torch.compile ran the operator eagerly. It is switched off, as by "
+                "TORCHDYNAMO_DISABLE or TORCH_COMPILE_DISABLE, or its errors are suppressed."
             )
-        current_run().doubts.discard(NOT_COMPILED)
+        self._place.remove_doubt(NOT_COMPILED)
         return result
 
 
@@ -134,3 +137,70 @@ def _signature(leaf: Any) -> Any:
         leaf.requires_grad,
         is_dense and (leaf.stride(), leaf.storage_offset()),
     )
+
+
+# Keeps a kernel that the user compiles with `torch.compile` compiled, whatever ran before it.
+#
+# After eight recompilations of a function, torch runs it eagerly for the rest of the process,
+# with one line in a log. So each case starts with nothing compiled, as it would alone, and has no
+# limit. Importing the compiler takes seconds, so all this waits until someone else has.
+
+
+_DYNAMO = "torch._dynamo.config"
+_CONFIGS = (_DYNAMO, "torch._inductor.config")
+_NO_LIMIT = 2**30
+# pytest 9 captures this log too: hundreds of blank lines under each failure.
+_TRACE_LOG = logging.getLogger("torch.__trace")
+
+
+def _is_wanted(record: logging.LogRecord) -> bool:
+    return "TORCH_TRACE" in os.environ
+
+
+def _is_loaded() -> bool:
+    return _DYNAMO in sys.modules
+
+
+def without_limit() -> contextlib.AbstractContextManager[object]:
+    """Also around each call: the limit is the thread's own, and a test may import the compiler."""
+    if not _is_loaded():
+        return contextlib.nullcontext()
+    config = sys.modules[_DYNAMO]
+    name = "recompile_limit" if hasattr(config, "recompile_limit") else "cache_size_limit"
+    if getattr(config, name) >= _NO_LIMIT:
+        return contextlib.nullcontext()
+    return config.patch(dict.fromkeys((name, f"accumulated_{name}"), _NO_LIMIT))  # type: ignore[no-any-return]
+
+
+@contextlib.contextmanager
+def fresh_compiler() -> Iterator[None]:
+    """For a whole case. What it changes in the compiler's settings ends with it."""
+    before, stance = {name: _changed(name) for name in _CONFIGS}, None
+    if _is_loaded():
+        torch.compiler.reset()
+        # There is no getter. Each time that this context ends, it puts the earlier stance back.
+        with (stance := torch.compiler.set_stance("default")):
+            pass
+    _TRACE_LOG.addFilter(_is_wanted)
+    try:
+        with without_limit():
+            yield
+    finally:
+        _TRACE_LOG.removeFilter(_is_wanted)
+        if stance is not None:
+            stance.__exit__(None, None, None)
+        elif _is_loaded():
+            torch.compiler.set_stance("default")
+        for name, values in before.items():
+            for key in _changed(name).keys() | values.keys():
+                config = sys.modules[name]
+                setattr(config, key, values[key] if key in values else config._config[key].default)
+
+
+def _changed(name: str) -> dict[str, Any]:
+    """The settings that are not at their defaults. To copy all would take ten times as long."""
+    config: Any = sys.modules.get(name)
+    if config is None:
+        return {}
+    keys = re.findall(rf"^{re.escape(name)}\.([\w.]+) = ", config.codegen_config(), re.MULTILINE)
+    return {key: getattr(config, key) for key in keys}

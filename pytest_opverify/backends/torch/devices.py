@@ -1,17 +1,27 @@
-"""torch's devices. Each type has a module in the image of `torch.cuda`, with gaps."""
+"""torch's devices, and copies of NumPy arrays to and from them, bit for bit.
+
+Each type of device has a module in the image of `torch.cuda`, with gaps.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
-from pytest_opverify.backends.devices import check_index
-from pytest_opverify.backends.host import cpu_name
-from pytest_opverify.core.errors import PlaceUnavailable, describe
+from pytest_opverify.backends.host import check_index
+from pytest_opverify.core.arrays import plain_copy
+from pytest_opverify.core.backend import cpu_name
+from pytest_opverify.core.dtypes import NUMPY_NAMES, Array, DType, parse_dtype
+from pytest_opverify.core.errors import PlaceUnavailable, UsageError, describe
+
+__tracebackhide__ = True
+
 
 # uint16, uint32, uint64 and float8 have few kernels, so they run only where a case names them.
 _DTYPES = (
@@ -108,6 +118,20 @@ def selected(device: Any) -> Iterator[None]:
         module.set_device(before)
 
 
+def seed(value: int, device: Any) -> None:
+    # Not `torch.manual_seed`, which leaves a call waiting for each driver that has not started.
+    torch.default_generator.manual_seed(value)
+    if device.type != "cpu" and hasattr(module := getattr(torch, device.type), "manual_seed"):
+        with selected(device):
+            module.manual_seed(value)
+
+
+def random_tensor(size: int, device: Any) -> Any:
+    """A device without a generator of its own uses the CPU's."""
+    has_own = hasattr(getattr(torch, device.type), "manual_seed")
+    return torch.rand(size, device=device if has_own else "cpu").to(device)
+
+
 def synchronize(device: Any) -> None:
     """Wait for every stream. A copy to the host waits only for the current one."""
     wait = getattr(getattr(torch, device.type, None), "synchronize", None)
@@ -115,3 +139,53 @@ def synchronize(device: Any) -> None:
         # Without an argument, which `torch.mps.synchronize` does not take.
         with selected(device):
             wait()
+
+
+def is_tensor(value: object) -> bool:
+    return isinstance(value, torch.Tensor)
+
+
+# Cached, since NumPy works out a dtype's name anew each time.
+@functools.cache
+def _known_dtype(dtype: object) -> tuple[DType, Any, bool]:
+    """NumPy's and torch's, and whether torch's NumPy bridge knows it."""
+    ours = parse_dtype(dtype)
+    theirs = getattr(torch, ours.name, None)
+    if not isinstance(theirs, torch.dtype):
+        raise UsageError(f"torch has no dtype {ours.name}. Leave it out of the case's dtypes.")
+    return ours, theirs, ours.name in NUMPY_NAMES
+
+
+def torch_dtype(dtype: object) -> Any:
+    return _known_dtype(dtype)[1]
+
+
+def from_array(array: Array) -> Any:
+    """A copy on the CPU."""
+    _, dtype, is_bridged = _known_dtype(array.dtype)
+    flags = array.flags
+    if not (flags.c_contiguous and flags.writeable and flags.aligned and array.dtype.isnative):
+        array = plain_copy(array)
+    # torch's NumPy bridge knows no ml_dtypes type, so those cross it as integers.
+    if is_bridged:
+        shared = torch.from_numpy(array)
+    else:
+        shared = torch.from_numpy(array.view(f"int{8 * array.itemsize}")).view(dtype)
+    # Cloned into torch's own memory, which an `out=` argument may resize.
+    return shared.clone(memory_format=torch.contiguous_format)
+
+
+def to_array(tensor: Any, copies: bool = True) -> Array:
+    """The finished values on the host."""
+    if not tensor.is_cpu:
+        synchronize(tensor.device)
+        tensor = tensor.cpu()
+    if tensor.layout != torch.strided:
+        tensor = tensor.detach().to_dense()
+    dtype, _, is_bridged = _known_dtype(tensor.dtype)
+    if is_bridged:
+        array: Array = tensor.numpy(force=True)
+    else:
+        bits = getattr(torch, f"int{8 * dtype.itemsize}")
+        array = tensor.detach().resolve_conj().resolve_neg().view(bits).numpy().view(dtype)
+    return np.array(array) if copies else array

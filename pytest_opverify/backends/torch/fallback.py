@@ -13,8 +13,7 @@ from typing import Any
 import torch
 
 from pytest_opverify.backends.host import environment
-from pytest_opverify.core.place import Place
-from pytest_opverify.core.run import current_run
+from pytest_opverify.core.backend import Place
 
 __tracebackhide__ = True
 
@@ -34,22 +33,22 @@ class Watcher:
         self._found: list[list[str]] = []
         self._thread: threading.Thread | None = None
 
-    def sees_this_thread(self) -> bool:
+    def sees_this_thread(self, place: Place) -> bool:
         """The profiler records only the thread that began it, and a second one would crash."""
         if self._thread in (None, threading.current_thread()):
             return True
-        current_run().doubts.add("a fallback in another thread than the test's would go unseen")
+        place.add_doubt("a fallback in another thread than the test's would go unseen")
         return False
 
     @contextlib.contextmanager
     def watch(self, place: Place) -> Iterator[None]:
         # CUDA has no fallback, and its users have profilers of their own.
-        if place.kind == "gpu" or not self.sees_this_thread():
+        if place.kind == "gpu" or not self.sees_this_thread(place):
             yield
             return
         self._stop(place)
         if torch.autograd._profiler_enabled():
-            current_run().doubts.add("another profiler is running, so a fallback would go unseen")
+            place.add_doubt("another profiler is running, so a fallback would go unseen")
             yield
             return
         self._found.append([])
@@ -83,9 +82,7 @@ class Watcher:
         if profile is None:
             return
         if not torch.autograd._profiler_enabled():
-            current_run().doubts.add(
-                "the test's profiler ended ours, so a fallback would go unseen"
-            )
+            place.add_doubt("the test's profiler ended ours, so a fallback would go unseen")
             return
         profile.__exit__(None, None, None)
         key = torch._C._dispatch_key_for_device(place.native.type)

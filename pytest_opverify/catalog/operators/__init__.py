@@ -1,26 +1,22 @@
-"""The operators of the catalog, in a module for each family."""
+"""The operators of the catalog, by family."""
 
 from __future__ import annotations
 
-from pytest_opverify.catalog.operators import (
-    activations,
-    comparison,
-    convolution,
-    creation,
-    elementwise,
-    indexing,
-    losses,
-    manipulation,
-    normalisation,
-    products,
-    searching,
-    special,
-    statistics,
-)
+from pytest_opverify.catalog.operators import layers, pointwise, rearranging
 
-_MODULES = (
-    *(elementwise, comparison, special, statistics, searching, manipulation, indexing, products),
-    *(activations, normalisation, losses, convolution, creation),
-)
-FAMILIES = {module.__name__.rpartition(".")[2]: module.OPERATORS for module in _MODULES}
+FAMILIES = {
+    "elementwise": pointwise.ELEMENTWISE,
+    "comparison": pointwise.COMPARISON,
+    "special": pointwise.SPECIAL,
+    "statistics": rearranging.STATISTICS,
+    "searching": rearranging.SEARCHING,
+    "manipulation": rearranging.MANIPULATION,
+    "indexing": rearranging.INDEXING,
+    "products": layers.PRODUCTS,
+    "activations": layers.ACTIVATIONS,
+    "normalisation": layers.NORMALISATION,
+    "losses": layers.LOSSES,
+    "convolution": layers.CONVOLUTION,
+    "creation": rearranging.CREATION,
+}
 OPERATORS = {operator.name: operator for family in FAMILIES.values() for operator in family}

@@ -12,7 +12,7 @@ from typing import Any
 
 import pytest
 
-from pytest_opverify.backends.installation import Installation
+from pytest_opverify.backends.installation import Installation, is_builtin
 from pytest_opverify.catalog.operators import OPERATORS
 from pytest_opverify.catalog.spelling import Spelling
 from pytest_opverify.core.errors import UsageError, unknown
@@ -55,7 +55,7 @@ class Tables:
         return found
 
     def _read(self, installation: Installation) -> dict[str, Spelling | None]:
-        if installation.backend._builtin:
+        if is_builtin(installation.backend):
             table = built_in_table(installation.name)
         else:
             table = {name: Spelling(name) for name in OPERATORS}

@@ -10,8 +10,7 @@ import numpy as np
 from jax import lax
 from jax import numpy as jnp
 
-from pytest_opverify.catalog.spelling import Difference, Function, Spelling, having
-from pytest_opverify.catalog.tables.shared import keeps_dtype
+from pytest_opverify.catalog.spelling import Difference, Function, Spelling, having, keeps_dtype
 
 _STATIC = ("axis", "causal", "eps", "groups", "padding", "size", "stride")
 

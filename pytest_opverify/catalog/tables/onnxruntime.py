@@ -6,8 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from pytest_opverify.catalog.spelling import Difference, Function, Spelling, having, renamed
-from pytest_opverify.catalog.tables.shared import keeps_dtype
+from pytest_opverify.catalog.spelling import (
+    Difference,
+    Function,
+    Spelling,
+    having,
+    keeps_dtype,
+    renamed,
+)
 
 
 def _reduce(f: Function, x: Any, axis: int | None) -> Any:

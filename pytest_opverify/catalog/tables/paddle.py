@@ -6,8 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from pytest_opverify.catalog.spelling import Difference, Function, Spelling, having, renamed
-from pytest_opverify.catalog.tables.shared import keeps_dtype, linear_softplus, signed_total
+from pytest_opverify.catalog.spelling import (
+    Difference,
+    Function,
+    Spelling,
+    having,
+    keeps_dtype,
+    linear_softplus,
+    renamed,
+    signed_total,
+)
 
 
 def _fmod(remainder: Function, x: Any, y: Any) -> Any:

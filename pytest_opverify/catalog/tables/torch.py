@@ -6,8 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from pytest_opverify.catalog.spelling import Difference, Function, Spelling, having, renamed
-from pytest_opverify.catalog.tables.shared import linear_softplus, signed_total
+from pytest_opverify.catalog.spelling import (
+    Difference,
+    Function,
+    Spelling,
+    having,
+    linear_softplus,
+    renamed,
+    signed_total,
+)
 
 
 def _lower_median(x: Any, axis: int) -> Any:

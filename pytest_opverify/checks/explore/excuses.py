@@ -11,15 +11,21 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from pytest_opverify.checks.compare import distance
-from pytest_opverify.checks.conditioning import random_signs, scaled
+from pytest_opverify.checks.compare import Pair, distance
 from pytest_opverify.checks.outputs import Standard
-from pytest_opverify.checks.pairing import Pair
-from pytest_opverify.checks.precision import SINGLE, Precision, digits_of, has_wide_range, limits_of
 from pytest_opverify.checks.reference import Probe
-from pytest_opverify.checks.tracing import Trace
-from pytest_opverify.core.agreement import Match
-from pytest_opverify.core.dtypes import Array, is_inexact, kind_of, rounded, widened
+from pytest_opverify.checks.tolerance.conditioning import random_signs, scaled
+from pytest_opverify.checks.tolerance.precision import (
+    SINGLE,
+    Precision,
+    digits_of,
+    has_wide_range,
+    limits_of,
+)
+from pytest_opverify.checks.tolerance.tracing import Trace
+from pytest_opverify.core.arrays import rounded
+from pytest_opverify.core.dtypes import Array, is_inexact, kind_of, widened
+from pytest_opverify.core.evidence import Match
 from pytest_opverify.core.trees import leaves, with_leaves
 
 OVERFLOW, UNDERFLOW, INVALID = "overflow", "underflow", "invalid value"

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from pytest_opverify.core.arguments import Arguments, parse_keys
+from pytest_opverify.core.arrays import LAYOUTS
 from pytest_opverify.core.dtypes import Array, kind_of, widened
 from pytest_opverify.core.errors import UsageError, unknown
 from pytest_opverify.core.names import listed, parse_word
-from pytest_opverify.core.views import LAYOUTS
 
 __tracebackhide__ = True
 

@@ -10,27 +10,22 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from pytest_opverify.checks.compare import Finding
-from pytest_opverify.checks.conditioning import Conditioning
-from pytest_opverify.checks.exhibit import Exhibit, failure
-from pytest_opverify.checks.explore import hints
 from pytest_opverify.checks.explore import samples as derive
-from pytest_opverify.checks.explore.code import as_code
+from pytest_opverify.checks.explore import trial
 from pytest_opverify.checks.explore.example import MOST_ELEMENTS, Example
-from pytest_opverify.checks.explore.gradients import GradientTrial
 from pytest_opverify.checks.explore.options import FAMILIES, Options
-from pytest_opverify.checks.explore.samples import CHECKED, OVER_BUDGET, Sample, Verdict
-from pytest_opverify.checks.explore.shrink import Shrinker
-from pytest_opverify.checks.explore.trial import Trial
-from pytest_opverify.checks.explore.values import Values
+from pytest_opverify.checks.explore.samples import CHECKED, OVER_BUDGET, Sample, Values, Verdict
+from pytest_opverify.checks.explore.shrink import Shrinker, as_code
+from pytest_opverify.checks.explore.trial import GradientTrial, Trial
+from pytest_opverify.checks.failure import Exhibit, failure, require_agreement
 from pytest_opverify.checks.forward import Subject
-from pytest_opverify.checks.precision import precision_of
 from pytest_opverify.checks.reference import Probe, quietly
-from pytest_opverify.checks.verdict import require_agreement
-from pytest_opverify.core.agreement import GRADIENT, RESULT
+from pytest_opverify.checks.tolerance.conditioning import Conditioning
+from pytest_opverify.checks.tolerance.precision import precision_of
 from pytest_opverify.core.arguments import Arguments, Key
-from pytest_opverify.core.errors import UsageError
+from pytest_opverify.core.errors import UsageError, counted
+from pytest_opverify.core.evidence import GRADIENT, RESULT
 from pytest_opverify.core.names import COMPILED
-from pytest_opverify.core.text import counted
 
 __tracebackhide__ = True
 
@@ -145,7 +140,7 @@ class _Exploration:
     def _samples(self) -> Iterator[Sample]:
         """One of each family in turn, so that a small budget still reaches all."""
         example, invoker = self._example, self._subject.invoker
-        is_costly = invoker.mode == COMPILED or invoker.place._backend._compiles_each_shape
+        is_costly = invoker.mode == COMPILED or invoker.place._backend.compiles_each_shape
         compiles = is_costly and example.options.is_hasty
         given = example.arguments
         is_small = max(array.size for array in given.arrays) <= MOST_ELEMENTS
@@ -218,7 +213,7 @@ class _Exploration:
                 self._exhibits.pop()
             yield from [heading, *lines] if twin == family else [f"{heading}, as for {twin}"]
         failed_samples = [sample for family in families for sample, _ in self._failures[family]]
-        if pattern := "\n".join(hints.lengths(self._example, failed_samples, self._passed)):
+        if pattern := "\n".join(trial.lengths(self._example, failed_samples, self._passed)):
             yield f"\n{pattern}"
         yield "\nIf the operator is not meant for these, pass skip=[...] or domain=(low, high)."
         if "gradients" in families:

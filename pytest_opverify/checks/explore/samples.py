@@ -1,16 +1,20 @@
-"""A sample and its verdict, and the samples that change sizes, layouts or how a call runs."""
+"""The calls that `op.explore` derives from the example: other sizes, layouts, values and reruns."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from pytest_opverify.checks.exhibit import Exhibit
+import ml_dtypes
+import numpy as np
+
 from pytest_opverify.checks.explore.example import Example
-from pytest_opverify.core.agreement import Match
+from pytest_opverify.checks.failure import Exhibit
+from pytest_opverify.checks.tolerance.precision import digits_of, limits_of
 from pytest_opverify.core.arguments import Arguments
-from pytest_opverify.core.errors import describe
-from pytest_opverify.core.views import (
+from pytest_opverify.core.arrays import (
     LAYOUTS,
     OFFSET,
     SLICED,
@@ -18,7 +22,12 @@ from pytest_opverify.core.views import (
     TRANSPOSED,
     can_lay_out,
     repeated,
+    rounded,
+    same_bits,
 )
+from pytest_opverify.core.dtypes import Array, DType, is_inexact, kind_of, widened
+from pytest_opverify.core.errors import describe
+from pytest_opverify.core.evidence import Match
 
 CHECKED = "checked"
 REFUSED = "refused by the reference"
@@ -166,3 +175,208 @@ def reruns(example: Example, calls: list[Arguments]) -> Iterator[Sample]:
         yield Sample("repeats", call, runs=_REPEATS)
         if example.buffers:
             yield Sample("poison", call, poisoned=tuple(example.buffers))
+
+
+Change = Callable[[Array], "Array | None"]
+"""New values for an array, or None if the family has none for its dtype."""
+Specials = Callable[[DType], Sequence[Any]]
+
+_HALVES = (0.5, -0.5, 1.5, -1.5, 2.5, -2.5, 1, -1, 2, -2, 3, -3)
+# 40 spans what `exp` can in float32, and 1000 overflows it in float64 too.
+_LARGE = (8, 40, 1000)
+
+
+class Values:
+    def __init__(self, example: Example, call: Arguments, long_call: Arguments) -> None:
+        """`call` has both a vector body and a tail. `long_call` is long enough to stall a sum."""
+        self._example, self._call, self._long_call, self._rng = (
+            example,
+            call,
+            long_call,
+            example.rng,
+        )
+
+    def samples(self) -> Iterator[Sample]:
+        yield from self._special("nan", lambda dtype: [math.nan] * is_inexact(dtype))
+        # What complex arithmetic makes of infinities and overflow differs between right libraries.
+        yield from self._special(
+            "inf", lambda d: [math.inf, -math.inf] * (kind_of(d) == "floating")
+        )
+        yield from self._special("extremes", _extremes)
+        for family, specials in (
+            ("signed-zeros", lambda dtype: [-0.0, 0.0] * is_inexact(dtype)),
+            ("subnormals", _subnormals),
+            ("halves", lambda dtype: _HALVES * is_inexact(dtype)),
+            ("large-integers", _large_integers),
+        ):
+            yield from self._each_and_all(family, self._scattered(specials))
+        yield from self._all(
+            "subnormals", _scaled(lambda d: float(limits_of(d).smallest_normal) / 2)
+        )
+        yield from self._each_and_all("small", _scaled(lambda d: 1e-3))
+        yield from self._all("small", _scaled(lambda d: _far_scale(d, -1)))
+        for size in _LARGE:
+            yield from self._all("large", _scaled(lambda d, size=size: size))  # type: ignore[misc]
+        yield from self._all("large", _scaled(lambda d: _far_scale(d, 1)))
+        yield from self._each_and_all("large", self._of_every_size)
+        yield from self._each_and_all("shifted", _shifted)
+        yield from self._each_and_all("ties", self._three_values)
+        yield from self._all("ties", _constant, self._long_call)
+        yield from self._each_and_all("negative", _negative)
+        yield from self._all("negative", _far_negative)
+        yield from self._all("negative", self._either_sign)
+        yield from self._each_and_all("zeros", np.zeros_like)
+
+    def for_gradients(self, call: Arguments) -> Iterator[Sample]:
+        """Values at which a backward may divide by zero, overflow or take a wrong branch."""
+        data = [index for index in self._example.data if index in call.floating]
+        for index in data[:MOST_SINGLED_OUT]:
+            yield from self._changed("gradients", _placed(0, 1), [index], call)
+        changes = (self._scattered(lambda _: [0.0]), self._scattered(lambda _: _HALVES))
+        for change in (*changes, self._three_values, _negative, _scaled(lambda _: 100)):
+            yield from self._changed("gradients", change, data, call)
+
+    def _special(self, family: str, specials: Specials) -> Iterator[Sample]:
+        if self._example.is_elementwise:
+            yield from self._each_and_all(family, self._scattered(specials))
+            return
+        # One at a time: in a reduction, one in the body would hide what became of one in the tail.
+        for rank, index in enumerate(self._example.data[:MOST_SINGLED_OUT]):
+            for value in specials(self._call.arrays[index].dtype)[:2]:
+                for position in (1, -1)[bool(rank) :]:
+                    yield from self._changed(family, _placed(value, position), [index], self._call)
+
+    def _each_and_all(self, family: str, change: Change) -> Iterator[Sample]:
+        data = self._example.data
+        for index in data[:MOST_SINGLED_OUT] if len(data) > 1 else ():
+            yield from self._changed(family, change, [index], self._call)
+        yield from self._all(family, change)
+
+    def _all(self, family: str, change: Change, call: Arguments | None = None) -> Iterator[Sample]:
+        return self._changed(family, change, self._example.data, call or self._call)
+
+    def _changed(
+        self, family: str, change: Change, indices: Sequence[int], call: Arguments
+    ) -> Iterator[Sample]:
+        arrays = list(call.arrays)
+        for index in indices:
+            old = arrays[index]
+            new = change(old) if old.size else None
+            if new is not None:
+                new = rounded(np.asarray(new), old.dtype)
+                arrays[index] = np.where(self._example.options.allows(index, new), new, old)
+        if not all(map(same_bits, arrays, call.arrays)):
+            yield Sample(family, call.with_arrays(arrays))
+
+    def _scattered(self, specials: Specials) -> Change:
+        def change(array: Array) -> Array | None:
+            values = np.array(specials(array.dtype), widened(array.dtype)).astype(array.dtype)
+            if not values.size:
+                return None
+            chosen = self._rng.random(array.size) < 0.5
+            new = np.where(chosen, self._rng.choice(values, array.size), array.reshape(-1))
+            # Each of them at the start, which is in a vector body, and in the tail.
+            count = min(values.size, array.size)
+            new[:count], new[-count:] = values[:count], values[:count][::-1]
+            return new.reshape(array.shape)
+
+        return change
+
+    def _signs(self, array: Array) -> Array:
+        is_unsigned = kind_of(array.dtype) == "bool" or array.dtype.name.startswith("u")
+        return np.asarray(self._rng.choice([1, 1 if is_unsigned else -1], array.shape))
+
+    def _of_every_size(self, array: Array) -> Array | None:
+        if kind_of(array.dtype) == "integer":
+            bits = self._rng.uniform(
+                0, math.log2(ml_dtypes.iinfo(array.dtype).max) - 1, array.shape
+            )
+            return np.asarray(np.exp2(bits).astype(np.int64) | 1) * self._signs(array)  # type: ignore[no-any-return]
+        if not (is_inexact(array.dtype) and self._example.is_elementwise):
+            return None
+        reach = min(int(limits_of(array.dtype).maxexp) // 2, 32)
+        return np.asarray(_unit(array) * np.exp2(self._rng.uniform(-reach, reach, array.shape)))
+
+    def _three_values(self, array: Array) -> Array:
+        """The same three for every input of one range, so that inputs tie with each other too."""
+        if not is_inexact(array.dtype):
+            return np.asarray(self._rng.choice(np.array([1, 2, 3]), array.shape))
+        return np.asarray(np.round(_unit(array) * 1.49) / 2 + 0.25)
+
+    def _either_sign(self, array: Array) -> Array:
+        return np.asarray(array * self._signs(array).astype(array.dtype))
+
+
+def _placed(value: Any, position: int) -> Change:
+    def change(array: Array) -> Array:
+        new = array.copy()
+        new.flat[position % array.size] = value
+        return new
+
+    return change
+
+
+def _unit(array: Array) -> Array:
+    """In float64, scaled so that the largest magnitude is one."""
+    wide = np.nan_to_num(array.astype(widened(array.dtype)), posinf=1, neginf=-1)
+    return np.asarray(wide / (np.abs(wide).max() or 1))
+
+
+def _scaled(size: Callable[[DType], float]) -> Change:
+    def change(array: Array) -> Array | None:
+        if not is_inexact(array.dtype):
+            return None
+        return _unit(array) * min(size(array.dtype), float(limits_of(array.dtype).max))
+
+    return change
+
+
+def _far_scale(dtype: DType, sign: int) -> float:
+    """So far out that squares leave the dtype's range altogether."""
+    return float(2.0 ** (sign * 0.7 * limits_of(dtype).maxexp))
+
+
+def _shifted(array: Array) -> Array | None:
+    """An offset whose square leaves no digit for the variance."""
+    return _unit(array) + 2 ** (digits_of(array.dtype) // 2) if is_inexact(array.dtype) else None
+
+
+def _constant(array: Array) -> Array:
+    return np.full(array.shape, 0.75 if is_inexact(array.dtype) else 1)
+
+
+def _negative(array: Array) -> Array | None:
+    if is_inexact(array.dtype):
+        return np.asarray(-np.abs(_unit(array)) - 0.125)
+    is_signed = kind_of(array.dtype) == "integer" and not array.dtype.name.startswith("u")
+    return -np.maximum(np.abs(array.astype(np.int64)), 1) if is_signed else None
+
+
+def _far_negative(array: Array) -> Array | None:
+    """Where `exp` vanishes, unless the right maximum is subtracted first."""
+    return _unit(array) * 8 - 200 if is_inexact(array.dtype) else None
+
+
+def _extremes(dtype: DType) -> list[Any]:
+    if kind_of(dtype) == "integer":
+        return [int(ml_dtypes.iinfo(dtype).max), int(ml_dtypes.iinfo(dtype).min)]
+    if kind_of(dtype) != "floating":
+        return []
+    largest, smallest = float(limits_of(dtype).max), float(limits_of(dtype).smallest_normal)
+    return [largest, -largest, smallest, -smallest]
+
+
+def _subnormals(dtype: DType) -> list[float]:
+    if not is_inexact(dtype):
+        return []
+    values = float(limits_of(dtype).smallest_subnormal), float(limits_of(dtype).smallest_normal) / 2
+    return [*values, *(-value for value in values)]
+
+
+def _large_integers(dtype: DType) -> list[int]:
+    """The first that float32 and float64 cannot hold, and those beyond a narrower integer."""
+    if kind_of(dtype) != "integer":
+        return []
+    limits = ml_dtypes.iinfo(dtype)
+    values = [sign * (2**bits + 1) for bits in (53, 24, 31, 32, 15, 7) for sign in (1, -1)]
+    return [value for value in values if limits.min <= value <= limits.max][:8]

@@ -1,4 +1,4 @@
-"""Runs one sample, and decides whether it passed, failed, or shows nothing."""
+"""Runs one sample, forward or backward, and decides whether it passed, failed, or shows nothing."""
 
 from __future__ import annotations
 
@@ -6,15 +6,15 @@ import dataclasses
 import time
 import types
 import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from pytest_opverify.checks.compare import Finding
-from pytest_opverify.checks.exhibit import Exhibit
-from pytest_opverify.checks.explore import excuses, hints
+from pytest_opverify.checks.compare import Finding, Pair, ValueMismatch
+from pytest_opverify.checks.explore import excuses
 from pytest_opverify.checks.explore.example import MOST_ELEMENTS, Example, arrays_of
-from pytest_opverify.checks.explore.gradients import NO_GRADIENT, GradientTrial
 from pytest_opverify.checks.explore.options import GROUPS
 from pytest_opverify.checks.explore.samples import (
     BEYOND,
@@ -25,21 +25,83 @@ from pytest_opverify.checks.explore.samples import (
     Verdict,
     raising,
 )
+from pytest_opverify.checks.failure import Exhibit, exhibits_of, explain
 from pytest_opverify.checks.forward import Subject
-from pytest_opverify.checks.inputs import changed_input
-from pytest_opverify.checks.outputs import OutOfRange
-from pytest_opverify.checks.pairing import Pair
-from pytest_opverify.checks.precision import has_wide_range, precision_of
+from pytest_opverify.checks.gradient.backward import Backward
+from pytest_opverify.checks.gradient.check import against_differences
+from pytest_opverify.checks.outputs import OutOfRange, changed_input
 from pytest_opverify.checks.reference import Probe, quietly, widen, written
-from pytest_opverify.checks.verdict import explain
-from pytest_opverify.core.agreement import Match
-from pytest_opverify.core.dtypes import Array, is_inexact, poison, same_bits
+from pytest_opverify.checks.tolerance.precision import has_wide_range, precision_of
+from pytest_opverify.core.arguments import Arguments, Key
+from pytest_opverify.core.arrays import lay_out, poison, same_bits
+from pytest_opverify.core.dtypes import Array, is_inexact, kind_of
 from pytest_opverify.core.errors import ReferenceFault, Unsupported
-from pytest_opverify.core.invoker import Observation
+from pytest_opverify.core.evidence import Match, is_disagreement
+from pytest_opverify.core.invoke import Observation
 from pytest_opverify.core.trees import map_leaves
-from pytest_opverify.core.views import lay_out
 
 __tracebackhide__ = True
+
+
+NO_GRADIENT = "dropped, as the gradient cannot be checked there"
+
+# Right backwards cancel badly at ties and large values, and the faults there are gross.
+_LENIENCE, _GROSS = 8, 1e-3
+
+
+class _Raised(Exception):
+    """Its cause came from the backward, and not from the forward or the reference."""
+
+
+class _Watched(Backward):
+    gives_none = False
+
+    def run(self, incoming: Sequence[Array], layout: str) -> list[Array | None]:
+        try:
+            gradients = super().run(incoming, layout)
+        except Exception as error:
+            if isinstance(error, Unsupported) or is_disagreement(error):
+                raise
+            raise _Raised from error
+        self.gives_none = all(gradient is None for gradient in gradients)
+        return gradients
+
+
+@dataclass(frozen=True)
+class GradientTrial:
+    subject: Subject
+    own: Callable[..., Any] | None
+    no_grad: Sequence[Key] = ()
+
+    def __call__(self, sample: Sample) -> Verdict:
+        arguments, backward = sample.arguments, None
+        views = {index: lay_out(arguments.arrays[index], sample.layout) for index in sample.viewed}
+        fallbacks = self.subject.run.fallbacks
+        before = list(fallbacks)
+        try:
+            with quietly():
+                backward = _Watched(self.subject, arguments, self.no_grad, self.own, views)
+                if explain(self.subject.against_reference(Exhibit(arguments, backward.result))[0]):
+                    return Verdict(NO_GRADIENT)
+                precision = backward.precision
+                noise = max(_LENIENCE * precision.gradient_noise, _GROSS / precision.roundoff)
+                backward.precision = dataclasses.replace(precision, gradient_noise=noise)
+                matches = against_differences(backward, smooth_only=True)
+            verdict = Verdict(matches=tuple(matches))
+        except _Raised as error:
+            verdict = raising("the backward", error.__cause__ or error)
+        except AssertionError as error:
+            problem = str(error).removeprefix(f"{self.subject.title}: ")
+            exhibit = next(iter(exhibits_of(error)), None)
+            is_absent = backward is not None and backward.gives_none
+            verdict = Verdict(problem=problem, raised=is_absent, exhibit=exhibit)
+        except Exception:  # The other families report what goes wrong in the forward.
+            verdict = Verdict(NO_GRADIENT)
+        if fallbacks != before:
+            # Nobody asked for this backward, so where it runs is not held against the case.
+            fallbacks[:] = before
+            return Verdict(NO_GRADIENT)
+        return verdict
 
 
 class Trial:
@@ -156,7 +218,7 @@ class Trial:
             return Verdict(REFUSED)
         if verdict.exhibit is not None:
             verdict.exhibit.actual, verdict.exhibit.expected = result, expected
-            hint = hints.unwritten(self._example, sample, given, verdict.exhibit.mismatches)
+            hint = unwritten(self._example, sample, given, verdict.exhibit.mismatches)
             verdict = dataclasses.replace(verdict, problem=verdict.problem + hint)
         if not verdict.problem and (stale := self._stale_operand(seen)) is not None:
             return Verdict(problem=f"the result is right, but {given.name(stale)} does not hold it")
@@ -223,3 +285,47 @@ def _verdict(findings: list[Finding]) -> Verdict:
     problem = explain(findings)
     exhibit = Exhibit(findings=findings) if problem else None
     return Verdict(problem=problem, matches=matches, exhibit=exhibit)
+
+
+# With other values, a wrong NaN is more likely one that the kernel made.
+_ORDINARY = ("example", *GROUPS["sizes"], "repeats")
+
+
+def lengths(example: Example, failed: Sequence[Sample], passed: Sequence[Sample]) -> Iterator[str]:
+    """For each group of axes along which a sample failed."""
+
+    def listed(samples: Sequence[Sample], group: int) -> str:
+        own = {example.axes.lengths(s.arguments)[group] for s in samples if s.grows == group}
+        return ", ".join(map(str, sorted(own)))
+
+    for group, ((index, axis), *_) in enumerate(example.axes.groups):
+        if failing := listed(failed, group):
+            yield f"axis {axis} of {example.arguments.name(index)} fails at length {failing}"
+            yield f"  and passes at {listed(passed, group) or 'none that was tried'}"
+
+
+def unwritten(
+    example: Example, sample: Sample, given: Arguments, found: Sequence[ValueMismatch]
+) -> str:
+    """A line for wrong values that were in the output's memory before the call, if any."""
+    for mismatch in found:
+        actual = mismatch.pair.actual
+        if kind_of(actual.dtype) in ("bool", "other"):  # Half of all wrong booleans would match.
+            continue
+        for index in example.buffers:
+            if _holds(mismatch, given.arrays[index]):
+                fault = "never written" + ", or read first" * (index in sample.poisoned)
+                return f"\n{given.name(index)} held this before the call: it was probably {fault}."
+        is_fresh = sample.family in _ORDINARY and not example.reference.in_place
+        if is_fresh and _holds(mismatch, poison(actual.shape, actual.dtype)):
+            return "\nop.explore puts this value in free memory: it was probably never written."
+    return ""
+
+
+def _holds(mismatch: ValueMismatch, before: Array) -> bool:
+    """Bit for bit, since the NaN that arithmetic makes often has another sign than ours."""
+    actual = mismatch.pair.actual
+    return before.shape == actual.shape and all(
+        actual[element.index].tobytes() == before[element.index].tobytes()
+        for element in mismatch.worst
+    )

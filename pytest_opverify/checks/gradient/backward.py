@@ -1,28 +1,113 @@
-"""Gets a kernel's gradients: from the framework, a gradient operator, or the user's function."""
+"""Runs a kernel's backward: the incoming gradients that we send, and the ways to call it."""
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 
 from pytest_opverify.checks.forward import Subject
-from pytest_opverify.checks.gradient.incoming import Incoming
-from pytest_opverify.checks.inputs import changed_input, describe_change
-from pytest_opverify.checks.precision import Precision, precision_of
+from pytest_opverify.checks.outputs import changed_input, describe_change
 from pytest_opverify.checks.reference import Reference, written
-from pytest_opverify.core.arguments import Arguments, Key
-from pytest_opverify.core.dtypes import Array, is_inexact, kind_of, same_bits, same_dtype
+from pytest_opverify.checks.tolerance.conditioning import random_signs
+from pytest_opverify.checks.tolerance.precision import Precision, precision_of
+from pytest_opverify.core.arguments import Arguments, Key, arrays_in
+from pytest_opverify.core.arrays import (
+    SLICED,
+    STRIDE_0,
+    TRANSPOSED,
+    View,
+    can_lay_out,
+    lay_out,
+    repeated,
+    rounded,
+    same_bits,
+    same_dtype,
+)
+from pytest_opverify.core.backend import Place, SupportsGradients
+from pytest_opverify.core.dtypes import Array, is_inexact, kind_of
 from pytest_opverify.core.errors import Mendable, Unsupported, UsageError
-from pytest_opverify.core.invoker import Observation
-from pytest_opverify.core.place import Place
-from pytest_opverify.core.slot_calls import slot_call
+from pytest_opverify.core.invoke import Observation
+from pytest_opverify.core.slots import slot_call
 from pytest_opverify.core.tolerance import Tolerance
 from pytest_opverify.core.trees import leaves, map_leaves, with_leaves
-from pytest_opverify.core.views import View, can_lay_out, lay_out
 
 __tracebackhide__ = True
+
+
+@dataclass(frozen=True)
+class Incoming:
+    arrays: list[Array]
+    """One for each floating output."""
+    description: str
+    layout: str = ""
+    meets_kinks: bool = False
+    otherwise: Incoming | None = None
+    """What to send where the backend cannot make that layout."""
+
+    def in_layouts(self, *layouts: str) -> list[Incoming]:
+        """Itself, and the same values as views."""
+        views = (
+            dataclasses.replace(self, description=f"{self.description} as a {x} view", layout=x)
+            for x in layouts or (TRANSPOSED, SLICED, STRIDE_0)
+        )
+        return [self, *views]
+
+
+def stated_incoming(given: Any, outputs: Sequence[Array]) -> Incoming:
+    is_literal = len(outputs) == 1 and not arrays_in(given)
+    arrays = [np.asarray(x) for x in ([given] if is_literal else leaves(given)) if x is not None]
+    shapes = [[array.shape for array in side] for side in (arrays, outputs)]
+    if shapes[0] != shapes[1]:
+        raise UsageError(
+            f"op.check_grad: grad_output has the shapes {shapes[0]}, but the floating outputs "
+            f"have {shapes[1]}. Give one array for each."
+        )
+    return Incoming(_like(arrays, outputs), "grad_output")
+
+
+def random_incoming(
+    outputs: Sequence[Array], kinked: Array, undefined: Array, rng: np.random.Generator
+) -> list[Incoming]:
+    """The masks cover all outputs together. The first of the result is zero at every kink."""
+    is_complex = any(kind_of(output.dtype) == "complex" for output in outputs)
+    # None is small, so that no element of the gradient is small for that reason.
+    signs = random_signs(rng, np.empty(kinked.shape, complex if is_complex else float))
+    weights = rng.uniform(0.5, 1, kinked.shape) * signs
+    ends = np.cumsum([output.size for output in outputs])[:-1]
+
+    def only(mask: Array) -> list[Array]:
+        return _like(np.split(weights * (mask & ~undefined), ends), outputs)
+
+    # A kink allows a range of gradients, in which an error elsewhere could hide.
+    every = Incoming(only(~kinked), "a random incoming gradient").in_layouts(TRANSPOSED, SLICED)
+    if kinked.any():
+        every.append(Incoming(only(kinked), "the outputs that lie at a kink", meets_kinks=True))
+    if undefined.any():
+        return every
+    # As after a sum over the first axis, and over all.
+    by_row, uniform = (
+        Incoming(
+            [repeated(array, tuple(range(array.ndim))[:count]) for array in only(~undefined)],
+            f"an incoming gradient with stride 0 on {what}",
+            STRIDE_0,
+            bool(kinked.any()),
+        )
+        for what, count in (("its first axis", 1), ("every axis", None))
+    )
+    # Under random signs, a term such as softmax's sum over the row nearly vanishes.
+    packed = dataclasses.replace(uniform, description="a uniform incoming gradient", layout="")
+    return [*every, by_row, dataclasses.replace(uniform, otherwise=packed)]
+
+
+def _like(arrays: Sequence[Array], outputs: Sequence[Array]) -> list[Array]:
+    return [
+        rounded(array if kind_of(o.dtype) == "complex" else array.real, o.dtype).reshape(o.shape)
+        for array, o in zip(arrays, outputs, strict=True)
+    ]
 
 
 class Gradients(Protocol):
@@ -103,15 +188,15 @@ class Backward:
     @property
     def tests_the_gradient_kernel(self) -> bool:
         """Whether a pass vouches for the registry's gradient kernel in the case's dtype."""
-        # A vendor's backend has no other way to its gradients than `backward=`.
-        is_registered = self.own is None or not self.place._backend._builtin
+        # A backend without gradients has no other way to its gradient kernels than `backward=`.
+        is_registered = self.own is None or not isinstance(self.place._backend, SupportsGradients)
         dtypes = (self.arguments.arrays[index].dtype for index in self.wanted)
         return is_registered and self.subject.standard.conditions.dtype in dtypes
 
     def run(self, incoming: Sequence[Array], layout: str) -> list[Array | None]:
         """Complex gradients go both ways as in torch."""
         invoker, count = self.subject.invoker, len(self.arguments.arrays)
-        conjugates = self.own is None and invoker.place._backend._conjugates_gradients
+        conjugates = self.own is None and invoker.place._backend.conjugates_gradients
         incoming = [_conjugated(array, conjugates) for array in incoming]
         views = {
             count + position: lay_out(array, layout)
@@ -165,7 +250,15 @@ class Backward:
             return [outputs[position] for position in self.sources]
 
         inputs = [values[positions[index]] for index in self.wanted]
-        return self.place._backend._differentiate(forward, inputs, incoming)
+        backend = self.place._backend
+        if isinstance(backend, SupportsGradients):
+            return backend.differentiate(forward, inputs, incoming, self.place)
+        # Where the test also runs on other backends, it is written for those that have some.
+        lack = Unsupported if self.subject.invoker.case.has_other_backends else Mendable
+        raise lack(
+            f"the {backend.name} backend has no automatic gradients. Pass your own function as "
+            "op.check_grad(..., backward=...)"
+        )
 
     def _require_unchanged(self, seen: Observation, incoming: Sequence[Array]) -> None:
         title, count = self.subject.title, len(self.arguments.arrays)

@@ -1,31 +1,46 @@
-"""Runs the backward with several incoming gradients, and judges each result."""
+"""Judges a kernel's gradients, against differences of the reference or against stated values."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
 
-from pytest_opverify.checks.compare import ValueMismatch, element_at
-from pytest_opverify.checks.exhibit import Exhibit, failure
-from pytest_opverify.checks.gradient.backward import Backward, Gradients, each_gradient
-from pytest_opverify.checks.gradient.differences import Differences, flat
-from pytest_opverify.checks.gradient.expected import against_expected
-from pytest_opverify.checks.gradient.incoming import Incoming, random_incoming, stated_incoming
-from pytest_opverify.checks.gradient.screen import Screen
+from pytest_opverify.checks.compare import (
+    Finding,
+    FormMismatch,
+    Pair,
+    ValueMismatch,
+    compare,
+    element_at,
+    pair_up,
+)
+from pytest_opverify.checks.failure import Exhibit, failure, require_agreement, tabulate
+from pytest_opverify.checks.gradient.backward import (
+    Backward,
+    Gradients,
+    Incoming,
+    by_input,
+    each_gradient,
+    random_incoming,
+    stated_incoming,
+)
+from pytest_opverify.checks.gradient.differences import Differences, Screen, flat
 from pytest_opverify.checks.gradient.search import Outcome, Search
-from pytest_opverify.checks.pairing import Pair, pair_up
 from pytest_opverify.checks.reference import Probe, quietly
-from pytest_opverify.checks.verdict import require_agreement, tabulate
-from pytest_opverify.core.agreement import GRADIENT, ZEROS, Match
-from pytest_opverify.core.dtypes import Array, rounded, same_bits, widened
-from pytest_opverify.core.errors import Mendable, Unsupported
-from pytest_opverify.core.text import counted
+from pytest_opverify.checks.tolerance.precision import element_bounds, typical
+from pytest_opverify.core.arguments import arrays_in
+from pytest_opverify.core.arrays import rounded, same_bits
+from pytest_opverify.core.dtypes import Array, widened
+from pytest_opverify.core.errors import Mendable, Unsupported, UsageError, counted
+from pytest_opverify.core.evidence import GRADIENT, ZEROS, Match
+from pytest_opverify.core.tolerance import Tolerance
 
 __tracebackhide__ = True
+
 
 # More kinks than this may be no kinks at all, but noise in the reference.
 _ROUGH = 0.25
@@ -199,3 +214,42 @@ def _true_gradient(search: Search, outcome: Outcome, like: Array) -> Array:
     for wrong in outcome.wrong:
         truth.flat[wrong.position] = wrong.expected
     return truth
+
+
+def against_expected(backward: Backward, plain: Incoming | None, given: Any) -> list[Match]:
+    ones = Incoming([np.ones_like(o) for o in backward.outputs], "an incoming gradient of ones")
+    if len(backward.wanted) == 1 and isinstance(given, (list, tuple)) and not arrays_in(given):
+        given = np.asarray(given)
+    expected = by_input("op.check_grad: expect has", given, backward.arguments, backward.wanted)
+    if any(value is None for value in expected):
+        raise UsageError("op.check_grad: expect lacks an input. Leave that out with no_grad=.")
+    matches: list[Match] = []
+    for incoming, gradients in each_gradient(backward, (plain or ones).in_layouts()):
+        findings = [
+            found
+            for index, value in zip(backward.wanted, expected, strict=True)
+            for found in _compare(backward, index, gradients[index], np.asarray(value))
+        ]
+        title = f"{backward.subject.title}, for {incoming.description}"
+        with Exhibit(backward.arguments, list(gradients.values()), expected) as call:
+            call.grad_output = incoming.arrays
+            matches += require_agreement(findings, title)
+    return matches
+
+
+def _compare(
+    backward: Backward, index: int, gradient: Array | None, expected: Array
+) -> Iterator[Finding]:
+    name = f"the gradient of {backward.arguments.name(index)}"
+    if gradient is None:
+        yield FormMismatch(name, "is missing: the operator gives it none")
+        return
+    tolerance = backward.subject.standard.tolerance
+    if tolerance is None:
+        shared_by = max(output.size for output in backward.outputs) / max(gradient.size, 1)
+        sum_error = backward.precision.sum_error(max(shared_by, *gradient.shape, 1))
+        ends = np.array([0.0, 1.0])
+        at_zero, at_one = element_bounds(ends, 0, gradient.dtype, backward.precision, sum_error)
+        relative = float(at_one - at_zero)
+        tolerance = Tolerance(relative, float(at_zero) + relative * typical(expected))
+    yield from compare(Pair(name, gradient, rounded(expected, gradient.dtype)), tolerance)

@@ -1,16 +1,26 @@
-"""How fast each output of the float64 reference changes along a direction of one input."""
+"""The true slopes of the float64 reference, from finite differences.
+
+A difference along each input element would cost two calls for each. Instead, a `Screen` measures
+how all outputs change along three random directions, which a right gradient must reproduce whatever
+gradient comes in. The operator is first split into parts that do not touch, and each part is judged
+on its own. That takes about 14 calls of the reference for each input, however large it is.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from pytest_opverify.checks.conditioning import random_signs
-from pytest_opverify.checks.precision import SINGLE, Precision, typical
+from pytest_opverify.checks.compare import identical
 from pytest_opverify.checks.reference import Probe
-from pytest_opverify.core.dtypes import Array
+from pytest_opverify.checks.tolerance.conditioning import random_signs
+from pytest_opverify.checks.tolerance.precision import SINGLE, Precision, limits_of, typical
+from pytest_opverify.core.dtypes import Array, DType
+from pytest_opverify.core.tolerance import Tolerance
 
 # A slope that is less certain than this share of its size lies at a kink.
 _KINK = 1e-3
@@ -103,3 +113,170 @@ def flat(arrays: Sequence[Array]) -> Array:
 def inner(left: Array, right: Array) -> Array:
     """The terms of an inner product, in which a complex number counts as a pair of real ones."""
     return np.asarray((left.conj() * right).real)
+
+
+# Splits an operator into parts that do not touch, such as the rows of a softmax.
+#
+# One difference then checks every part on its own, so a wrong element has few others to hide
+# among. A wrong split can only raise a suspicion, which the search then clears.
+
+
+@dataclass(frozen=True)
+class Groups:
+    count: int
+    of_input: Array
+    """The group of each element of the input, flat."""
+    of_output: Array
+    """The same for all outputs together."""
+
+    @functools.cached_property
+    def sum_inputs(self) -> Callable[[Array], Array]:
+        return _summing(self.of_input, self.count)
+
+    @functools.cached_property
+    def sum_outputs(self) -> Callable[[Array], Array]:
+        return _summing(self.of_output, self.count)
+
+    def as_one(self) -> Groups:
+        return Groups(1, np.zeros_like(self.of_input), np.zeros_like(self.of_output))
+
+
+def _summing(labels: Array, count: int) -> Callable[[Array], Array]:
+    """A function from one value for each label to the sum of each group."""
+    length = labels.size // count
+    if labels.size == count * length and (np.arange(count) == labels.reshape(count, -1).T).all():
+        return lambda values: values.reshape(count, length).sum(1, np.float64)  # Much faster.
+    return lambda values: np.bincount(labels, values.reshape(-1), count)
+
+
+def find_groups(differences: Differences, index: int, thorough: bool = False) -> Groups:
+    """Two calls for each axis of the input, or if `thorough`, for each bit of its length.
+
+    On a short axis, a random half may happen to keep slices together that belong together.
+    """
+    shape = differences.probe.inputs[index].shape
+    base = differences.outputs
+    axes: list[int] = []
+    # For each output, which of its axes runs along which of the input's.
+    partners: list[dict[int, int]] = [{} for _ in base]
+    for axis in (axis for axis, size in enumerate(shape) if size > 1):
+        ranks = differences.rng.permutation(shape[axis])
+        bits = range((shape[axis] - 1).bit_length() if thorough else 1)
+        found, *others = (
+            _partners(differences, index, axis, (ranks >> bit) % 2 == 0, partners) for bit in bits
+        )
+        if None not in found and all(other == found for other in others):
+            axes.append(axis)
+            for taken, partner in zip(partners, found, strict=True):
+                taken.update({axis: partner} if partner is not None and partner >= 0 else {})
+    sizes = {axis: shape[axis] for axis in axes}
+    of_output = [_labels(o.shape, sizes, own) for o, own in zip(base, partners, strict=True)]
+    of_input = _labels(shape, sizes, {axis: axis for axis in axes})
+    return Groups(math.prod(sizes.values()), of_input, np.concatenate(of_output))
+
+
+def _partners(
+    differences: Differences, index: int, axis: int, half: Array, taken: list[dict[int, int]]
+) -> list[int | None]:
+    changes = [_changes(differences, index, axis, part) for part in (half, ~half)]
+    depth = differences.probe.inputs[index].ndim - axis
+    return [_partner(both, half, own, depth) for *both, own in zip(*changes, taken, strict=True)]
+
+
+def _changes(differences: Differences, index: int, axis: int, part: Array) -> list[Array]:
+    """Which elements of each output change when `part` of the input's slices do."""
+    inputs, base = list(differences.probe.inputs), differences.outputs
+    mask = part.reshape([-1 if other == axis else 1 for other in range(inputs[index].ndim)])
+    inputs[index] = inputs[index] + mask * differences.direction(index) / 4096
+    moved = differences.outputs_at(inputs)
+    if moved is None:
+        return [np.ones(output.shape, bool) for output in base]
+    return [~identical(*both) for both in zip(base, moved, strict=True)]
+
+
+def _partner(changes: list[Array], half: Array, taken: dict[int, int], depth: int) -> int | None:
+    """The axis along which changes stay in their half: -1 if nothing changed, None if none is."""
+    first, second = changes
+    if not (first.any() or second.any()):
+        return -1
+    # As in broadcasting, the likeliest one lies equally far from the end.
+    for axis in sorted(range(first.ndim), key=lambda axis: abs(first.ndim - axis - depth)):
+        fits = first.shape[axis] == half.size and axis not in taken.values()
+        if fits and not (first.compress(~half, axis).any() or second.compress(half, axis).any()):
+            return axis
+    return None
+
+
+def _labels(shape: tuple[int, ...], sizes: Mapping[int, int], own: Mapping[int, int]) -> Array:
+    indices = np.indices(shape, sparse=True)
+    labels = np.zeros(shape, np.intp)
+    for axis, size in sizes.items():
+        labels = labels * size + (indices[own[axis]] if axis in own else 0)
+    return labels.reshape(-1)
+
+
+# Two wrong elements can cancel along one direction, but hardly along three.
+_DIRECTIONS = 3
+# No real kernel sums so many terms one by one that they drift further.
+_MOST_DRIFT = 2.0**-11
+
+
+class Screen:
+    """It holds for any incoming gradient."""
+
+    def __init__(self, differences: Differences, index: int, tolerance: Tolerance | None) -> None:
+        self.differences, self.index, self.tolerance = differences, index, tolerance
+        groups = find_groups(differences, index)
+        self.whole = groups.as_one()
+        self.size = groups.of_input.size
+        self.slopes = [
+            differences.along(index, differences.direction(index)) for _ in range(_DIRECTIONS)
+        ]
+        self.kinked = np.any([slopes.kinked for slopes in self.slopes], axis=0)
+        self.undefined = np.any([slopes.undefined for slopes in self.slopes], axis=0)
+        self.usual_size = 0.0
+        """The largest typical size of a gradient so far. That of a sum's may be all rounding."""
+        self._split_into(groups)
+
+    def regroup(self) -> bool:
+        """Whether a closer look joins some of the groups."""
+        groups = find_groups(self.differences, self.index, thorough=True)
+        is_coarser = groups.count < self.groups.count
+        if is_coarser:
+            self._split_into(groups)
+        return is_coarser
+
+    def _split_into(self, groups: Groups) -> None:
+        differences, self.groups = self.differences, groups
+        self.is_elementwise = groups.count == self.size
+        self.has_slope = self.groups.sum_outputs(~self.undefined) > 0
+        """For each group. One that no output depends on has the slope zero."""
+        self.has_slope |= self.groups.sum_outputs(self.undefined) == 0
+        terms = max(self.size, differences.center.size) / self.groups.count
+        self.sum_error = differences.precision.sum_error(terms)
+        self.drift = min(differences.precision.drift(terms), _MOST_DRIFT)
+        """Gradients often sum equal terms, whose roundings all go one way."""
+        self.unsaturated = self._slope_near_zero()
+
+    def _slope_near_zero(self) -> float:
+        """The typical size of the gradient with the input scaled down, for an incoming one of 1."""
+        differences, inputs = self.differences, list(self.differences.probe.inputs)
+        shrink = max(2 * typical(inputs[self.index]), 1)
+        inputs[self.index] = np.asarray(inputs[self.index] / shrink)
+        direction = self.slopes[0].direction / shrink
+        slopes = np.abs(differences.roughly(inputs, self.index, direction))
+        if not np.isfinite(slopes).any():
+            return math.inf
+        lengths = self.groups.sum_inputs(np.abs(direction) ** 2)
+        return typical(np.sqrt(self.groups.sum_outputs(slopes**2) / lengths))
+
+    def may_be_infinite(self, dtype: DType) -> Array:
+        """The groups at the edge of the domain, or so large that a right backward overflows.
+
+        One infinite element there spoils the others, even where its incoming gradient is zero.
+        """
+        groups, slopes, largest = self.groups, self.slopes[0], float(limits_of(dtype).max) / 4
+        steps = groups.sum_inputs(np.abs(slopes.direction)) / groups.sum_inputs(np.ones(self.size))
+        is_steep = np.abs(slopes.value) > largest * steps[groups.of_output]
+        is_huge = np.abs(self.differences.center) > largest
+        return groups.sum_outputs(self.undefined | is_steep | is_huge) > 0

@@ -13,12 +13,9 @@ from typing import Any
 import numpy as np
 
 from pytest_opverify.checks.compare import WORST_KEPT
-from pytest_opverify.checks.conditioning import random_signs, scaled
-from pytest_opverify.checks.gradient.bounds import element_bounds
-from pytest_opverify.checks.gradient.differences import Slopes, inner
-from pytest_opverify.checks.gradient.groups import Groups
-from pytest_opverify.checks.gradient.screen import Screen
-from pytest_opverify.checks.precision import SINGLE, typical
+from pytest_opverify.checks.gradient.differences import Groups, Screen, Slopes, inner
+from pytest_opverify.checks.tolerance.conditioning import random_signs, scaled
+from pytest_opverify.checks.tolerance.precision import SINGLE, element_bounds, typical
 from pytest_opverify.core.dtypes import Array, widened
 
 # A bound is several times the usual error, so a sum of many errors stays far below that of bounds.

@@ -4,31 +4,37 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import random
+import re
 import unittest
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 from paddle.base import core
 
-from pytest_opverify.checks.verdict import require_agreement
+from pytest_opverify.backends.paddle.devices import native_with
+from pytest_opverify.checks.failure import require_agreement
 from pytest_opverify.core.case import Case
 from pytest_opverify.core.dtypes import Array, DType
 from pytest_opverify.core.errors import UsageError
 from pytest_opverify.core.names import PlaceName
 from pytest_opverify.core.run import current_run
 from pytest_opverify.core.tolerance import Tolerance
-from pytest_opverify.legacy import describing
+from pytest_opverify.legacy import checking
 from pytest_opverify.legacy.call import as_array, as_paddle_holds, is_half
-from pytest_opverify.legacy.checking import places_of, subject_of
+from pytest_opverify.legacy.checking import (
+    places_of,
+    random_streams,
+    set_random_streams,
+    subject_of,
+)
 from pytest_opverify.legacy.gradients import GradientCheck
-from pytest_opverify.legacy.inspection import relies_on_harness
 from pytest_opverify.legacy.ledger import Entry, current_ledger
-from pytest_opverify.legacy.outputs import OutputCheck
-from pytest_opverify.legacy.streams import random_streams, set_random_streams
+from pytest_opverify.legacy.outputs import GradientRule, OutputCheck, output_tolerance
 from pytest_opverify.legacy.suite import current_suite
-from pytest_opverify.legacy.thresholds import GradientRule, output_tolerance
+from pytest_opverify.plugin.runtest import instructions
 
 __tracebackhide__ = True
 
@@ -188,7 +194,7 @@ class OpTest(unittest.TestCase):
         suite, ledger = current_suite(), current_ledger()
         if ledger.declared is not None:
             own = ledger.declared.place
-            return [own._backend._as_both(own)] if own else []
+            return [native_with(own.native, own)] if own else []
         if suite.selection.places:
             return ledger.present(suite.selection.places.values)
         gpu, is_float16 = suite.case_at(PlaceName("gpu")), self.is_float16_op()
@@ -203,17 +209,17 @@ class OpTest(unittest.TestCase):
         return ledger.present(map(PlaceName, ["cpu"] * (not is_float16) + ["gpu"] * has_gpu))
 
     def infer_dtype_from_inputs_outputs(self, inputs: Any, outputs: Any) -> None:
-        dtype = describing.dtype_of(self, describing.call_of(self, inputs, outputs))
+        dtype = checking.dtype_of(self, checking.call_of(self, inputs, outputs))
         self.dtype = as_paddle_holds(np.empty(0, dtype)).dtype
 
     def _check_grad_helper(self) -> None:
         self.infer_dtype_from_inputs_outputs(self.inputs, self.outputs)
 
     def is_float16_op(self) -> bool:
-        return describing.own_dtype(self) == "float16"
+        return checking.own_dtype(self) == "float16"
 
     def is_bfloat16_op(self) -> bool:
-        return describing.own_dtype(self) == "bfloat16"
+        return checking.own_dtype(self) == "bfloat16"
 
     def is_xpu_op(self) -> bool:
         return _is_set(self, "use_xpu")
@@ -233,18 +239,18 @@ class OpTest(unittest.TestCase):
 
     @classmethod
     def _complete_op_case(cls, options: dict[str, Any]) -> dict[str, Any]:
-        return describing.completed(cls, options)
+        return checking.completed(cls, options)
 
     @classmethod
     def _relies_on_its_checks(cls, item: Any) -> bool:
         return relies_on_harness(item.obj, cls)
 
     def _case_so_far(self) -> Case:
-        return describing.case_so_far(self)
+        return checking.case_so_far(self)
 
     @classmethod
     def _case_before_run(cls) -> Case:
-        return describing.case_so_far(cls)
+        return checking.case_so_far(cls)
 
 
 def _is_set(test: OpTest, name: str) -> bool:
@@ -254,3 +260,41 @@ def _is_set(test: OpTest, name: str) -> bool:
 
 def _bound(test: OpTest, stated: float, dtype: DType) -> float:
     return test._bound_for_halves if test._bound_for_halves and is_half(dtype) else stated
+
+
+_ASSERTING = re.compile("assert|testing|raises|^fail$", re.IGNORECASE)
+_LOOKUPS = ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
+_OURS = "pytest_opverify."
+
+
+def relies_on_harness(method: Any, owner: type) -> bool:
+    """If so, and it made no check, it has done nothing: its body is `pass`, or an `if` failed."""
+    mentions_a_check = calls = False
+    waiting, seen = [getattr(method, "__func__", method)], set()
+    while waiting:
+        function = waiting.pop()
+        if function in seen:
+            continue
+        seen.add(function)
+        if (function.__module__ or "").startswith(_OURS):
+            mentions_a_check |= function.__name__.startswith(("check_", "test_"))
+            continue
+        steps = list(instructions(function.__code__))
+        names = {step.argval for step in steps if step.opname in _LOOKUPS}
+        raises = any(step.opname == "RAISE_VARARGS" for step in steps)
+        if raises or any(map(_ASSERTING.search, names)):
+            return False
+        calls |= any(step.opname.startswith("CALL") for step in steps)
+        waiting += _functions(function, names, owner)
+    return mentions_a_check or not calls
+
+
+def _functions(function: Any, names: set[str], owner: type) -> Iterator[Any]:
+    """The methods, globals and enclosed functions that `function` may call."""
+    found = [vars(base).get(name) for base in owner.__mro__ for name in names]
+    found += [function.__globals__.get(name) for name in names]
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # It is empty.
+            found.append(cell.cell_contents)
+    functions = (getattr(value, "__func__", value) for value in found)
+    return filter(inspect.isfunction, functions)

@@ -1,0 +1,1 @@
+"""Two shortcuts for large arrays. Their verdicts are those of the plain comparison."""

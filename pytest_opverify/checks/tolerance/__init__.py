@@ -1,0 +1,1 @@
+"""How far a correct kernel may stray from its reference."""

@@ -1,0 +1,221 @@
+"""Runs one case's kernel on a place, and sees what became of its inputs."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import numpy as np
+
+from pytest_opverify.core.arguments import Arguments
+from pytest_opverify.core.arrays import View, poison
+from pytest_opverify.core.backend import Place
+from pytest_opverify.core.dtypes import Array
+from pytest_opverify.core.errors import Unsupported, WrongPlaceError, type_name
+from pytest_opverify.core.run import CaseRun, dtypes_in
+from pytest_opverify.core.slots import slot_call
+from pytest_opverify.core.trees import leaves, with_leaves
+
+__tracebackhide__ = True
+
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Observation:
+    result: Any
+    after: list[Array]
+    """Each input array as the call left it."""
+    overrun: list[int] = field(default_factory=list)
+    """The views outside which the call wrote."""
+
+
+class Invoker:
+    def __init__(self, run: CaseRun, mode: str) -> None:
+        assert run.case.kernel is not None
+        self.run, self.case, self.kernel = run, run.case, run.case.kernel
+        self.place, self.mode = run.place, mode
+
+    def bound(self, function: Callable[..., Any] | None = None) -> Callable[..., Any]:
+        """The kernel as it runs on tensors. In a compiled mode it keeps what it has compiled."""
+        adapt = None if function else self.kernel.adapt
+        function = function or self.kernel.function
+        assert function is not None
+        bound = self.place._backend.bind_function(function, self.place, self.mode)
+        return functools.partial(adapt, bound) if adapt else bound
+
+    def counted(self, call: Callable[..., T], *arguments: Any, by_slots: bool = False) -> T:
+        """Make one call of the kernel under test, watching for a fallback."""
+        place, run = self.place, self.run
+        run.attempts += 1
+        if (
+            self.case.undeclared
+            and place.kind != "cpu"
+            and not place._backend.reports_every_fallback
+        ):
+            what = f"{place.backend} declares no {self.case.dtype} kernel on {place}"
+            place.report_fallback(what)
+        if run.kernels.is_on:
+            run.kernels.calling(self.case.kernel_name(by_slots))
+        with place._watched():
+            result = call(*arguments)
+        run.calls += 1
+        return result
+
+    def invoke(self, arguments: Arguments) -> Any:
+        if self.kernel.function is None:
+            result = self.counted(self._run_slots, arguments)
+        else:
+            result = self.counted(self.call, self.bound(), arguments.args, arguments.attrs)
+        self.run.dtypes |= dtypes_in((arguments.args, arguments.attrs, result))
+        return result
+
+    def observe(
+        self,
+        arguments: Arguments,
+        function: Callable[..., Any] | None = None,
+        views: Mapping[int, View] | None = None,
+        stale: Sequence[Array] = (),
+        copies: bool = True,
+    ) -> Observation:
+        """Run `function` on tensors, by default the kernel.
+
+        The arrays in `views` become views on the device. Memory of the sizes of `stale` is
+        poisoned and freed just before, for the kernel to get when it allocates. Without
+        `copies`, the result may share its memory with the kernel's.
+        """
+        if function is not None or self.kernel.function is not None:
+            function = function or self.bound()
+            seen = self.counted(self._observe, arguments, function, views or {}, stale, copies)
+        elif views:
+            raise Unsupported("an operator that runs by slots takes no views")
+        else:
+            seen = self.counted(self._observe_slots, arguments)
+        self.run.dtypes |= dtypes_in((arguments.args, arguments.attrs, seen.result))
+        return seen
+
+    def _observe(
+        self,
+        arguments: Arguments,
+        function: Callable[..., Any],
+        views: Mapping[int, View],
+        stale: Sequence[Array],
+        copies: bool,
+    ) -> Observation:
+        backend = self.place._backend
+        sent = arguments
+        shared: dict[str, Any] = {}
+        for index, view in views.items():
+            sent = sent.replacing(index, view.buffer)
+
+        def watched(*args: Any, **attrs: Any) -> Any:
+            values = leaves((args, attrs))
+            tensors = [values[position] for position in arguments.positions]
+            for index, view in views.items():
+                made = backend.view(
+                    tensors[index], view.shape, view.strides, view.offset, self.place
+                )
+                if made is None:
+                    raise Unsupported(f"{self._where} has no strided views")
+                values[arguments.positions[index]] = made
+            if views:
+                args, attrs = with_leaves((args, attrs), values)
+            for array in stale if self.mode == backend.modes[0] else ():
+                backend.to_tensor(poison(array.shape, array.dtype), self.place)
+            result = function(*args, **attrs)
+            if backend.has_immutable_tensors:
+                return result, []
+            # These tensors are ours alone, so where they can be read in place they need no copy.
+            in_place = [backend.shared_array(tensor, self.place) for tensor in tensors]
+            if any(array is None for array in in_place):
+                return result, tensors
+            shared["inputs"] = in_place
+            if not copies and backend.is_tensor(result):
+                shared["result"] = backend.shared_array(result, self.place)
+            return result if shared.get("result") is None else None, []
+
+        result, after = self.call(watched, sent.args, sent.attrs)
+        result = shared.get("result") if result is None else result
+        after = list(after or shared.get("inputs") or sent.arrays)
+        overrun = [index for index in views if not views[index].is_intact_outside(after[index])]
+        for index, view in views.items():
+            after[index] = view.within(after[index])
+        return Observation(result, after, overrun)
+
+    @property
+    def _where(self) -> str:
+        place = self.place
+        mode = "" if self.mode == place._backend.modes[0] else f" in {self.mode} mode"
+        return place.backend + ("" if place.kind == "cpu" else f" on {place.kind}") + mode
+
+    def _run_slots(self, arguments: Arguments) -> Any:
+        assert self.kernel.slots is not None
+        if self.kernel.adapt is not None:
+            return self._observe_slots(arguments).result
+        with slot_call(self.kernel.slots, self.place, self.mode, arguments) as call:
+            return call.run()
+
+    def _observe_slots(self, arguments: Arguments) -> Observation:
+        slots, adapt = self.kernel.slots, self.kernel.adapt
+        assert slots is not None
+        # An object for each array, by which it is found again among those that `adapt` passes on.
+        own = arguments.with_arrays(array.view() for array in arguments.arrays)
+        after = {id(array): array for array in own.arrays}
+
+        def run(*args: Any, **attrs: Any) -> Any:
+            given = Arguments(args, attrs)
+            with slot_call(slots, self.place, self.mode, given) as call:
+                result = call.run()
+                for array, now in zip(given.arrays, call.inputs_now(), strict=True):
+                    if id(array) in after:
+                        after[id(array)] = now
+            return result
+
+        result = (functools.partial(adapt, run) if adapt else run)(*own.args, **own.attrs)
+        return Observation(result, list(after.values()))
+
+    def call(
+        self, function: Callable[..., Any], args: tuple[Any, ...], attrs: dict[str, Any]
+    ) -> Any:
+        def on_place(*args: Any, **attrs: Any) -> Any:
+            result = function(*args, **attrs)
+            for leaf in leaves(result):
+                _check_origin(leaf, self.place)
+            return result
+
+        return self.place._backend.call(on_place, args, attrs, self.place, self.mode)
+
+    def on_cpu(self, mode: str) -> Callable[..., Any]:
+        """The same operator on the same backend's CPU, from arrays to arrays. It proves nothing."""
+
+        def run(*args: Any, **attrs: Any) -> Any:
+            backend, cpu = self.place._backend, self.place._cpu()
+            spare = CaseRun(dataclasses.replace(self.case, allow_fallback=False), cpu)
+            arguments = Arguments(args, attrs)
+            with spare.in_force(), backend.activate(cpu, mode):
+                seen = Invoker(spare, mode).observe(arguments)
+            # As a reference would, so that what it writes in place shows.
+            for array, after in zip(arguments.arrays, seen.after, strict=True):
+                if array.shape == after.shape:
+                    array[...] = after
+            return seen.result
+
+        return run
+
+
+def _check_origin(result: Any, place: Place) -> None:
+    """Refuse a result that something other than the case's backend and place made."""
+    if place._backend.is_tensor(result):
+        return
+    if isinstance(result, (np.ndarray, np.generic)):
+        place._report_host_result()
+    elif hasattr(result, "__array__") or hasattr(result, "__dlpack__"):
+        raise WrongPlaceError(
+            f"the operator returned a {type_name(result)}, but the case runs on the "
+            f"{place.backend} backend. Name the right one with op_case(backends=...), "
+            f"or return a {place.backend} tensor."
+        )

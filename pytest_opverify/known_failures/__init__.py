@@ -1,0 +1,1 @@
+"""`--op-expect`: the files of known failures, the cases that they match, and their upkeep."""

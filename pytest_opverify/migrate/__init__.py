@@ -1,0 +1,1 @@
+"""`python -m pytest_opverify migrate`: turns `create_test_class` loops into marked classes."""

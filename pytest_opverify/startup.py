@@ -1,0 +1,155 @@
+"""The hooks that `-p pytest_opverify` loads: they register the parts that this run needs.
+
+NumPy is imported only once a test has the marker, and a framework only once a case needs it.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from pytest_opverify import hookspecs
+from pytest_opverify.plugin import (
+    collection,
+    fixtures,
+    options,
+    results,
+    runtest,
+    selection,
+    unittests,
+)
+from pytest_opverify.plugin.marker import KEYWORDS, MARK
+from pytest_opverify.plugin.session import (
+    Closer,
+    FirstReport,
+    Gathering,
+    Header,
+    Summary,
+    Termination,
+)
+from pytest_opverify.plugin.workers import channel, health, xdist
+from pytest_opverify.plugin.workers.crashes import Crashes, ExitGuard
+from pytest_opverify.plugin.workers.timeout import Watchdog
+
+_LEGACY_PLUGIN = "opverify-legacy"
+_NO_HARNESS = r"No module named '(\w+\.)*(op_test|op_test_xpu|get_test_cover_info)'"
+
+
+def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
+    pluginmanager.add_hookspecs(hookspecs)
+    pluginmanager.register(fixtures.unclaimed(pluginmanager))
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    options.add_flags(parser)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_cmdline_main(config: pytest.Config) -> int | None:
+    if not config.getoption("op_list"):
+        return None
+    from pytest_opverify.plugin.backends import describe_machine
+
+    print("\n".join(describe_machine(config)))
+    return pytest.ExitCode.OK
+
+
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    _outdate_reports(early_config)
+    # Already now, since a conftest may import what the legacy plugin supplies.
+    _start_legacy(early_config)
+    if options.is_catalog_run(early_config):
+        early_config.pluginmanager.register(_CatalogRun())
+
+
+def _outdate_reports(config: pytest.Config) -> None:
+    given = config.known_args_namespace
+    # A worker reads the same command line, before anything else tells it what it is.
+    if getattr(given, "op_report", None) and "PYTEST_XDIST_WORKER" not in os.environ:
+        from pytest_opverify.plugin.reporting import set_reports_aside
+
+        if options.runs_tests(given):
+            set_reports_aside(config, given)
+
+
+def _start_legacy(config: pytest.Config) -> None:
+    if options.wants_legacy(config) and not config.pluginmanager.has_plugin(_LEGACY_PLUGIN):
+        from pytest_opverify.legacy.plugin import Legacy
+
+        config.pluginmanager.register(Legacy(config), _LEGACY_PLUGIN)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers",
+        f"{MARK}(op=None, *, {', '.join(KEYWORDS[1:])}): run the test on every place and in every "
+        "dtype. Import it from pytest_opverify.",
+    )
+    _start_legacy(config)
+    config.stash[options.SELECTION] = options.read_selection(config)
+    given = config.stash[options.RUN_OPTIONS] = options.read_run_options(config)
+    register = config.pluginmanager.register
+    for plugin in (collection, unittests, selection, runtest, results, channel, Header(config)):
+        register(plugin)
+    if given.expect:
+        from pytest_opverify.known_failures.plugin import Known
+
+        register(Known(config), collection.KNOWN_PLUGIN)
+    if not options.runs_tests(config.option):
+        return
+    is_worker = hasattr(config, "workerinput")
+    register(health)
+    if is_worker or given.timeout:
+        register(Watchdog(config))
+    for part in _worker_parts(config) if is_worker else _controller_parts(config):
+        register(part)
+
+
+def _worker_parts(config: pytest.Config) -> list[object]:
+    if not config.getoption("forked", False):  # There the child runs the case, and reports.
+        xdist.keep_pipe_from_children(channel.briefing(config).get("channel"))
+    return [FirstReport(), health.Retirement(config)]
+
+
+def _controller_parts(config: pytest.Config) -> list[object]:
+    """Without xdist, that is the one process."""
+    given, relay = config.stash[options.RUN_OPTIONS], channel.Relay(config)
+    gathering = Gathering(config, relay)
+    closers: list[Closer] = []
+    if given.expect:
+        from pytest_opverify.known_failures.plugin import Upkeep
+
+        closers.append(Upkeep(config, gathering))
+    if given.wants_details or given.failures:
+        from pytest_opverify.plugin.reporting import Reporting
+
+        closers.append(Reporting(config, gathering, relay))
+    parts: list[object] = [relay, gathering, Summary(config, gathering, relay, closers)]
+    if config.getoption("dist", "no") == "no":
+        return [*parts, ExitGuard(config)]
+    return [*parts, xdist, Crashes(config, relay), Termination(gathering)]
+
+
+def pytest_exception_interact(node: Any, report: pytest.CollectReport | pytest.TestReport) -> None:
+    is_unexplained = report.when == "collect" and not options.wants_legacy(node.config)
+    if is_unexplained and re.search(_NO_HARNESS, report.longreprtext):
+        report.sections.append(("opverify", "Pass --op-legacy, which supplies this module."))
+
+
+class _CatalogRun:
+    """The catalog crashes and hangs released kernels, so its run has a worker."""
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
+        """Before xdist reads its flags. What the user has chosen stays."""
+        option = config.getoption
+        may_choose = option("numprocesses", 0) is None and not option("tx", None)
+        is_debugged = option("usepdb", False) or option("trace", False)
+        is_watched = is_debugged or option("capture", "") == "no"
+        if may_choose and not (is_watched or hasattr(config, "workerinput")):
+            config.option.numprocesses = 1
+        return (yield)
