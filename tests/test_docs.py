@@ -1,6 +1,7 @@
 """The examples of the README and the manual run, and their links and flags exist."""
 
 import re
+import shlex
 import shutil
 import subprocess
 from pathlib import Path
@@ -10,8 +11,18 @@ import pytest
 ROOT = Path(__file__).parent.parent
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.M | re.S)
-# The catalog has a test of its own below, and the defects one in tests/catalog.
-RUN_ELSEWHERE = ("catalog.md", "defects.md")
+# The first two have tests of their own below, and the defects have one in tests/catalog.
+RUN_ELSEWHERE = ("get-started.md", "catalog.md", "defects.md")
+# What another machine or another version of NumPy may print differently.
+VARYING = {
+    r"^cpu is .* \(numpy \S+\)$": "cpu is PROCESSOR",
+    r" in \d+\.\d+s$": " in TIME",
+    # Both the largest error and the case that has it depend on the order of NumPy's additions.
+    r"^(tolerance: at most) \d+% (of a bound was used \(.*, )\w+\).*": r"\1 SHARE \2DTYPE)",
+    # Whether the reference refuses a sample depends on NumPy's warnings.
+    r"\d+( samples failed)": r"COUNT\1",
+    r"^(explored samples:) \d+ checked.*": r"\1 COUNT checked",
+}
 
 
 def blocks(page, language):
@@ -30,6 +41,8 @@ def write_examples(project, request, page):
         files["conftest" if block.startswith("# conftest.py") else "test_page"] += block
         for framework in re.findall(r"\b(?:paddle|torch|jax|onnxruntime)\b", block):
             request.getfixturevalue(framework)
+    names = re.findall(r"^(?:def|class) (\w+)", files["test_page"], re.M)
+    assert len(names) == len(set(names)), "an example would hide an earlier one of its name"
     project.pytester.makepyfile(**files)
     for block in blocks(page, "c"):
         (project.path / block.split()[1]).write_text(block)
@@ -57,6 +70,51 @@ def test_examples_run(project, request, page):
     run = project.run("--op-place=cpu")
     assert set(run.outcomes.values()) == {"passed"}, run.text
     assert any(" verified " in line for line in run.summary[1:-1])
+
+
+def comparable(output):
+    """With runs of spaces folded, and placeholders for what varies."""
+    text = "".join(" ".join(line.split()) + "\n" for line in output.splitlines())
+    for pattern, placeholder in VARYING.items():
+        text = re.sub(pattern, placeholder, text, flags=re.M)
+    return text
+
+
+def assert_shown(shown, real):
+    """A line of three dots stands for any lines."""
+    parts = re.split(r"^\.\.\.\n", comparable(shown), flags=re.M)
+    assert re.fullmatch(r"(?:.*\n)*".join(map(re.escape, parts)), comparable(real)), real
+
+
+def apply_diff(folder, diff):
+    old, new = (
+        "".join(line[1:] for line in diff.splitlines(True) if line[0] != other) for other in "+-"
+    )
+    [path] = (path for path in folder.glob("*.py") if old in path.read_text())
+    path.write_text(path.read_text().replace(old, new))
+
+
+def test_each_step_of_get_started_prints_what_the_page_shows(project, monkeypatch):
+    # Loaded without `-p`, as after an install. That flag would show in the rerun command.
+    monkeypatch.setenv("PYTEST_PLUGINS", "no_accelerators,pytest_opverify")
+    monkeypatch.setenv("COLUMNS", "80")
+    monkeypatch.setattr("sys.dont_write_bytecode", True)
+    install, *steps = FENCE.findall(PAGES["get-started.md"].read_text("utf-8"))
+    assert install == ("sh", "pip install .\n")
+    runs = []
+    for language, code in steps:
+        if language == "python":
+            (project.path / code.split()[1]).write_text(code)
+        elif language == "diff":
+            apply_diff(project.path, code)
+        elif language == "sh":
+            program, *arguments = shlex.split(code)
+            assert program == "pytest"
+            runs.append(project.pytester.runpytest_inprocess(*arguments))
+        else:
+            assert_shown(code, runs[-1].stdout.str())
+    assert [run.ret for run in runs] == [0, 1, 1, 0]
+    assert blocks("get-started.md", "sh")[3].strip() in runs[1].outlines  # The rerun command.
 
 
 @pytest.mark.usefixtures("torch")
