@@ -4,11 +4,14 @@ import importlib.util
 import json
 import os
 import re
+import resource
 import shutil
+import signal
 import subprocess
 import sys
 import sysconfig
 import textwrap
+import time
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -195,7 +198,7 @@ def project(pytester, monkeypatch):
     monkeypatch.setenv("PYTEST_PLUGINS", "no_accelerators")
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     monkeypatch.setenv("COLUMNS", "200")
-    for name in ("PYTEST_XDIST_WORKER", "OPVERIFY_REQUIRE_FRAMEWORKS"):
+    for name in ("PYTEST_XDIST_WORKER", "OPVERIFY_REQUIRE_FRAMEWORKS", "PYTHONDONTWRITEBYTECODE"):
         monkeypatch.delenv(name, raising=False)
     return Project(pytester)
 
@@ -292,3 +295,58 @@ def onnxruntime():
 @pytest.fixture
 def root():
     return ROOT
+
+
+# A shell starts its background jobs with SIGINT ignored, and their children inherit that.
+INTERRUPTIBLE = """
+import os, signal, sys
+signal.signal(signal.SIGINT, signal.SIG_DFL)
+os.execv(sys.argv[1], sys.argv[1:])
+"""
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_core_dumps():
+    limits = resource.getrlimit(resource.RLIMIT_CORE)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, limits[1]))
+    yield
+    resource.setrlimit(resource.RLIMIT_CORE, limits)
+
+
+@pytest.fixture
+def background(project):
+    """Starts Python in a process group of its own, which ends with the test."""
+    started = []
+
+    def start(*args):
+        with (project.path / f"output{len(started)}.txt").open("w") as output:
+            started.append(
+                subprocess.Popen(
+                    [sys.executable, "-c", INTERRUPTIBLE, sys.executable, *args],
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=subprocess.STDOUT,
+                    start_new_session=True,
+                )
+            )
+        return started[-1]
+
+    yield start
+    for process in started:
+        try:
+            os.killpg(process.pid, signal.SIGKILL)
+        except ProcessLookupError:
+            continue
+        process.wait()
+
+
+@pytest.fixture
+def wait_for():
+    def wait_for(condition):
+        deadline = time.monotonic() + 120
+        while not (found := condition()):
+            assert time.monotonic() < deadline, "it never happened"
+            time.sleep(0.05)
+        return found
+
+    return wait_for

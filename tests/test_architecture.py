@@ -11,19 +11,17 @@ PACKAGE = Path(__file__).parent.parent / "pytest_opverify"
 
 # A part may import those of the rows above its own.
 LAYERS = [
-    ("core", "bytecode"),
+    ("core", "_compat"),
     ("checks", "backends"),
-    ("assertion", "op", "report", "hookspecs"),
+    ("assertion", "op", "report", "hookspecs", "migrate"),
     ("plugin",),
+    ("known_failures", "legacy"),
+    ("startup",),
     ("__init__",),
-    ("legacy", "catalog", "contract"),
+    ("catalog", "contract"),
     ("__main__",),
 ]
 LEVEL = {part: level for level, parts in enumerate(LAYERS) for part in parts}
-AGAINST_THE_FLOW = {
-    ("core.place", "backends.protocol", "types"),  # A place names the type of its backend.
-    ("plugin.startup", "legacy.plugin", "lazy"),  # Only under --op-legacy.
-}
 FRAMEWORKS = {
     "paddle": "paddle",
     "torch": "torch",
@@ -86,15 +84,67 @@ def test_each_part_imports_only_lower_ones():
         for module, target, kind, is_ours in IMPORTS
         if is_ours and part(module) != part(target) and LEVEL[part(target)] >= LEVEL[part(module)]
     }
-    assert upward == AGAINST_THE_FLOW
+    assert upward == set()
 
 
-def test_no_modules_import_each_other_as_they_load():
+def test_no_imports_form_a_circle():
+    """Those inside functions and those for type checking count too."""
+    assert {found.kind for found in IMPORTS} == {"top", "lazy", "types"}
     graph = {module: set() for module in TREES}
-    for module, target, kind, is_ours in IMPORTS:
-        if is_ours and kind == "top" and target != module:
+    for module, target, _, is_ours in IMPORTS:
+        if is_ours and target != module:
             graph[module].add(target)
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(TREES)
+
+
+def private_attributes(tree):
+    """Those that it reads from other objects than `self`, also through `getattr`."""
+    for node in ast.walk(tree):
+        name = ""
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "cls"):
+            name = node.attr
+        elif isinstance(node, ast.keyword):
+            name = node.arg or ""
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "hasattr"):
+            name = str(getattr(node.args[1], "value", ""))
+        if name.startswith("_") and not name.startswith("__"):
+            yield name
+
+
+def defined_in(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef):
+            yield node.name
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            yield node.id
+        elif isinstance(node, ast.Attribute) and ast.unparse(node.value) == "self":
+            yield node.attr
+
+
+def test_private_names_of_pytest_and_xdist_have_one_file_each():
+    assert {found.module for found in IMPORTS if found.target == "_pytest"} == {"_compat"}
+    ours = {name for tree in TREES.values() for name in defined_in(tree)}
+    documented = {"_exit", "_getframe"}  # of `os` and `sys`
+    users = {
+        module
+        for module, tree in TREES.items()
+        if part(module) in ("plugin", "known_failures", "startup", "contract", "_compat")
+        and set(private_attributes(tree)) - ours - documented
+    }
+    assert users == {"_compat", "plugin.workers.xdist"}
+
+
+def test_the_built_in_backends_use_nothing_that_a_vendors_cannot(root):
+    manual = (root / "docs/backends.md").read_text("utf-8")
+    classes = {n.name: n for n in TREES["core.backend"].body if isinstance(n, ast.ClassDef)}
+    for member in classes["Backend"].body[1:]:
+        for name in [member.name] if isinstance(member, ast.FunctionDef) else defined_in(member):
+            assert not name.startswith("_") and f"`{name}" in manual, name
+    hidden = {*defined_in(classes["Place"]), *defined_in(TREES["core.scope"])}
+    built_in = tuple(f"backends.{name}" for name in FRAMEWORKS.values())
+    for module in (module for module in TREES if module.startswith(built_in)):
+        assert not hidden.intersection(private_attributes(TREES[module])), module
+        assert not {i.target for i in IMPORTS if i.module == module} & {"core.run", "core.current"}
 
 
 @pytest.mark.parametrize("framework", FRAMEWORKS)
@@ -112,7 +162,7 @@ def test_only_its_backend_imports_a_framework(framework):
 def test_the_lower_parts_do_not_know_pytest():
     users = {i.module for i in IMPORTS if i.target in ("pytest", "_pytest", "pluggy", "xdist")}
     lower = {module for module in users if LEVEL[part(module)] < LEVEL["plugin"]}
-    assert lower == {"hookspecs", "backends.builtin"}
+    assert lower == {"hookspecs", "_compat"}
 
 
 def test_only_the_backends_tell_backends_apart_by_name():

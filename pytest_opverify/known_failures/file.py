@@ -115,10 +115,11 @@ class Part:
             return tomllib.loads(self.text)
         except (tomllib.TOMLDecodeError, RecursionError) as error:
             problem, _, where = str(error).rpartition(" (at ")
-            number = re.match(r"line (\d+)", where)
-            offset = int(number[1]) - 1 if number else self.text.rstrip().count("\n")
-            if self.text.split("\n")[offset].count("!") > _MOST_DOTS:
-                problem = "it has a syntax error, or this key has too many dots"
+            found = re.match(r"line (\d+), column (\d+)", where)
+            offset = int(found[1]) - 1 if found else self.text.rstrip().count("\n")
+            rest = self.text.split("\n")[offset][int(found[2]) - 1 :] if found else ""
+            if rest.startswith("!") and rest.count("!") > _MOST_DOTS:
+                raise self.at(offset, "this key has too many dots. Keys here have none.") from None
             raise self.at(offset, f"this is not valid TOML: {problem or error}.") from None
         except ValueError:  # Python refuses to read an integer of thousands of digits.
             digits = [sum(map(str.isdigit, line)) for line in self.text.split("\n")]

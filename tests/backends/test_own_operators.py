@@ -64,7 +64,7 @@ def test_copy(op, gen): op.check(gen(3))
 def test_same(op, gen): op.check(gen(3))
 """
 COPY, SAME = "test_copy[torch-cpu-float32]", "test_same[torch-cpu-float32]"
-NAMES = {"own::copy": COPY, "copy": COPY, "CustomOpDef": COPY, "Same": SAME, "apply": SAME}
+NAMES = {"own::copy": COPY, "copy": COPY, "Same": SAME}
 
 
 @pytest.mark.usefixtures("torch")
@@ -80,6 +80,12 @@ def test_each_name_selects(project, name):
 def test_each_name_matches_in_known_failures(project, name):
     (project.path / "known.toml").write_text(f'[[xfail]]\noperator = "{name}"\nreason = "why"\n')
     assert project.write(NAMED).run("--op-expect=known.toml").having("xfail") == [NAMES[name]]
+
+
+@pytest.mark.usefixtures("torch")
+@pytest.mark.parametrize("name", ["CustomOpDef", "apply"])
+def test_a_name_that_all_of_a_kind_share_selects_nothing(project, name):
+    project.write(NAMED).run(f"--op-name={name}").assert_refused("unknown operator")
 
 
 SCALE = """

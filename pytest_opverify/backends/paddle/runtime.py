@@ -216,7 +216,12 @@ def differentiate(
     for tensor in inputs:
         tensor.stop_gradient = False
     with paddle.set_grad_enabled(True):
-        pairs = [p for p in zip(forward(*inputs), incoming, strict=True) if not p[0].stop_gradient]
+        results: list[Any] = []
+        for out in forward(*inputs):
+            # Paddle gives no gradient to an input that is also an output, and refuses a repeat.
+            is_seen = any(out is other for other in (*inputs, *results))
+            results.append(paddle.assign(out) if is_seen else out)
+        pairs = [p for p in zip(results, incoming, strict=True) if not p[0].stop_gradient]
         if not pairs:
             return [None] * len(inputs)
         outputs, seeds = map(list, zip(*pairs, strict=True))

@@ -5,7 +5,16 @@ import pytest
 CONTRACT = ("--pyargs", "pytest_opverify.contract")
 
 
-@pytest.mark.parametrize("backend", ["numpy", "paddle", "torch", "jax", "onnxruntime"])
+ABILITIES = {
+    "numpy": {"kernel_registry", "seeding"},
+    "paddle": {"reorder", "kernel_registry", "seeding"},
+    "torch": {"reorder", "seeding"},
+    "jax": {"reorder"},
+    "onnxruntime": {"kernel_registry"},
+}
+
+
+@pytest.mark.parametrize("backend", ABILITIES)
 def test_built_in_backend(real_project, request, backend):
     if backend != "numpy":
         request.getfixturevalue(backend)
@@ -13,12 +22,16 @@ def test_built_in_backend(real_project, request, backend):
     assert run.code == 0, run.text
     assert run.rows[f"round_trip {backend} cpu"].startswith("verified bool int8 ")
     assert "unchecked" not in run.summary[-1]
+    verified = {row.split()[0] for row, result in run.rows.items() if result.startswith("verified")}
+    assert verified >= ABILITIES[backend]
 
 
 def test_a_conftests_backend_is_tested_with_one_command(project):
     run = project.conftest(acme=True).run(*CONTRACT, "--op-backend=acme", "--op-place=npu")
     rows = run.rows
     assert rows.pop("view_on_the_device acme npu") == "skipped float32 float64"
+    for ability in ("reorder", "fallback_watch", "kernel_registry", "seeding"):
+        assert rows.pop(f"{ability} acme npu") == "skipped float32 float64"
     assert set(rows.values()) == {"verified float32 float64"}
     assert len(rows) == 13
 
@@ -39,6 +52,20 @@ FLAWS = {
     "is_tensor": "Acme.is_tensor = lambda self, value: isinstance(value, (Box, float))",
     "usable_after_a_failure": "import contextlib\n"
     "Acme.activate = lambda *_: contextlib.suppress(ZeroDivisionError)",
+    # It overwrites a gradient where it should add to it.
+    "reorder": """
+def differentiate(self, forward, inputs, incoming, place):
+    found = dict(zip(forward(*inputs), incoming))
+    return [found.get(tensor) for tensor in inputs]
+Acme.differentiate = differentiate
+""",
+    "fallback_watch": "import contextlib\n"
+    "Acme.watch_fallback = lambda *_: contextlib.suppress(ZeroDivisionError)",
+    "kernel_registry": "Acme.registered_kernels = lambda *_: {'twice': ['float16']}\n"
+    "Acme.kernel_name = lambda self, op: op if isinstance(op, str) else ''\n"
+    "Acme.operator_dtypes = lambda *_: ['float32']",
+    "seeding": "Acme.seed_generator = lambda *_: None\n"
+    "Acme.random_tensor = lambda self, size, place: Box(np.random.random(size), place.kind)",
 }
 
 

@@ -186,6 +186,8 @@ CLEAN = '# Ünïcode\n[[xfail]]\noperator = "skewed"\nplace = "npu"\nreason = "w
         CLEAN.encode("utf-16"),
         CLEAN.replace("\n", "\r\n").encode(),
         CLEAN.upper().encode(),
+        CLEAN.replace("why", "." * 500).replace("Ünïcode", "a." * 500).encode(),
+        CLEAN.replace('"why"', "'''\n[[skip]]\n # not a comment\n[[xfail]]'''").encode(),
         CLEAN.title().strip().encode(),
         CLEAN.replace('"npu"', "' npu '").replace("[[xfail]]", "  [[ xfail ]] # [[skip]]").encode(),
     ],
@@ -212,6 +214,8 @@ def test_an_untidy_file_reads_like_a_clean_one(wrong, data):
         ('[xfail]\nid = "a"\nreason = "why"', 1, "Begin each entry with a line [[xfail]]"),
         ('id = "a"', 1, "outside an entry"),
         ('[[xfail]]\nreason = """\nidd = 1\n[[skip]]\n"""\nidd = "a"', 6, "Did you mean 'id'?"),
+        ('[[xfail]]\ndtype = "int8" # d = 1\nd = 1\ndd = 2', 3, "unknown key 'd'"),
+        ("[[xfail]]\nreason = '''\n" + "[[\n" * 5000 + "'''", 1, "too many lines"),
         ("version = 2\n[[flaky]]", 1, "Upgrade pytest-opverify"),
     ],
 )

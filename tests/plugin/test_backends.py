@@ -93,19 +93,11 @@ def test_a_plugins_sound_backend_survives_its_faulty_one(project):
     [
         ("Acme.name = 'numpy'", "two backends are named 'numpy': NumpyBackend and Acme"),
         ("def pytest_opverify_backends(): return [Acme(), Acme()]", "are named 'acme'"),
-        (
-            "Acme.name = 'torch'\ndef pytest_opverify_backends(): return [Acme(), Acme()]",
-            "are named 'torch': Acme and Acme",
-        ),
+        ("Acme.name = 'torch'", "two backends are named 'torch': TorchBackend and Acme"),
     ],
 )
 def test_two_backends_with_one_name_are_an_error(project, source, message):
     project.conftest(source, acme=True).write(ACME_TEST).run().assert_refused(message)
-
-
-def test_a_plugin_keeps_a_name_that_was_free_in_the_first_release(project):
-    project.conftest("Acme.name = 'torch'", acme=True).write(ACME_TEST.replace("acme", "torch"))
-    assert project.run().outcomes == {"test_a[torch-npu-int8]": "passed"}
 
 
 def test_a_backends_first_mode_is_its_default(project):

@@ -102,20 +102,10 @@ def test_our_ci_refuses_a_skip_for_a_missing_framework(project, monkeypatch, roo
     assert ("1 skipped, 2 errors" if required else "3 skipped") in run.text
 
 
-def test_a_project_without_the_marker_loads_only_the_start_up(project):
-    project.pytester.makepyfile(
-        """
-        import sys, unittest
-
-        class TestPlain(unittest.TestCase):
-            def test_plain(self):
-                ours = {name.rpartition(".")[2] for name in sys.modules if "opverify." in name}
-                assert ours == {
-                    "bytecode", "hookspecs", "plugin", "startup", "flags", "marker", "fixtures"
-                }
-        """
-    )
-    project.spawn().assert_green(1)
+def test_a_project_without_the_marker_is_left_alone(project):
+    """Even a native `exit(0)`, which fails a run that has cases, is none of our business."""
+    project.pytester.makepyfile("import ctypes\ndef test_plain(): ctypes.CDLL(None).exit(0)")
+    assert project.spawn().code == 0
 
 
 @pytest.mark.parametrize("first", ["function", "class", "unittest"])
@@ -132,20 +122,6 @@ def test_the_first_marked_test_may_come_late_and_in_any_form(project, first):
     run = project.run()
     assert (run.code, run.summary[-1]) == (0, "cases: 3 verified"), run.text
     assert run.text.count(" PASSED") == 4
-
-
-def test_pytest_does_not_compile_our_modules_again(project):
-    project.write(
-        CASE
-        + """
-def test_loaders():
-    import sys
-    ours = [module for name, module in sys.modules.items() if name.startswith("pytest_opverify.")]
-    rewritten = [m.__name__ for m in ours if type(m.__loader__).__name__ != "SourceFileLoader"]
-    assert len(ours) > 50 and rewritten == ["pytest_opverify.bytecode"]
-"""
-    )
-    project.spawn().assert_green(2)
 
 
 @pytest.mark.parametrize("module", ["op_test", "op_test_xpu", "something_else"])
