@@ -24,7 +24,7 @@ _INTEGER_RANGE = (-50, 50)
 _MOST_DRAWS = 64
 
 Shape = tuple[int, ...]
-Example = tuple[object, Callable[[], str]]
+BodyRun = tuple[object, Callable[[], str]]
 """An object for one run of a test's body, and a text that is the same for a run that repeats it."""
 
 
@@ -36,7 +36,7 @@ class Gen:
         dtype: DType,
         seed: int,
         key: str,
-        example: Callable[[], Example | None] = lambda: None,
+        example: Callable[[], BodyRun | None] = lambda: None,
     ) -> None:
         """A test's body may run many times, and `example` then tells which time this is."""
         self.dtype = dtype

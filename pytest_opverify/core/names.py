@@ -56,7 +56,7 @@ def title_of(operator: str, backend: str, place: str, redirect: str, dtype: str,
     """How the failure of a case begins."""
     place += f" (redirected to {redirect})" if redirect else ""
     return ", ".join(
-        filter(None, (f"{operator} on {backend} {place}", dtype, mode * (mode != EAGER)))
+        filter(None, (f"{operator} on {backend} {place}", dtype, "" if mode == EAGER else mode))
     )
 
 

@@ -60,13 +60,13 @@ class KernelLog:
 
     def agreed(self, is_gradient: bool) -> None:
         if self.current and (self._counts_gradient or not is_gradient):
-            self.verified.add(self.current + GRADIENT_SUFFIX * is_gradient)
+            self.verified.add(self.current + GRADIENT_SUFFIX if is_gradient else self.current)
 
     def suspect(self, is_gradient: bool = False) -> str:
         """The kernel to blame for a failure."""
         if not self.current or not self._counts_gradient:
             return ""
-        return self.current + GRADIENT_SUFFIX * (is_gradient or self._in_backward)
+        return self.current + GRADIENT_SUFFIX if is_gradient or self._in_backward else self.current
 
     def differentiating(self, counts: bool = True) -> KernelLog:
         """A context for the backward. `counts` says that it is the registry's own."""

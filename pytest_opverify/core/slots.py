@@ -44,7 +44,7 @@ class Slot:
     """If set, it takes plain numbers too: in this dtype, unless its family has an array."""
 
     def __str__(self) -> str:
-        notes = ["list"] * self.many + ["optional"] * (not self.required)
+        notes = (["list"] if self.many else []) + ([] if self.required else ["optional"])
         return f"{self.name} ({', '.join(notes)})" if notes else self.name
 
 

@@ -37,7 +37,7 @@ _MOST_LINES_TRIED = 20
 
 
 @dataclass(frozen=True)
-class Source:
+class KnownFile:
     name: str
     text: str
     """With plain line ends."""
@@ -45,7 +45,7 @@ class Source:
     line_end: str = "\n"
 
 
-def read_source(path: Path, name: str) -> Source:
+def read_source(path: Path, name: str) -> KnownFile:
     data = read_file(path, LARGEST)
     stream = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data))
     try:
@@ -54,10 +54,10 @@ def read_source(path: Path, name: str) -> Source:
         line = data.count(b"\n", 0, error.start) + 1
         raise UsageError(f"{name}:{line}: this is not UTF-8. Save the file as UTF-8.") from None
     line_end = "\r\n" if "\r\n" in (stream.newlines or "") else "\n"
-    return Source(name, text, stream.encoding, line_end)
+    return KnownFile(name, text, stream.encoding, line_end)
 
 
-def split(source: Source) -> list[Part]:
+def split(source: KnownFile) -> list[Part]:
     """What precedes the first entry, and then each entry. The file is valid TOML."""
     lines = io.StringIO(source.text).readlines()
     parts, start, wasted = [], 0, 0
@@ -71,14 +71,14 @@ def split(source: Source) -> list[Part]:
     return [*parts, Part(source.name, "".join(lines[start:]), start + 1)]
 
 
-def parse(source: Source) -> list[Entry]:
+def parse(source: KnownFile) -> list[Entry]:
     try:
         return _parse(source)
     except MemoryError:
         raise UsageError(f"{source.name}: there is not enough memory to read it.") from None
 
 
-def _parse(source: Source) -> list[Entry]:
+def _parse(source: KnownFile) -> list[Entry]:
     # In a string or a comment, one sign is as good as another. In a key, "!" is an error.
     lines = (
         line.replace(".", "!") if line.count(".") > _MOST_DOTS else line

@@ -17,9 +17,9 @@ from pytest_opverify.core.case import Case, KnownFamilies
 from pytest_opverify.core.errors import UsageError, counted
 from pytest_opverify.core.files import locked, require_writable
 from pytest_opverify.known_failures import upkeep
-from pytest_opverify.known_failures.file import Source, parse, read_source
+from pytest_opverify.known_failures.file import KnownFile, parse, read_source
 from pytest_opverify.known_failures.matching import SKIP, XFAIL, Entry, Expectations
-from pytest_opverify.known_failures.upkeep import Extent, Sources, Stale, find_stale
+from pytest_opverify.known_failures.upkeep import Extent, Stale, TestsOnDisk, find_stale
 from pytest_opverify.plugin.collection import (
     BEGUN,
     KNOWN_FAMILIES,
@@ -39,17 +39,17 @@ from pytest_opverify.report.terminal import Line
 __tracebackhide__ = True
 
 
-def read_sources(config: pytest.Config) -> list[Source]:
+def read_sources(config: pytest.Config) -> list[KnownFile]:
     options, start = config.stash[RUN_OPTIONS], config.invocation_params.dir
     sources = []
     for path in options.expect:
         name = str(path.relative_to(start) if path.is_relative_to(start) else path)
         is_new = options.writes_entries and path == options.expect[-1] and not path.exists()
-        sources.append(Source(name, "") if is_new else read_source(path, name))
+        sources.append(KnownFile(name, "") if is_new else read_source(path, name))
     return sources
 
 
-def expectations_of(sources: Iterable[Source]) -> Expectations:
+def expectations_of(sources: Iterable[KnownFile]) -> Expectations:
     return Expectations(entry for source in sources for entry in parse(source))
 
 
@@ -60,7 +60,7 @@ class Known:
         # A worker gets the text, since it may lack the file, and that may change during the run.
         texts = briefing(config).get("expect")
         try:
-            self._sources = [Source(*text) for text in texts] if texts else read_sources(config)
+            self._sources = [KnownFile(*text) for text in texts] if texts else read_sources(config)
             self._known = expectations_of(self._sources)
         except UsageError as error:
             raise pytest.UsageError(f"--op-expect: {error}") from None
@@ -179,7 +179,7 @@ class Upkeep:
             return [f"cannot write {self._options.expect[-1]}: {error.strerror}."]
         return []
 
-    def _with_doubt(self, stale: Stale, on_disk: Sources) -> Stale:
+    def _with_doubt(self, stale: Stale, on_disk: TestsOnDisk) -> Stale:
         """What the run alone cannot tell."""
         if stale.doubt or not self._options.prunes_entries:
             return stale
@@ -190,7 +190,7 @@ class Upkeep:
         doubt = "it was added during the run" if is_new else on_disk.doubt(ids)
         return dataclasses.replace(stale, doubt=doubt)
 
-    def _edit(self, source: Source, known: Expectations, results: Sequence[Result]) -> None:
+    def _edit(self, source: KnownFile, known: Expectations, results: Sequence[Result]) -> None:
         options, path = self._options, self._options.expect[-1]
         certain = [s for s in self._stale if s.entry.file == source.name and not s.doubt]
         pruned = certain if options.prunes_entries else []
@@ -206,7 +206,9 @@ class Upkeep:
     def lines(self) -> list[Line]:
         lines, pruned = [], set(self._pruned)
         for stale in self._stale:
-            kept = f"; kept, as {stale.doubt}" * bool(self._options.prunes_entries and stale.doubt)
+            kept = (
+                f"; kept, as {stale.doubt}" if self._options.prunes_entries and stale.doubt else ""
+            )
             fate = "; removed" if stale in pruned else kept
             lines.append(Line(f"known failure {stale}{fate}", "yellow"))
         if len(lines) > _MOST_LISTED and self._config.getoption("verbose", 0) < 1:
@@ -222,14 +224,14 @@ def _identity(entry: Entry) -> tuple[object, ...]:
     return (entry.action, *entry.written.items())
 
 
-def _sources(config: pytest.Config, collected: Collection[str]) -> Sources:
+def _sources(config: pytest.Config, collected: Collection[str]) -> TestsOnDisk:
     root, ini = config.rootpath, config.getini
     folders = [
         folder
         for pattern in ini("testpaths")
         for folder in glob.glob(pattern, root_dir=root, recursive=True)
     ]
-    return Sources(
+    return TestsOnDisk(
         root,
         [root / folder for folder in folders] or [root],
         ini("python_files"),
@@ -273,4 +275,7 @@ def _roots(config: pytest.Config) -> list[str] | None:
     if all(any(map(path.is_relative_to, given)) for path in whole):
         return None
     inside = [path for path in given if path.is_relative_to(root) and path.exists()]
-    return [path.relative_to(root).as_posix().lower() + "/" * path.is_dir() for path in inside]
+    return [
+        path.relative_to(root).as_posix().lower() + ("/" if path.is_dir() else "")
+        for path in inside
+    ]

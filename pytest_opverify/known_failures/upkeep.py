@@ -24,7 +24,7 @@ from typing import Any
 
 from pytest_opverify.core.errors import counted, encodable, printable
 from pytest_opverify.core.files import replace_file
-from pytest_opverify.known_failures.file import VERSION, Source, parse, split
+from pytest_opverify.known_failures.file import VERSION, KnownFile, parse, split
 from pytest_opverify.known_failures.matching import (
     SKIP,
     XFAIL,
@@ -172,7 +172,7 @@ def _verdict(entry: Entry, families: frozenset[str], result: Result) -> str | No
 
 
 @dataclass
-class Sources:
+class TestsOnDisk:
     root: Path
     folders: Sequence[Path]
     """Those that a run of the whole project searches."""
@@ -289,7 +289,7 @@ def _reason(case: Result) -> str:
     return line[:_LONGEST_REASON].strip() or case.outcome
 
 
-def edited(source: Source, stale: Sequence[Stale], additions: Sequence[str]) -> Source:
+def edited(source: KnownFile, stale: Sequence[Stale], additions: Sequence[str]) -> KnownFile:
     by_line: dict[int, list[Value | None]] = defaultdict(list)
     for found in stale:
         by_line[found.entry.line].append(found.value)
@@ -309,7 +309,7 @@ def edited(source: Source, stale: Sequence[Stale], additions: Sequence[str]) -> 
     return result
 
 
-def write(path: Path, source: Source) -> None:
+def write(path: Path, source: KnownFile) -> None:
     replace_file(path, source.text.replace("\n", source.line_end).encode(source.encoding))
 
 

@@ -51,14 +51,14 @@ class Variables:
 
 
 @dataclass(frozen=True)
-class Call:
+class RegistryCall:
     operator: RegistryOperator
     inputs: Variables
     outputs: Variables
     attrs: dict[str, Any]
     overlooked: list[str]
 
-    def with_inputs(self, values: Mapping[str, Array]) -> Call:
+    def with_inputs(self, values: Mapping[str, Array]) -> RegistryCall:
         inputs = dataclasses.replace(self.inputs, values={**self.inputs.values, **values})
         return dataclasses.replace(self, inputs=inputs)
 
@@ -66,7 +66,7 @@ class Call:
     def halves(self) -> dict[str, Array]:
         return {name: a for name, a in self.inputs.values.items() if is_half(a.dtype)}
 
-    def in_float32(self) -> Call:
+    def in_float32(self) -> RegistryCall:
         return self.with_inputs({name: a.astype("float32") for name, a in self.halves.items()})
 
     @property
@@ -184,13 +184,13 @@ def find_operator(name: object, input_slots: Collection[str] = ()) -> RegistryOp
     return operator
 
 
-def read_call(name: object, inputs: Any, outputs: Any, attrs: Any) -> Call:
+def read_call(name: object, inputs: Any, outputs: Any, attrs: Any) -> RegistryCall:
     for what, given in (("inputs", inputs), ("outputs", outputs), ("attrs", attrs)):
         if not isinstance(given, Mapping):
             raise UsageError(f"{name}: self.{what} is a dict, not {given!r}.")
     operator = find_operator(name, inputs)
     overlooked: list[str] = []
-    call = Call(
+    call = RegistryCall(
         operator,
         _read_variables("input", operator.inputs, inputs, overlooked),
         _read_variables("output", operator.outputs, outputs, overlooked),

@@ -20,9 +20,9 @@ from pytest_opverify.core.case import Case
 from pytest_opverify.core.dtypes import DType, is_inexact, parse_dtype
 from pytest_opverify.core.errors import UsageError, unknown
 from pytest_opverify.core.names import PlaceName
-from pytest_opverify.legacy.call import Call, is_half, read_call
+from pytest_opverify.legacy.call import RegistryCall, is_half, read_call
 from pytest_opverify.legacy.gradients import Request
-from pytest_opverify.legacy.ledger import Entry, current_ledger
+from pytest_opverify.legacy.ledger import OpTestRun, current_ledger
 from pytest_opverify.legacy.places import name_of
 from pytest_opverify.legacy.suite import BACKEND, current_suite
 from pytest_opverify.plugin.unittests import case_attributes
@@ -49,7 +49,7 @@ _LEADING = (
 )
 
 
-def call_of(test: Any, inputs: Any = None, outputs: Any = None) -> Call:
+def call_of(test: Any, inputs: Any = None, outputs: Any = None) -> RegistryCall:
     if not hasattr(test, "op_type"):
         raise UsageError("the test names no operator. Set self.op_type in setUp.")
     return read_call(
@@ -70,7 +70,7 @@ def own_dtype(test: Any) -> str:
     return ""
 
 
-def dtype_of(test: Any, call: Call) -> DType:
+def dtype_of(test: Any, call: RegistryCall) -> DType:
     inputs, outputs = (
         {array.dtype.name for array in side.values.values()} for side in (call.inputs, call.outputs)
     )
@@ -152,18 +152,18 @@ _ROUTES = (
 
 
 @dataclass(frozen=True)
-class Subject:
+class CheckSetup:
     """What a test's attributes say at the time of one check."""
 
-    call: Call
+    call: RegistryCall
     dtype: DType
     names: list[str]
     """Those of the operator: today's, the test's, and its kernel's."""
 
-    def check(self, place: Any, check: Callable[[Entry], T]) -> T | None:
+    def check(self, place: Any, check: Callable[[OpTestRun], T]) -> T | None:
         ledger = current_ledger()
 
-        def noting(entry: Entry) -> T:
+        def noting(entry: OpTestRun) -> T:
             for problem in self.call.overlooked:
                 entry.overlook(problem)
             if ledger.declared is not None and ledger.declared.dtype != self.dtype:
@@ -175,12 +175,12 @@ class Subject:
 
         return ledger.check(place, self.names, self.dtype, noting)
 
-    def compute(self, place: Any, run: Callable[[Entry], T]) -> T:
+    def compute(self, place: Any, run: Callable[[OpTestRun], T]) -> T:
         return current_ledger().compute(
             place, self.names, self.dtype, lambda entry: self._on_record(run, entry)
         )
 
-    def _on_record(self, run: Callable[[Entry], T], entry: Entry) -> T:
+    def _on_record(self, run: Callable[[OpTestRun], T], entry: OpTestRun) -> T:
         entry.last_call = Arguments((), {**self.call.inputs.values, **self.call.attrs})
         return run(entry)
 
@@ -212,14 +212,14 @@ class Subject:
         return request
 
 
-def subject_of(test: Any, routes: Collection[str] = ()) -> Subject:
+def subject_of(test: Any, routes: Collection[str] = ()) -> CheckSetup:
     """`routes` are the keywords of a check that it has no use for."""
     for name in (name for name in routes if name not in _ROUTES):
         raise TypeError(unknown("keyword", name, _ROUTES, "The check's own are in its signature."))
     call = call_of(test)
     name = call.operator.name
     names = [name, test.op_type, core._get_phi_kernel_name(name)]
-    return Subject(call, dtype_of(test, call), names)
+    return CheckSetup(call, dtype_of(test, call), names)
 
 
 def places_of(test: Any) -> list[Any]:

@@ -30,8 +30,8 @@ from pytest_opverify.core.errors import ReferenceFault, Unsupported
 from pytest_opverify.core.evidence import GRADIENT, Match
 from pytest_opverify.core.names import EAGER
 from pytest_opverify.core.tolerance import Tolerance
-from pytest_opverify.legacy.call import Call, as_array, as_like, is_half
-from pytest_opverify.legacy.ledger import Entry
+from pytest_opverify.legacy.call import RegistryCall, as_array, as_like, is_half
+from pytest_opverify.legacy.ledger import OpTestRun
 from pytest_opverify.legacy.outputs import GradientRule, wide_pair
 
 __tracebackhide__ = True
@@ -45,7 +45,7 @@ _FAR = 0.025
 class Request:
     """What a test asks to have differentiated."""
 
-    call: Call
+    call: RegistryCall
     inputs: list[str]
     outputs: list[str]
     no_grad: Collection[str] = ()
@@ -80,7 +80,7 @@ class _Source:
     def __init__(
         self,
         request: Request,
-        entry: Entry,
+        entry: OpTestRun,
         results: list[Array],
         varied: list[str],
         reference: Callable[..., Any],
@@ -116,7 +116,7 @@ class _Source:
 
 
 class GradientCheck:
-    def __init__(self, request: Request, rule: GradientRule, entry: Entry) -> None:
+    def __init__(self, request: Request, rule: GradientRule, entry: OpTestRun) -> None:
         self._request, self._entry = request, entry
         self._place, self._mode, self._title = entry.place, entry.case.mode, entry.case.title
         self._rule = rule.for_operator(request.call.operator.name)

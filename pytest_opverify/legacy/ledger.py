@@ -62,7 +62,7 @@ def lack_in(error: Exception, case: Case, place: Place) -> NoKernel | None:
     return None
 
 
-class Entry(CaseRun):
+class OpTestRun(CaseRun):
     """The run of one operator, place and dtype."""
 
     has_failed = False
@@ -91,7 +91,7 @@ class Ledger:
         self._suite, self._item = suite, item
         self.declared = declared
         """The case that the test's id names, if it has one."""
-        self.entries: dict[tuple[str, str, str], Entry] = {}
+        self.entries: dict[tuple[str, str, str], OpTestRun] = {}
         self.left_out = ""
         """The flag that ruled out a check."""
         self.absent: list[Case] = []
@@ -106,7 +106,7 @@ class Ledger:
         self._suite.config.stash[_LEDGER] = None
 
     def check(
-        self, place: Any, names: Sequence[str], dtype: DType, check: Callable[[Entry], T]
+        self, place: Any, names: Sequence[str], dtype: DType, check: Callable[[OpTestRun], T]
     ) -> T | None:
         """Make one check of the operator `names[0]`, unless it is not selected or cannot run."""
         entry = self._entry(place, names, dtype)
@@ -130,7 +130,7 @@ class Ledger:
             raise
 
     def compute(
-        self, place: Any, names: Sequence[str], dtype: DType, run: Callable[[Entry], T]
+        self, place: Any, names: Sequence[str], dtype: DType, run: Callable[[OpTestRun], T]
     ) -> T:
         """For a result that the test needs in order to go on."""
         from pytest_opverify.legacy.places import name_of
@@ -185,7 +185,7 @@ class Ledger:
             return True
         return name.meet(parse_place(case.place_name)) is not None
 
-    def _entry(self, place: Any, names: Sequence[str], dtype: DType) -> Entry | None:
+    def _entry(self, place: Any, names: Sequence[str], dtype: DType) -> OpTestRun | None:
         from pytest_opverify.legacy.places import name_of
 
         name, declared = name_of(place), self.declared
@@ -243,10 +243,10 @@ class Ledger:
             reasons.append(f"its id says {own}, but it checks only {places[0]}. Use self.place")
         return "; ".join(dict.fromkeys(reasons))
 
-    def _new_entry(self, case: Case, names: Sequence[str]) -> Entry:
+    def _new_entry(self, case: Case, names: Sequence[str]) -> OpTestRun:
         op = f"registry.{names[0]}"
         case = dataclasses.replace(case, op=op, kernel=None, aliases=tuple(names[1:]))
-        entry = Entry(case, outer=current_run())
+        entry = OpTestRun(case, outer=current_run())
         begin(self._item, entry)
         assert case.dtype is not None
         entry.dtypes.add(case.dtype)  # It was read from the test's data.
@@ -254,7 +254,7 @@ class Ledger:
             entry.kernels.calling(kernel_of(case))
         return entry
 
-    def conclude(self) -> list[Entry]:
+    def conclude(self) -> list[OpTestRun]:
         """Give each case its verdict, as far as the test has come."""
         for entry in self.entries.values():
             accepts = functools.partial(is_accepted, self._item, title=entry.case.title)

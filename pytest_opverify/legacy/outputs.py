@@ -17,8 +17,8 @@ from pytest_opverify.core.dtypes import Array, DType, is_inexact, widened
 from pytest_opverify.core.evidence import Match, constant_in
 from pytest_opverify.core.names import EAGER
 from pytest_opverify.core.tolerance import Tolerance
-from pytest_opverify.legacy.call import BFLOAT16, Call, as_paddle_holds, is_half
-from pytest_opverify.legacy.ledger import Entry
+from pytest_opverify.legacy.call import BFLOAT16, RegistryCall, as_paddle_holds, is_half
+from pytest_opverify.legacy.ledger import OpTestRun
 
 __tracebackhide__ = True
 
@@ -108,13 +108,13 @@ class GradientRule:
 
 @dataclass(frozen=True)
 class OutputCheck:
-    call: Call
+    call: RegistryCall
     names: Sequence[str]
     tolerance: Callable[[Array, Array], Tolerance]
     """For an output and its expected value."""
     broadcasts: bool = False
 
-    def __call__(self, entry: Entry) -> list[Any]:
+    def __call__(self, entry: OpTestRun) -> list[Any]:
         """Paddle's tensors of the outputs."""
         found = self.call.run(entry.place, entry.case.mode, self.names)
         if not found:
@@ -126,7 +126,7 @@ class OutputCheck:
                 entry.overlook(f"the operator has not written its output {name!r}.")
         return list(found.values())
 
-    def _check(self, name: str, tensor: Any, entry: Entry) -> None:
+    def _check(self, name: str, tensor: Any, entry: OpTestRun) -> None:
         outputs, actual = self.call.outputs, self.call.read(tensor, name)
         findings, overlooked = self._compare(name, actual, outputs.values[name], entry)
         has_half = self.call.halves or is_half(actual.dtype)
@@ -140,7 +140,7 @@ class OutputCheck:
             entry.overlook(problem)
 
     def _compare(
-        self, name: str, actual: Array, expected: Array, entry: Entry
+        self, name: str, actual: Array, expected: Array, entry: OpTestRun
     ) -> tuple[list[Finding], list[str]]:
         """Also what is amiss, should the old rules find nothing."""
         tolerance = entry.case.oracle.tolerance or self.tolerance(actual, expected)
@@ -179,7 +179,7 @@ class OutputCheck:
         return False
 
     def _against_float32(
-        self, name: str, actual: Array, findings: list[Finding], entry: Entry
+        self, name: str, actual: Array, findings: list[Finding], entry: OpTestRun
     ) -> list[Finding]:
         """OpTest holds a half type to the operator in float32, and never reads `self.outputs`."""
         try:

@@ -95,7 +95,7 @@ def diff(source: Source, text: str) -> bytes:
     base = Path.cwd() if target.is_relative_to(Path.cwd()) else target.anchor
     name = os.fsencode(target.relative_to(base).as_posix())
     # Only a tab tells `patch` where a name with spaces ends.
-    name += b"\t" * (b" " in name)
+    name += b"\t" if b" " in name else b""
     old, new = (io.BytesIO(data).readlines() for data in (source.data, _encode(source, text)))
     lines = difflib.diff_bytes(difflib.unified_diff, old, new, b"a/" + name, b"b/" + name)
     return b"".join(

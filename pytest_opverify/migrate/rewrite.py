@@ -206,7 +206,7 @@ class Draft:
         """Their comments stay: at the margin, or indented where the block around them stays."""
         for number in lines:
             text, comment = self._texts[number], self._comments.get(number)
-            indent = text[: len(text) - len(text.lstrip())] * in_block
+            indent = text[: len(text) - len(text.lstrip())] if in_block else ""
             self._removed[number] = None if comment is None else indent + comment.value
 
     def rewrite(self, statement: cst.CSTNode, new: cst.CSTNode) -> None:
@@ -269,7 +269,7 @@ def add_marker_import(draft: Draft, name: str, first_wrapper: cst.ClassDef) -> N
     """At the end of the group of imports that has Paddle's helpers, which is where it sorts."""
     tree = draft.tree
     earlier = [node for node in _imports(tree) if tree.order(node) < tree.order(first_wrapper)]
-    line = "from pytest_opverify import op_case" + f" as {name}" * (name != "op_case")
+    line = "from pytest_opverify import op_case" + (f" as {name}" if name != "op_case" else "")
     if not earlier:
         draft.insert(tree.line(first_wrapper), line, "", "")
         return

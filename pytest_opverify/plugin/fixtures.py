@@ -28,7 +28,7 @@ from pytest_opverify.plugin.options import RUN_OPTIONS, SELECTION
 
 if TYPE_CHECKING:
     from pytest_opverify.core.backend import Place
-    from pytest_opverify.core.data import Example, Gen
+    from pytest_opverify.core.data import BodyRun, Gen
     from pytest_opverify.core.dtypes import DType
     from pytest_opverify.core.run import CaseRun
     from pytest_opverify.core.scope import Scope
@@ -239,7 +239,7 @@ class RunningCase:
             return False
 
 
-def current_example() -> Example | None:
+def current_example() -> BodyRun | None:
     """The choices that Hypothesis has made so far decide the data, so a replay gets the same."""
     control = sys.modules.get("hypothesis.control")
     if control is None or not control.currently_in_test_context():

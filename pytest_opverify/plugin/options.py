@@ -331,7 +331,10 @@ def read_run_options(config: pytest.Config) -> RunOptions:
     timeout = option("op_timeout")
     try:
         if timeout is None:
-            stated, usual = config.getini("op_timeout"), _CATALOG_TIMEOUT * is_catalog_run(config)
+            stated, usual = (
+                config.getini("op_timeout"),
+                _CATALOG_TIMEOUT if is_catalog_run(config) else 0,
+            )
             timeout = usual if stated is None else parse_seconds(stated)
     except (TypeError, UsageError, pytest.UsageError) as error:
         raise pytest.UsageError(f"op_timeout: {error}.") from None

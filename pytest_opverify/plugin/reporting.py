@@ -131,7 +131,9 @@ def new_run(config: pytest.Config, options: Namespace, privacy: Privacy) -> Run:
     # Not from `options`: before a conftest has declared a flag, its value passes for a path.
     words = ["pytest", *map(str, getattr(config.option, "file_or_dir", None) or ())]
     for name, value in vars(options).items():
-        flag = _CHOICES.get(name) or (f"--{name.replace('_', '-')}" * name.startswith("op_"))
+        flag = _CHOICES.get(name) or (
+            f"--{name.replace('_', '-')}" if name.startswith("op_") else ""
+        )
         for one in (value if isinstance(value, list) else [value]) if flag else ():
             if one is True:
                 words.append(flag)

@@ -98,8 +98,12 @@ def _about_known_failures(item: pytest.Item, is_xfailed: bool) -> list[str]:
     known = item.stash.get(KNOWN_FAMILIES, None)
     if known is not None and (known.skipped or not is_xfailed):
         words = [f"--op-expect={path}" for path in config.getoption("op_expect") or ()]
-        return words + ["--runxfail"] * is_xfailed
-    return ["-o", "op_expect="] if config.getini("op_expect") else ["--runxfail"] * is_xfailed
+        return words + (["--runxfail"] if is_xfailed else [])
+    return (
+        ["-o", "op_expect="]
+        if config.getini("op_expect")
+        else (["--runxfail"] if is_xfailed else [])
+    )
 
 
 def _needs_its_class(item: Any) -> bool:

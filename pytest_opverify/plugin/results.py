@@ -202,7 +202,7 @@ def _detailed(
         return result
     exhibits = [
         dataclasses.replace(exhibit, arguments=exhibit.arguments or run.last_call)
-        for exhibit in exhibits or [Exhibit()] * (run.last_call is not None)
+        for exhibit in exhibits or ([Exhibit()] if run.last_call is not None else [])
     ]
     return _saved(result, exhibits, item.config)
 

@@ -39,7 +39,7 @@ def render(results: Sequence[Result]) -> list[Line]:
     partial = sum(result.is_gradient_only for result in results)
     verified = f"{counts['verified']} verified" + (f" ({partial} gradient only)" if partial else "")
     totals = ", ".join([verified, *others])
-    return [*matrix, *[Line("")] * bool(matrix), *notes, Line(f"cases: {totals}")]
+    return [*matrix, *([Line("")] if matrix else []), *notes, Line(f"cases: {totals}")]
 
 
 def describe_devices(devices: Iterable[Device]) -> list[str]:
@@ -122,7 +122,9 @@ def _margins(results: Sequence[Result]) -> Iterator[Line]:
         case = f"{operator} on {backend} {place}, {closest.dtype}"
         text = f"tolerance: at most {closest.share:.0%} of a bound was used ({case})"
         is_alarming = (closest.share or 0) > 0.5
-        yield Line(text + "; an automatic bound grows only as far as needed" * is_alarming)
+        yield Line(
+            text + ("; an automatic bound grows only as far as needed" if is_alarming else "")
+        )
     samples: Counter[str] = Counter()
     for result in results:
         samples.update(dict(result.samples))

@@ -71,7 +71,7 @@ def find_ignored(
     def is_ignored(index: int) -> bool:
         old, probe = example.arrays[index], _Untouchable()
         others = [np.zeros([n + step for n in old.shape], old.dtype) for step in (1, -1)]
-        others += [np.full(old.shape, probe)] * (index not in in_place)
+        others += [np.full(old.shape, probe)] if index not in in_place else []
         all_stay = all(stays(example.replacing(index, other)) for other in others)
         return all_stay and not probe.is_touched
 

@@ -14,7 +14,13 @@ from pytest_opverify.checks.explore import samples as derive
 from pytest_opverify.checks.explore import trial
 from pytest_opverify.checks.explore.example import MOST_ELEMENTS, Example
 from pytest_opverify.checks.explore.options import FAMILIES, Options
-from pytest_opverify.checks.explore.samples import CHECKED, OVER_BUDGET, Sample, Values, Verdict
+from pytest_opverify.checks.explore.samples import (
+    CHECKED,
+    OVER_BUDGET,
+    Sample,
+    SampleResult,
+    Values,
+)
 from pytest_opverify.checks.explore.shrink import Shrinker, as_code
 from pytest_opverify.checks.explore.trial import GradientTrial, Trial
 from pytest_opverify.checks.failure import Exhibit, failure, require_agreement
@@ -36,7 +42,7 @@ _SLOW_SECONDS = 0.05
 _MOST_FAMILIES_SHRUNK = 6
 _OWN_GRADIENT = 'If its gradient is meant to differ from the reference\'s, pass skip="gradients".'
 
-Failure = tuple[Sample, Verdict]
+Failure = tuple[Sample, SampleResult]
 
 
 def explore(
@@ -115,7 +121,7 @@ class _Exploration:
                 self._agreed(sample, verdict)
         self._conclude()
 
-    def _agreed(self, sample: Sample, verdict: Verdict) -> None:
+    def _agreed(self, sample: Sample, verdict: SampleResult) -> None:
         """Nobody asked for the gradient of `floor`, so its being zero is no weakness."""
         kind = GRADIENT if sample.family == "gradients" else RESULT
         if kind == RESULT or self._run.agreements[kind].count:
@@ -155,7 +161,9 @@ class _Exploration:
         with quietly():
             for sample in itertools.chain(
                 derive.sizes(example, compiles),
-                derive.layouts(example, _distinct(*own, *[call] * (not own or not compiles))),
+                derive.layouts(
+                    example, _distinct(*own, *([call] if not own or not compiles else []))
+                ),
                 values.samples(),
                 values.for_gradients(small) if with_gradients else (),
                 derive.gradient_sizes(example) if with_gradients and not is_costly else (),

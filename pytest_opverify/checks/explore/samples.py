@@ -84,7 +84,7 @@ class Sample:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class SampleResult:
     fate: str = CHECKED
     problem: str = ""
     raised: bool = False
@@ -96,8 +96,8 @@ class Verdict:
     """Of a problem."""
 
 
-def raising(who: str, error: BaseException) -> Verdict:
-    return Verdict(problem=f"{who} raised {describe(error)[:_LONGEST_ERROR]}", raised=True)
+def raising(who: str, error: BaseException) -> SampleResult:
+    return SampleResult(problem=f"{who} raised {describe(error)[:_LONGEST_ERROR]}", raised=True)
 
 
 def sizes(example: Example, compiles: bool) -> Iterator[Sample]:
@@ -197,16 +197,16 @@ class Values:
         )
 
     def samples(self) -> Iterator[Sample]:
-        yield from self._special("nan", lambda dtype: [math.nan] * is_inexact(dtype))
+        yield from self._special("nan", lambda dtype: [math.nan] if is_inexact(dtype) else [])
         # What complex arithmetic makes of infinities and overflow differs between right libraries.
         yield from self._special(
-            "inf", lambda d: [math.inf, -math.inf] * (kind_of(d) == "floating")
+            "inf", lambda d: [math.inf, -math.inf] if kind_of(d) == "floating" else []
         )
         yield from self._special("extremes", _extremes)
         for family, specials in (
-            ("signed-zeros", lambda dtype: [-0.0, 0.0] * is_inexact(dtype)),
+            ("signed-zeros", lambda dtype: [-0.0, 0.0] if is_inexact(dtype) else []),
             ("subnormals", _subnormals),
-            ("halves", lambda dtype: _HALVES * is_inexact(dtype)),
+            ("halves", lambda dtype: _HALVES if is_inexact(dtype) else []),
             ("large-integers", _large_integers),
         ):
             yield from self._each_and_all(family, self._scattered(specials))

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from pytest_opverify.checks.explore.example import Example
-from pytest_opverify.checks.explore.samples import Sample, Verdict
+from pytest_opverify.checks.explore.samples import Sample, SampleResult
 from pytest_opverify.core.arguments import Arguments, arrays_in
 from pytest_opverify.core.arrays import can_lay_out, rounded, same_bits
 from pytest_opverify.core.dtypes import Array, DType, is_dtype, is_inexact, kind_of, widened
@@ -30,7 +30,11 @@ _LISTED_IN_FULL = 16
 
 class Shrinker:
     def __init__(
-        self, example: Example, trial: Callable[[Sample], Verdict], sample: Sample, verdict: Verdict
+        self,
+        example: Example,
+        trial: Callable[[Sample], SampleResult],
+        sample: Sample,
+        verdict: SampleResult,
     ) -> None:
         self._example, self._trial = example, trial
         self.sample, self.verdict = sample, verdict
@@ -114,12 +118,14 @@ def as_code(sample: Sample, dtype: DType, backward: object = None) -> str:
             f"{name}={writer.value(value)}" if is_plain else f"**{writer.value({name: value})}"
         )
     needs_explore = bool(sample.viewed or sample.poisoned or sample.runs > 1)
-    parts += [f"only={sample.family!r}"] * needs_explore
+    parts += [f"only={sample.family!r}"] if needs_explore else []
     method = "explore" if needs_explore else "check"
     if sample.family == "gradients":
         name = getattr(backward, "__name__", "")
         method = "explore" if needs_explore else "check_grad"
-        parts += [f"backward={name if name.isidentifier() else '...'}"] * (backward is not None)
+        parts += (
+            [f"backward={name if name.isidentifier() else '...'}"] if backward is not None else []
+        )
     return "\n".join([*writer.lines, f"op.{method}({', '.join(parts)})"])
 
 
@@ -145,7 +151,9 @@ class _Writer:
         if isinstance(value, (list, tuple)):
             items = ", ".join(map(self.value, value))
             return (
-                f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
+                f"[{items}]"
+                if isinstance(value, list)
+                else f"({items}{(',' if len(value) == 1 else '')})"
             )
         if isinstance(value, deque):
             return f"collections.deque({self.value(list(value))})"

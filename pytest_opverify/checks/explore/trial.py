@@ -22,7 +22,7 @@ from pytest_opverify.checks.explore.samples import (
     OVER_BUDGET,
     REFUSED,
     Sample,
-    Verdict,
+    SampleResult,
     raising,
 )
 from pytest_opverify.checks.failure import Exhibit, exhibits_of, explain
@@ -73,7 +73,7 @@ class GradientTrial:
     own: Callable[..., Any] | None
     no_grad: Sequence[Key] = ()
 
-    def __call__(self, sample: Sample) -> Verdict:
+    def __call__(self, sample: Sample) -> SampleResult:
         arguments, backward = sample.arguments, None
         views = {index: lay_out(arguments.arrays[index], sample.layout) for index in sample.viewed}
         fallbacks = self.subject.run.fallbacks
@@ -82,25 +82,25 @@ class GradientTrial:
             with quietly():
                 backward = _Watched(self.subject, arguments, self.no_grad, self.own, views)
                 if explain(self.subject.against_reference(Exhibit(arguments, backward.result))[0]):
-                    return Verdict(NO_GRADIENT)
+                    return SampleResult(NO_GRADIENT)
                 precision = backward.precision
                 noise = max(_LENIENCE * precision.gradient_noise, _GROSS / precision.roundoff)
                 backward.precision = dataclasses.replace(precision, gradient_noise=noise)
                 matches = against_differences(backward, smooth_only=True)
-            verdict = Verdict(matches=tuple(matches))
+            verdict = SampleResult(matches=tuple(matches))
         except _Raised as error:
             verdict = raising("the backward", error.__cause__ or error)
         except AssertionError as error:
             problem = str(error).removeprefix(f"{self.subject.title}: ")
             exhibit = next(iter(exhibits_of(error)), None)
             is_absent = backward is not None and backward.gives_none
-            verdict = Verdict(problem=problem, raised=is_absent, exhibit=exhibit)
+            verdict = SampleResult(problem=problem, raised=is_absent, exhibit=exhibit)
         except Exception:  # The other families report what goes wrong in the forward.
-            verdict = Verdict(NO_GRADIENT)
+            verdict = SampleResult(NO_GRADIENT)
         if fallbacks != before:
             # Nobody asked for this backward, so where it runs is not held against the case.
             fallbacks[:] = before
-            return Verdict(NO_GRADIENT)
+            return SampleResult(NO_GRADIENT)
         return verdict
 
 
@@ -116,23 +116,25 @@ class Trial:
         self._mirrors: dict[int, int] | None = None
         """The in-place arguments that hold an output afterwards, as the first run showed."""
 
-    def __call__(self, sample: Sample) -> Verdict:
+    def __call__(self, sample: Sample) -> SampleResult:
         # A crash or a hang leaves only the stack, so one of its frames names the sample.
         shapes = ", ".join(str(array.shape) for array in sample.arguments.arrays[:4])
         name = f"family {sample.family} with shapes {shapes}"
         code = _call.__code__.replace(co_filename="op.explore", co_name=name)
         return types.FunctionType(code, globals())(self._try, sample)  # type: ignore[no-any-return]
 
-    def _try(self, sample: Sample) -> Verdict:
+    def _try(self, sample: Sample) -> SampleResult:
         if sample.family == "gradients":
             return self._gradient(sample)
         if sample.family == "subnormals" and self._flushes():
-            return Verdict(f"dropped, as {self._subject.invoker.place.backend} flushes subnormals")
+            return SampleResult(
+                f"dropped, as {self._subject.invoker.place.backend} flushes subnormals"
+            )
         start = time.thread_time()
         try:
             expected, flags = self._expect(sample)
         except Unsupported as reason:
-            return Verdict(str(reason))
+            return SampleResult(str(reason))
         seconds = time.thread_time() - start
         for run in range(sample.runs):
             with quietly():
@@ -151,14 +153,14 @@ class Trial:
             verdict = dataclasses.replace(verdict, exhibit=Exhibit(expected=expected))
         return dataclasses.replace(verdict, seconds=seconds)
 
-    def _gradient(self, sample: Sample) -> Verdict:
+    def _gradient(self, sample: Sample) -> SampleResult:
         """Only where the forward is right, since the other families report on that."""
         if not self._example.accepts(sample.arguments):
-            return Verdict(REFUSED)
+            return SampleResult(REFUSED)
         if sample.viewed:
             forward = self(dataclasses.replace(sample, family=sample.layout))
             if forward.problem or forward.fate != CHECKED:
-                return Verdict(NO_GRADIENT if forward.problem else forward.fate)
+                return SampleResult(NO_GRADIENT if forward.problem else forward.fate)
         return self._gradients(sample)
 
     def _flushes(self) -> bool:
@@ -188,7 +190,9 @@ class Trial:
             raise Unsupported(OVER_BUDGET)
         return expected, flags
 
-    def _run(self, sample: Sample, expected: Any, flags: set[str], marked: bool = False) -> Verdict:
+    def _run(
+        self, sample: Sample, expected: Any, flags: set[str], marked: bool = False
+    ) -> SampleResult:
         given, in_place = sample.arguments, self._example.reference.in_place
         for index in sample.poisoned:
             given = given.replacing(
@@ -201,27 +205,31 @@ class Trial:
                 given, self._function, views, self._stale(expected)
             )
         except Unsupported as reason:
-            return Verdict(f"dropped, as {reason}")
+            return SampleResult(f"dropped, as {reason}")
         except Exception as error:
             if sample.family == "0-d":  # Unlike a length, a rank is part of what a kernel accepts.
-                return Verdict("refused by the operator for their rank")
+                return SampleResult("refused by the operator for their rank")
             return raising("the operator", error)
         if problem := changed_input(given, seen.after, in_place):
-            return Verdict(problem=problem)
+            return SampleResult(problem=problem)
         for index in seen.overrun:
-            return Verdict(problem=f"the operator wrote outside the view of {given.name(index)}")
+            return SampleResult(
+                problem=f"the operator wrote outside the view of {given.name(index)}"
+            )
         result = written(seen.after, in_place) if seen.result is None else seen.result
         try:
             with self._subject.invoker.place._unwatched():
                 verdict = self._judge(sample, result, expected, flags)
         except (OutOfRange, ReferenceFault):
-            return Verdict(REFUSED)
+            return SampleResult(REFUSED)
         if verdict.exhibit is not None:
             verdict.exhibit.actual, verdict.exhibit.expected = result, expected
             hint = unwritten(self._example, sample, given, verdict.exhibit.mismatches)
             verdict = dataclasses.replace(verdict, problem=verdict.problem + hint)
         if not verdict.problem and (stale := self._stale_operand(seen)) is not None:
-            return Verdict(problem=f"the result is right, but {given.name(stale)} does not hold it")
+            return SampleResult(
+                problem=f"the result is right, but {given.name(stale)} does not hold it"
+            )
         if not self._subject.has_written(given, result):
             return dataclasses.replace(verdict, matches=())
         return verdict
@@ -246,7 +254,7 @@ class Trial:
         stale = (i for i, p in self._mirrors.items() if not same_bits(seen.after[i], outputs[p]))
         return next(stale, None)
 
-    def _judge(self, sample: Sample, result: Any, expected: Any, flags: set[str]) -> Verdict:
+    def _judge(self, sample: Sample, result: Any, expected: Any, flags: set[str]) -> SampleResult:
         # Where all results are tiny for their inputs' sake, the example's say what counts as tiny.
         scales = self._example.scales if sample.family in GROUPS["values"] else ()
         conditions = dataclasses.replace(self._conditions, scales=scales)
@@ -268,7 +276,7 @@ class Trial:
             expected, flags, self._example.is_elementwise, sample.family == "ties",
         ).masks()  # fmt: skip
         if all(mask.all() for mask in masks):
-            return Verdict(BEYOND)
+            return SampleResult(BEYOND)
         if not any(mask.any() for mask in masks):
             return _verdict(findings)
         for pair, mask in zip(whole, masks, strict=True):
@@ -280,11 +288,11 @@ def _call(function: Any, argument: Any) -> Any:
     return function(argument)
 
 
-def _verdict(findings: list[Finding]) -> Verdict:
+def _verdict(findings: list[Finding]) -> SampleResult:
     matches = tuple(found for found in findings if isinstance(found, Match))
     problem = explain(findings)
     exhibit = Exhibit(findings=findings) if problem else None
-    return Verdict(problem=problem, matches=matches, exhibit=exhibit)
+    return SampleResult(problem=problem, matches=matches, exhibit=exhibit)
 
 
 # With other values, a wrong NaN is more likely one that the kernel made.
@@ -314,7 +322,7 @@ def unwritten(
             continue
         for index in example.buffers:
             if _holds(mismatch, given.arrays[index]):
-                fault = "never written" + ", or read first" * (index in sample.poisoned)
+                fault = "never written" + (", or read first" if index in sample.poisoned else "")
                 return f"\n{given.name(index)} held this before the call: it was probably {fault}."
         is_fresh = sample.family in _ORDINARY and not example.reference.in_place
         if is_fresh and _holds(mismatch, poison(actual.shape, actual.dtype)):

@@ -277,7 +277,7 @@ class Backward:
     def _checked(self, index: int, gradient: Any) -> Array:
         array, source = np.asarray(gradient), self.arguments.arrays[index]
         if array.shape != source.shape or not same_dtype(array, source):
-            hint = " A broadcast input's gradient is summed." * (array.size > source.size)
+            hint = " A broadcast input's gradient is summed." if array.size > source.size else ""
             raise AssertionError(
                 f"{self.subject.title}: the gradient of {self.arguments.name(index)} is "
                 f"{array.dtype} of shape {array.shape}, expected {source.dtype} of shape "

@@ -29,7 +29,7 @@ from pytest_opverify.checks.gradient.backward import (
     stated_incoming,
 )
 from pytest_opverify.checks.gradient.differences import Differences, Screen, flat
-from pytest_opverify.checks.gradient.search import Outcome, Search
+from pytest_opverify.checks.gradient.search import Search, SearchResult
 from pytest_opverify.checks.reference import Probe, quietly
 from pytest_opverify.checks.tolerance.precision import element_bounds, typical
 from pytest_opverify.core.arguments import arrays_in
@@ -80,7 +80,7 @@ def against_differences(
             filled = (index for index in backward.wanted if arrays[index].size)
             screens = {index: Screen(differences, index, tolerance) for index in filled}
             every = _incoming(backward, differences, screens.values(), stated)
-    outcomes: dict[int, list[Outcome]] = {index: [] for index in screens}
+    outcomes: dict[int, list[SearchResult]] = {index: [] for index in screens}
     judged: dict[int, tuple[Array, Array]] = {}
     has_gradient = False
     for incoming, gradients in each_gradient(backward, every[: 1 if smooth_only else None]):
@@ -102,7 +102,9 @@ def against_differences(
             if outcome.wrong:
                 hint = "\nThe operator gives it none. If it should not, use no_grad=."
                 found = _mismatch(name, outcome, gradient)
-                problem = _explain(found, incoming, outcome.stopped) + hint * (given is None)
+                problem = _explain(found, incoming, outcome.stopped) + (
+                    hint if given is None else ""
+                )
                 truth = functools.partial(_true_gradient, search, outcome, gradient)
                 shown = Exhibit(backward.arguments, gradient, truth, [found], incoming.arrays)
                 raise failure(f"{backward.title}: {problem}", shown)
@@ -183,7 +185,7 @@ def _is_rough(differences: Differences, indices: list[int], scale: float) -> boo
     return bool(np.any(kinked, axis=0).mean() > _ROUGH)
 
 
-def _mismatch(name: str, outcome: Outcome, gradient: Array) -> ValueMismatch:
+def _mismatch(name: str, outcome: SearchResult, gradient: Array) -> ValueMismatch:
     expected = gradient.copy()
     for wrong in outcome.wrong:
         expected.flat[wrong.position] = rounded(np.array(wrong.expected), gradient.dtype)
@@ -205,7 +207,7 @@ def _explain(found: ValueMismatch, incoming: Incoming, stopped: bool) -> str:
     return "\n".join([heading, *tabulate(found.worst)])
 
 
-def _true_gradient(search: Search, outcome: Outcome, like: Array) -> Array:
+def _true_gradient(search: Search, outcome: SearchResult, like: Array) -> Array:
     """Of a large one, only the elements that were found wrong. The others are NaN."""
     truth = np.full(like.shape, np.nan, widened(like.dtype))
     with quietly():

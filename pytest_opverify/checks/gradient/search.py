@@ -38,7 +38,7 @@ class WrongElement:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class SearchResult:
     wrong: list[WrongElement]
     flagged: Array | None
     """The positions of all wrong elements, where the screen could judge each on its own."""
@@ -109,7 +109,7 @@ class Search:
             values, floor, self._dtype, precision, screen.sum_error + screen.drift
         )
 
-    def run(self) -> Outcome:
+    def run(self) -> SearchResult:
         screen, groups = self._screen, self._screen.groups
         has_nan = groups.sum_inputs(~self._is_finite) > 0
         judged = screen.has_slope
@@ -131,7 +131,7 @@ class Search:
         suspects = [int(g) for g in np.argsort(-suspicion)[:_MOST_SEARCHES] if suspicion[g] > 1]
         wrong, cleared, waiting = self._search(suspects)
         shares[cleared] = 0
-        return Outcome(
+        return SearchResult(
             wrong,
             flagged=np.flatnonzero(shares[groups.of_input] > 1) if screen.is_elementwise else None,
             stopped=bool(waiting) or int((suspicion > 1).sum()) > len(suspects),

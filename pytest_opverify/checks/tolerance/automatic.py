@@ -117,8 +117,8 @@ class Deviation:
         """What each element is held to, and the name of that rule."""
         limits = self.bound + self.spread
         if self.is_exact:
-            return limits, "compared exactly" + ", as it only moves or selects" * is_inexact(
-                self.dtype
+            return limits, "compared exactly" + (
+                ", as it only moves or selects" if is_inexact(self.dtype) else ""
             )
         if self._mean_share < 1 and self.error.size >= _CROWD and (self._shares(limits) <= 1).all():
             local = self.bound + np.minimum(self.spread, _WELL_CONDITIONED * self.bound)

@@ -133,7 +133,7 @@ def get_device() -> str:
 def get_places() -> list[Any]:
     name = _accelerator()
     both = os.environ.get("FLAGS_CI_both_cpu_and_gpu", "").lower() in ("1", "true", "on")  # noqa: SIM112
-    kinds = ["cpu"] * (both or name is None) + ([name.kind] if name else [])
+    kinds = (["cpu"] if both or name is None else []) + ([name.kind] if name else [])
     return [native_for(PlaceName(kind, 0)) for kind in kinds]
 
 

@@ -31,7 +31,7 @@ from pytest_opverify.legacy.checking import (
     subject_of,
 )
 from pytest_opverify.legacy.gradients import GradientCheck
-from pytest_opverify.legacy.ledger import Entry, current_ledger
+from pytest_opverify.legacy.ledger import OpTestRun, current_ledger
 from pytest_opverify.legacy.outputs import GradientRule, OutputCheck, output_tolerance
 from pytest_opverify.legacy.suite import current_suite
 from pytest_opverify.plugin.runtest import instructions
@@ -94,7 +94,7 @@ class OpTest(unittest.TestCase):
     ) -> None:
         subject = subject_of(self, routes)
 
-        def check(entry: Entry) -> None:
+        def check(entry: OpTestRun) -> None:
             found = subject.call.run(entry.place, entry.case.mode, subject.outputs())
             arrays = [np.array(tensor) for tensor in found.values()]
             checker(sorted(arrays, key=lambda array: len(array) if array.ndim else 0))
@@ -139,7 +139,7 @@ class OpTest(unittest.TestCase):
         rule = GradientRule(subject.dtype, rate, numeric_grad_delta, atol)
         stated = () if user_defined_grads is None else user_defined_grads
 
-        def check(entry: Entry) -> None:
+        def check(entry: OpTestRun) -> None:
             if not request.inputs:
                 entry.gap = ("uncompared", "nothing was compared: inputs_to_check is empty")
                 return
@@ -206,7 +206,9 @@ class OpTest(unittest.TestCase):
             has_gpu = has_gpu and bool(gpu.redirect or core.op_support_gpu(subject.names[0]))
         if is_float16 and not has_gpu:
             ledger.idle = "OpTest checks float16 only on a GPU. Pass --op-place=cpu to try the CPU"
-        return ledger.present(map(PlaceName, ["cpu"] * (not is_float16) + ["gpu"] * has_gpu))
+        return ledger.present(
+            map(PlaceName, ([] if is_float16 else ["cpu"]) + (["gpu"] if has_gpu else []))
+        )
 
     def infer_dtype_from_inputs_outputs(self, inputs: Any, outputs: Any) -> None:
         dtype = checking.dtype_of(self, checking.call_of(self, inputs, outputs))

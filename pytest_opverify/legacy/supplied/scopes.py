@@ -21,7 +21,7 @@ from pytest_opverify.legacy.call import (
     read_call,
 )
 from pytest_opverify.legacy.gradients import by_element
-from pytest_opverify.legacy.ledger import Entry, open_ledger
+from pytest_opverify.legacy.ledger import OpTestRun, open_ledger
 from pytest_opverify.legacy.suite import current_suite
 
 __tracebackhide__ = True
@@ -43,7 +43,7 @@ class _Created:
         return str(self._native)
 
     def run(self, scope: Any, place: Any) -> None:
-        def run(entry: Entry) -> None:
+        def run(entry: OpTestRun) -> None:
             self._native.run(scope, entry.place.native)
             for problem in self._overlooked:
                 entry.overlook(problem)

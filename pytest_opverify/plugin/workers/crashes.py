@@ -182,7 +182,7 @@ def _cause(status: int | None, stacks: str) -> str:
     if status is not None and status >= 0:
         return f": the process exited with status {status}"
     if status is not None:
-        hint = ", as when memory runs out" * (-status == signal.SIGKILL)
+        hint = ", as when memory runs out" if -status == signal.SIGKILL else ""
         return f": {signal.strsignal(-status)} (signal {-status}){hint}"
     fatal = re.search(
         r"^(?:Fatal Python error|Windows fatal exception): (.*)", stacks, re.MULTILINE
