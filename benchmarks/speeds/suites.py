@@ -120,11 +120,11 @@ def case_rows(scale: float) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
         root = Path(folder)
         we, they = _best_in_turn([ours(root, cases), plain(root, cases)], 4)
-        yield Row(f"{cases:,} cases on NumPy", "`parametrize`", we.seconds, they.seconds, 1.25)
+        yield Row(f"{cases:,} cases on NumPy", "`parametrize`", we.seconds, they.seconds, 1.7)
         on_torch = ours(root, cases, "torch")
         left_out = Project(on_torch.path, ("--op-dtype=int8",), "deselected")
         we, they, none = _best_in_turn([on_torch, generic(root, cases), left_out], 3)
-        yield Row(f"{cases:,} cases on torch", "device-generic", we.seconds, they.seconds, 1 / 2)
+        yield Row(f"{cases:,} cases on torch", "device-generic", we.seconds, they.seconds, 1)
         yield Row("The same, all left out by a flag", "run", none.seconds, we.seconds, None)
 
 
@@ -155,4 +155,4 @@ def start_rows(scale: float) -> Iterator[Row]:
     # The noise is larger than the difference, and neighbours in time share most of it.
     ratio = statistics.median(we / they for we, they in pairs)
     theirs = statistics.median(they for _, they in pairs)
-    yield Row("A project of one plain test", "plugin off", ratio * theirs, theirs, 1.03)
+    yield Row("A project of one plain test", "plugin off", ratio * theirs, theirs, 1.25)

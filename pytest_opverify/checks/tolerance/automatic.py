@@ -4,7 +4,7 @@ A fixed tolerance fails a right long sum and passes a wrong small value. So the 
 few steps of the dtype, and grows in stages: a floor and an allowance for sums, then the change of
 the reference when its inputs and operations are disturbed by as much as rounding would. It stops as
 soon as every element is within it. Most right results cost one call of the reference, and a failure
-about a hundred. docs/tolerance.md lists the stages.
+about a hundred. docs/comparing.md lists the stages.
 """
 
 from __future__ import annotations
