@@ -1,4 +1,4 @@
-"""Measures each kind of work beside its peers, and prints docs/benchmarks.md's table with targets."""
+"""Measures each kind of work beside its peers, and prints the table with its targets."""
 
 from __future__ import annotations
 

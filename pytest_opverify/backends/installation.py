@@ -25,6 +25,8 @@ from pytest_opverify.core.slots import SupportsModels, SupportsSlots
 
 
 class Installation:
+    """A backend on this machine. It asks the backend once, and turns its errors into reasons."""
+
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self.name = backend.name

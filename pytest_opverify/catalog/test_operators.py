@@ -170,6 +170,7 @@ class _Differentiable(_Forward):
 
 
 def class_of(operator: Operator, module: str) -> type:
+    """Makes a test class of an operator's declaration."""
     is_inexact = any(is_among(parse_dtype(d), operator.dtypes) for d in ("float32", "complex64"))
     base = _Differentiable if operator.smooth and is_inexact else _Forward
     # `__test__` has pytest collect it, whatever its name.

@@ -1,4 +1,8 @@
-"""The check of one call: run the kernel, get the expected values, compare."""
+"""The check of one call: run the kernel, get the expected values, compare.
+
+The expected values are `expect=`, else the reference's in float64, else those of the same operator
+on the CPU. A disagreement raises, and an agreement is written to the case's run.
+"""
 
 from __future__ import annotations
 

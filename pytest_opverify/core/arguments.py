@@ -24,6 +24,8 @@ _PLAIN = frozenset((np.ndarray, bool, int, float, complex, str, type(None)))
 
 @dataclass(frozen=True)
 class Arguments:
+    """Positional arguments and attributes. An array is known by its index among all of theirs."""
+
     args: tuple[Any, ...]
     attrs: dict[str, Any]
     parameters: tuple[str, ...] = ()

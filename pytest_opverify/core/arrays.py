@@ -122,6 +122,8 @@ _MARGIN = 3
 
 @dataclass(frozen=True)
 class View:
+    """An array as a strided view into a flat buffer."""
+
     buffer: Array
     shape: tuple[int, ...]
     strides: tuple[int, ...]

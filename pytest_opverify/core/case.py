@@ -55,6 +55,8 @@ class Obstacle:
 
 @dataclass(frozen=True, repr=False)
 class Case:
+    """What is to run. It never changes: what a case does is recorded on its `CaseRun`."""
+
     operator: str
     backend: str = ""
     place_name: str = ""

@@ -131,13 +131,6 @@ class Agreements:
             yield Weakness(text, is_fatal=self._elements >= _BEYOND_CHANCE)
 
 
-# Tells whether an array that the test passes to `assert_close` is a result of the kernel.
-#
-# A view of a result is known by its memory, and a copy or a cast by a checksum of its values.
-# What the test has computed from a result is neither, and does not count: `y * 0` or `y.shape`
-# would agree for any kernel. No array is kept alive.
-
-
 _SAMPLED = 64
 _VALUES = (np.ndarray, np.generic, bool, int, float, complex, str, bytes)
 
@@ -174,6 +167,13 @@ class _Known:
 
 
 class Origins:
+    """Tells whether an array that the test passes to `assert_close` is a result of the kernel.
+
+    A view of a result is known by its memory, and a copy or a cast by a checksum of its values.
+    What the test has computed from a result is neither, and does not count: `y * 0` or `y.shape`
+    would agree for any kernel. No array is kept alive.
+    """
+
     def __init__(self) -> None:
         self._results, self._reads = _Known(), _Known()
         self._names: dict[int, tuple[weakref.ref[Array], str]] = {}
@@ -239,13 +239,6 @@ def _checksum(array: Array) -> int:
         return sum(map(int, sums)) % 2**64
 
 
-# What became of the errors that a case's checks raised, where the test still ended without one.
-#
-# An exception's traceback begins at the outermost frame that it has reached. That frame tells
-# whether the test caught it, or a thread, a future or a task swallowed it. A forked process has
-# its own copy of the run, so it leaves word in shared memory.
-
-
 _RUNNERS = ("threading", "concurrent", "multiprocessing", "asyncio")
 _LONGEST_WORD = 1024
 
@@ -258,6 +251,13 @@ def is_disagreement(error: BaseException) -> bool:
 
 
 class Escapes:
+    """What became of the errors that checks raised, where the test still ended without one.
+
+    An exception's traceback begins at the outermost frame that it has reached. That frame tells
+    whether the test caught it, or a thread, a future or a task swallowed it. A forked process has
+    its own copy of the run, so it leaves word in shared memory.
+    """
+
     def __init__(self, outer: Escapes | None = None) -> None:
         self._outer = outer
         self._errors: list[Exception] = []

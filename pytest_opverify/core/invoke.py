@@ -35,6 +35,8 @@ class Observation:
 
 
 class Invoker:
+    """The one way to call the kernel under test, so that every call is counted and watched."""
+
     def __init__(self, run: CaseRun, mode: str) -> None:
         assert run.case.kernel is not None
         self.run, self.case, self.kernel = run, run.case, run.case.kernel

@@ -40,6 +40,8 @@ __tracebackhide__ = True
 
 @dataclass
 class KernelLog:
+    """Which kernels of the place's registry a case has verified, or has found wrong."""
+
     is_on: bool = False
     """Coverage is measured. Otherwise nobody asks a backend for names."""
     current: str = ""
@@ -119,6 +121,8 @@ class Test:
 
 
 class CaseRun:
+    """The record of one case's calls, comparisons, errors and fallbacks."""
+
     def __init__(
         self, case: Case, place: Place | None = None, *, outer: CaseRun | None = None
     ) -> None:

@@ -181,6 +181,8 @@ def slot_call(
 
 
 class SlotCall:
+    """Calls a slot operator like a function: arguments fill its inputs in order or by name."""
+
     def __init__(self, operator: SlotOperator, scope: Scope, mode: str, given: Arguments) -> None:
         self._operator, self._scope, self._mode = operator, scope, mode
         # An object for each array, so that one which is passed twice has two variables.

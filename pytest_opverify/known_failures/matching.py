@@ -79,6 +79,8 @@ def _is_at(wanted: Any, place: str) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class Entry:
+    """One `[[xfail]]` or `[[skip]]` of a file."""
+
     action: str
     reason: str
     written: Mapping[str, tuple[str, ...]]
@@ -101,6 +103,8 @@ class Entry:
 
 
 class Expectations:
+    """All the entries, indexed so that a case is tried only against those that may match it."""
+
     def __init__(self, entries: Iterable[Entry]) -> None:
         self.entries = list(entries)
         self._by_operator: dict[str | None, list[Entry]] = defaultdict(list)

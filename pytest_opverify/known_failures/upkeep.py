@@ -165,14 +165,14 @@ def _verdict(entry: Entry, families: frozenset[str], result: Result) -> str | No
     return _PASSES if result.outcome in PASSING else _UNTRIED
 
 
-# Tells a test that is gone from one that this machine did not collect.
-#
-# A `conftest.py` may ignore a file, and a module may define a test, only where some SDK is.
-# Neither leaves a trace in the run, so the files on disk are asked.
-
-
 @dataclass
 class TestsOnDisk:
+    """Tells a test that is gone from one that this machine did not collect.
+
+    A `conftest.py` may ignore a file, and a module may define a test, only where some SDK is.
+    Neither leaves a trace in the run, so the files on disk are asked.
+    """
+
     root: Path
     folders: Sequence[Path]
     """Those that a run of the whole project searches."""

@@ -135,12 +135,6 @@ def _operator_of(cls: Any) -> str | None:
     return name if isinstance(name, str) and is_known(name) else None
 
 
-# The steps that the checks of an `OpTest` share.
-#
-# They are no methods, since the old tests are free to define a `_check` or a `_read` of their
-# own.
-
-
 T = TypeVar("T")
 
 # They choose among Paddle's ways to reach a kernel, or tune the checks of those ways.

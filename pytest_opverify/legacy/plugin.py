@@ -124,6 +124,8 @@ _IDLE = "nothing was compared: the test made no check"
 
 
 class Verdicts:
+    """Turns what an old test has checked into its outcome, and into results for the summary."""
+
     def __init__(self, suite: Suite) -> None:
         self._suite = suite
         self._ledger: Ledger | None = None

@@ -46,6 +46,8 @@ _ANSWERS = pytest.StashKey[dict[pluggy.HookImpl, tuple[list[Installation], list[
 
 @dataclass(frozen=True)
 class Machine:
+    """The backends that one test can see, and the checks of names against them."""
+
     installations: Sequence[Installation]
     """The built-in ones first."""
     faults: Sequence[str]
@@ -141,6 +143,7 @@ def _flaw(backend: object) -> str:
 
 
 def describe_machine(config: pytest.Config) -> list[str]:
+    """For `--op-list`: what this machine has, and why not the rest."""
     wanted = read_selection(config).backends
     machine = machine_of(config, config.hook)
     try:

@@ -253,6 +253,8 @@ def parse_out_dtype(value: Any) -> tuple[str | None, ...] | str | None:
 
 @dataclass(frozen=True)
 class BackendCases:
+    """One marker's cases on one backend: its places and their devices, then dtypes, then modes."""
+
     spec: Spec
     selection: Selection
     installation: Installation
@@ -398,16 +400,12 @@ def empty(case: Case, reason: str) -> Case:
     return dataclasses.replace(case, obstacle=Obstacle("empty", reason))
 
 
-# Turns a marker into cases, by choosing the backends that it stands for.
-#
-# The selection flags are applied before a backend is loaded, so a framework that no selected case
-# needs is never imported.
-
-
 _LOST = "no backend has this name; it may belong to the plugin that failed"
 
 
 class Expander:
+    """Chooses the backends that one marker stands for, and gathers their cases."""
+
     def __init__(
         self,
         spec: Spec,

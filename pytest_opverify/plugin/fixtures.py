@@ -37,6 +37,13 @@ if TYPE_CHECKING:
 
 __tracebackhide__ = True
 
+_RUNNING = pytest.StashKey["RunningCase"]()
+_WAYS_OUT = {
+    "dtype": "choose dtypes with op_case(dtypes=...), and read the case's from gen.dtype",
+    "place": "choose places with op_case(places=...), and read the case's from op.place",
+    "scope": "build yours on ours, as in `def scope(scope): ...; return scope`",
+}
+
 
 @pytest.fixture
 def place(request: pytest.FixtureRequest) -> Place:
@@ -101,14 +108,6 @@ def unclaimed(pluginmanager: pytest.PytestPluginManager) -> ModuleType:
     fixtures = {"place": place, "dtype": dtype, "scope": scope, "gen": gen, "op": op}
     vars(ours).update((name, fixture) for name, fixture in fixtures.items() if name not in taken)
     return ours
-
-
-_RUNNING = pytest.StashKey["RunningCase"]()
-_WAYS_OUT = {
-    "dtype": "choose dtypes with op_case(dtypes=...), and read the case's from gen.dtype",
-    "place": "choose places with op_case(places=...), and read the case's from op.place",
-    "scope": "build yours on ours, as in `def scope(scope): ...; return scope`",
-}
 
 
 def running_case(item: Any) -> RunningCase:

@@ -38,11 +38,6 @@ if TYPE_CHECKING:
     from pytest_opverify.report.record import Result
 
 
-# Declares the flags and ini keys. `options` and `run_options` read them.
-#
-# Every run of pytest loads this module, so it imports nothing else of ours until a flag is given.
-
-
 FILTERS = {
     "place": "places, such as cpu, gpu, xpu or gpu:1",
     "dtype": "dtypes, or the groups floating, integer and complex",
@@ -177,6 +172,8 @@ class Filter(Generic[T]):
 
 @dataclass(frozen=True)
 class Selection:
+    """The flags and ini keys that choose cases, and say how they run."""
+
     places: Filter[PlaceName]
     dtypes: Filter[DType | str]
     backends: Filter[str]
@@ -298,6 +295,8 @@ _NO_RUN_OPTIONS = (
 
 @dataclass(frozen=True)
 class RunOptions:
+    """The flags and ini keys for long runs."""
+
     timeout: float
     """Zero for none."""
     expect: tuple[Path, ...]

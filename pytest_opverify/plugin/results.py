@@ -287,7 +287,10 @@ def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object
 
 
 def announce(item: pytest.Item, case: Case, is_guess: bool = False) -> None:
-    """An OpTest calls this for each of its checks."""
+    """Say what will run, since after a crash there is nobody left to ask.
+
+    An OpTest calls this for each of its checks.
+    """
     config, place = item.config, case.place
     item.stash[BEGUN] = case
     wants_kernels = config.stash[RUN_OPTIONS].wants_details and not is_guess

@@ -18,13 +18,17 @@ import pytest
 from pytest_opverify import _compat
 from pytest_opverify.core.errors import ReferenceFault, UsageError, WeakTestWarning, encodable
 from pytest_opverify.plugin.collection import RUNS, UNITTEST_CASE, case_of
-from pytest_opverify.plugin.fixtures import data_key, refuse_other_fixtures, running_case
+from pytest_opverify.plugin.fixtures import (
+    RunningCase,
+    data_key,
+    refuse_other_fixtures,
+    running_case,
+)
 from pytest_opverify.plugin.marker import MARK
 from pytest_opverify.plugin.options import SELECTION
 
 if TYPE_CHECKING:
     from pytest_opverify.core.run import CaseRun
-    from pytest_opverify.plugin.fixtures import RunningCase
 
 __tracebackhide__ = True
 
@@ -77,6 +81,7 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator[None, object, o
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: pytest.Function) -> Generator[None, None, None]:
+    """Once the test has returned, make it end as its verdict says."""
     if case_of(item) is None:
         return (yield)
     running = running_case(item)

@@ -116,7 +116,10 @@ def find_shortfalls(
     met: Collection[str] | None,
     faults: Sequence[str],
 ) -> Iterator[str]:
-    """`met` has the choices that a collected case fits. It is None in a run without any marker."""
+    """Why a run without a failure may still have verified too little.
+
+    `met` has the choices that a collected case fits. It is None in a run without any marker.
+    """
     for chosen in selection.filters:
         is_of_hardware = chosen is selection.places or chosen is selection.backends
         unmet = unmatched(selection, chosen, results, met)

@@ -258,17 +258,17 @@ class Summary:
             show(f"operator verification (seed {self._selection.seed})", [*lines, *notes])
 
 
-# Names the real device behind each place before the first case runs.
-#
-# That waits for collection, since only the frameworks that the cases need are imported.
-
-
 _ATTRIBUTE, _NOTES_ATTRIBUTE = "opverify_devices", "opverify_notes"
 NOTES = pytest.StashKey[list[str]]()
 """Further lines for the header, which collection has brought to light."""
 
 
 class Header:
+    """Names the real device behind each place before the first case runs.
+
+    That waits for collection, since only the frameworks that the cases need are imported.
+    """
+
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._told: set[Device] = set()

@@ -31,6 +31,7 @@ _CUT_SHORT = ("unfinished", "not run", "broken")
 
 
 def merge(reports: Sequence[Report]) -> Report:
+    """Joins the reports of several machines or shards."""
     if len(reports) == 1:
         return reports[0]
     runs: list[Run] = []

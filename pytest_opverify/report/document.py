@@ -27,6 +27,8 @@ from pytest_opverify.report.record import OUTCOMES, Report, Result, Run
 
 @dataclass(frozen=True)
 class Stamp:
+    """The name and version that begin each stored format."""
+
     noun: str
     version: int
     source: str

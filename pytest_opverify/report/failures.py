@@ -151,6 +151,8 @@ _CLASS = "__class__"
 
 
 class Packer:
+    """Splits nested values into JSON and plain arrays."""
+
     def __init__(self) -> None:
         self.arrays: dict[str, Array] = {}
         self.lost: list[str] = []

@@ -155,6 +155,8 @@ _COMPANION_OPSET = 19
 
 
 class Node:
+    """One ONNX operator, run as a model of a single node."""
+
     def __init__(self, schema: Any, opset: int | None = None) -> None:
         self.name: str = schema.name
         self.schema = schema
@@ -247,6 +249,8 @@ def _convert(value: Any, kind: int) -> Any:
 
 
 class ModelFile:
+    """A model file as an operator. Its graph's inputs and outputs are the slots."""
+
     attrs: tuple[Slot, ...] = ()
 
     def __init__(self, path: Path) -> None:

@@ -138,6 +138,8 @@ _CONSTANTS = ("full", "full_int_array")
 
 
 def traced(function: Callable[..., Any], place: Place) -> Callable[..., Any]:
+    """`function`, which now also tells the place which kernels it really runs."""
+
     def run(*args: Any, **kwargs: Any) -> Any:
         with state.flags_set({_COUNTING: 1}):
             before = _calls()

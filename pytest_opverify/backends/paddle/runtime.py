@@ -35,6 +35,8 @@ def is_symbol(value: object) -> bool:
 
 
 class Graph:
+    """Static mode: a program under construction, with the arrays that feed it."""
+
     def __init__(self, place: Place) -> None:
         self._place = place
         self._main = paddle.static.Program()
@@ -213,6 +215,7 @@ class Runtime:
 def differentiate(
     forward: Callable[..., list[Any]], inputs: list[Any], incoming: list[Any]
 ) -> list[Any]:
+    """Paddle's automatic gradients of a Python function, in either mode."""
     for tensor in inputs:
         tensor.stop_gradient = False
     with paddle.set_grad_enabled(True):

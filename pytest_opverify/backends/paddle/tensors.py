@@ -128,6 +128,8 @@ def _moved(dense: Any, native: Any) -> Any:
 
 
 class PaddleStore:
+    """Keeps a scope's variables in a real `core.Scope`."""
+
     def __init__(self, place: Place, native: Any = None) -> None:
         self.native = core.Scope() if native is None else native
         self._place = place

@@ -26,11 +26,6 @@ from pytest_opverify.core.arrays import rounded
 from pytest_opverify.core.dtypes import Array, DType, is_inexact, kind_of, widened
 from pytest_opverify.core.trees import leaves
 
-# The arguments that the kernel takes and the reference ignores.
-#
-# The reference accepts any size of those, so it cannot vouch for a call in which they change.
-
-
 Test = Callable[[Arguments], bool]
 
 _NAMES_NO_SIZE = re.compile(r"block|tile|warp|stage|thread|seed", re.IGNORECASE)
@@ -38,6 +33,11 @@ _NAMES_NO_SIZE = re.compile(r"block|tile|warp|stage|thread|seed", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Ignored:
+    """The arguments that the kernel takes and the reference ignores.
+
+    The reference accepts any size of those, so it cannot vouch for a call in which they change.
+    """
+
     results: Mapping[int, int]
     """The output buffers, each with the position of the output that it holds."""
     arrays: Sequence[int]
@@ -299,6 +299,8 @@ _FLAT = 1 / 8
 
 
 class Example:
+    """The example call, and what its reference accepts in place of it."""
+
     def __init__(
         self, arguments: Arguments, reference: Reference, dtype: DType, options: Options
     ) -> None:

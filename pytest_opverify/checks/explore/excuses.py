@@ -1,4 +1,10 @@
-"""Finds the elements of a failed sample that no kernel can be blamed for."""
+"""Finds the elements of a failed sample that no kernel can be blamed for.
+
+Extreme inputs have results on which right kernels differ: an intermediate value overflows the
+dtype, an integer wraps, a tie is broken another way. The reference is run again to find the
+elements that such things reach, and the sample fails only if a wrong element is left. A sample that
+passes costs nothing here.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""Chooses the samples within the budget, runs them, and reports the failures by family."""
+"""Chooses the samples within the budget, runs them, and reports the failures by family.
+
+The example is checked first, and shows what the reference accepts. Samples are derived from it by
+family, and each costs one call of the kernel and one check. Many samples fail for one cause, so
+only one for each of a few families is shrunk and shown.
+"""
 
 from __future__ import annotations
 

@@ -72,6 +72,8 @@ MOST_SINGLED_OUT = 4
 
 @dataclass(frozen=True)
 class Sample:
+    """One derived call, with the family that it belongs to and the way that it is to run."""
+
     family: str
     arguments: Arguments
     viewed: tuple[int, ...] = ()
@@ -187,6 +189,8 @@ _LARGE = (8, 40, 1000)
 
 
 class Values:
+    """Makes the samples that change an example's values."""
+
     def __init__(self, example: Example, call: Arguments, long_call: Arguments) -> None:
         """`call` has both a vector body and a tail. `long_call` is long enough to stall a sum."""
         self._example, self._call, self._long_call, self._rng = (

@@ -69,6 +69,8 @@ class _Watched(Backward):
 
 @dataclass(frozen=True)
 class GradientTrial:
+    """Checks the gradient on a sample, for an operator whose gradient is right on the example."""
+
     subject: Subject
     own: Callable[..., Any] | None
     no_grad: Sequence[Key] = ()
@@ -105,6 +107,8 @@ class GradientTrial:
 
 
 class Trial:
+    """Runs one sample forward, and judges it."""
+
     def __init__(
         self, subject: Subject, example: Example, is_exact: bool, gradients: GradientTrial
     ) -> None:

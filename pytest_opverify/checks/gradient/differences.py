@@ -40,6 +40,8 @@ class Slopes:
 
 
 class Differences:
+    """Measures how fast each output of the reference changes along a direction of one input."""
+
     def __init__(self, probe: Probe, outputs: Sequence[int], precision: Precision) -> None:
         """`outputs` are the positions of those of the probe's outputs that have a gradient."""
         self.probe, self.precision, self._outputs = probe, precision, outputs
@@ -115,14 +117,14 @@ def inner(left: Array, right: Array) -> Array:
     return np.asarray((left.conj() * right).real)
 
 
-# Splits an operator into parts that do not touch, such as the rows of a softmax.
-#
-# One difference then checks every part on its own, so a wrong element has few others to hide
-# among. A wrong split can only raise a suspicion, which the search then clears.
-
-
 @dataclass(frozen=True)
 class Groups:
+    """Splits an operator into parts that do not touch, such as the rows of a softmax.
+
+    One difference then checks every part on its own, so a wrong element has few others to hide
+    among. A wrong split can only raise a suspicion, which the search then clears.
+    """
+
     count: int
     of_input: Array
     """The group of each element of the input, flat."""
@@ -222,7 +224,10 @@ _MOST_DRIFT = 2.0**-11
 
 
 class Screen:
-    """It holds for any incoming gradient."""
+    """The reference's slopes around one input, along a few random directions.
+
+    They are measured once, and then serve to judge the gradient for each incoming one.
+    """
 
     def __init__(self, differences: Differences, index: int, tolerance: Tolerance | None) -> None:
         self.differences, self.index, self.tolerance = differences, index, tolerance

@@ -1,4 +1,10 @@
-"""Learns about an operator by calling its reference on slightly changed inputs."""
+"""Learns about an operator by calling its reference on slightly changed inputs.
+
+A reference is an opaque function, and the tolerance needs to know how long its sums are, how much
+it magnifies a rounding, and whether it only moves values. Each is measured by changing inputs and
+watching which outputs follow. Every trial is one call of the reference, so each is made only when a
+bound needs it.
+"""
 
 from __future__ import annotations
 

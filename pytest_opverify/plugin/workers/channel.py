@@ -50,6 +50,8 @@ def post(config: pytest.Config, kind: str, message: Any) -> None:
 
 
 class Relay:
+    """The controller's end. It hands each message to the listener for its kind."""
+
     def __init__(self, config: pytest.Config) -> None:
         config.stash[_RELAY] = self
         self._listeners: dict[str, Listener] = {}
@@ -107,6 +109,7 @@ _WORKER_KEY = "opverify_faults"
 
 
 def note_fault(config: pytest.Config, fault: str) -> None:
+    """A backend plugin has failed. The summary says so, also if only an xdist worker saw it."""
     config.stash.setdefault(_FAULTS, set()).add(fault)
     if hasattr(config, "workeroutput"):
         config.workeroutput[_WORKER_KEY] = plugin_faults(config)

@@ -36,6 +36,8 @@ from pytest_opverify.report.record import Result, attach
 
 
 class Crashes:
+    """In the xdist controller: makes a worker's death cost only the case that it was running."""
+
     def __init__(self, config: pytest.Config, relay: Relay) -> None:
         self._config, self._relay = config, relay
         self._folder: str | None = None
@@ -197,18 +199,17 @@ def _frames(stacks: str) -> list[str]:
     return [line for line in lines if not _OUR_FRAME.search(line)][:_MOST_FRAMES]
 
 
-# Without xdist: fails the run when a kernel calls C's `exit`, whose status would be pytest's.
-#
-# `exit` skips all of Python's clean-up, but runs the C library's handlers. `_exit` runs none, so
-# only a worker's controller can see that.
-
-
 # Our handler needs the GIL. Should another thread keep that, an alarm ends the process.
 _PATIENCE_SECONDS = 10
 
 
 class ExitGuard:
-    """It leaves alone a run that has no case and no flag of ours."""
+    """Without xdist: fails the run when a kernel calls C's `exit`, whose status would be pytest's.
+
+    `exit` skips all of Python's clean-up, but runs the C library's handlers. `_exit` runs none, so
+    only a worker's controller can see that. A run that has no case and no flag of ours is left
+    alone.
+    """
 
     def __init__(self, config: pytest.Config) -> None:
         self._config, self._is_on = config, False
