@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import statistics
 import time
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from defects import is_present
@@ -40,17 +41,25 @@ class Exploration(NamedTuple):
     failure: str
     seconds: float
     is_defect: bool
-    """It fails only in the families of a defect that a direct call confirms."""
+    """It fails only in the families of a known defect that is confirmed."""
 
 
-def explore(kernel: Kernel, op: Op, gen: Gen) -> Exploration:
+def explore(
+    kernel: Kernel,
+    op: Op,
+    gen: Gen,
+    skip: Sequence[str] = (),
+    confirm: Callable[[str, str], bool] = is_present,
+) -> Exploration:
+    """`confirm` says whether a backend has the defect of that name."""
     example = inputs(kernel, gen, "small")
     start = time.perf_counter()
-    failure = failure_of(op.explore, *example)
+    failure = failure_of(op.explore, *example, skip=skip)
     seconds = time.perf_counter() - start
     listed = DEFECTS.get((kernel.backend, kernel.operator), {}) if failure else {}
-    if families := [own for name, own in listed.items() if is_present(kernel.backend, name)]:
-        return Exploration(failure, seconds, not failure_of(op.explore, *example, skip=families))
+    if families := [own for name, own in listed.items() if confirm(kernel.backend, name)]:
+        elsewhere = failure_of(op.explore, *example, skip=[*skip, *families])
+        return Exploration(failure, seconds, not elsewhere)
     return Exploration(failure, seconds, False)
 
 

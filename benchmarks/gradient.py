@@ -3,21 +3,30 @@
 from __future__ import annotations
 
 import argparse
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from calibration.right import TORCH
 from harness import failure_of, inputs, run_each
-from kernels import SINGLE, Kernel
+from kernels import SINGLE, Kernel, Shape
 from parts import RIGHT, SCORING
 from timing import best
 
 from pytest_opverify import Gen, Op
-from pytest_opverify.core.run import current_run
 
 # Its gradient is zero wherever it exists.
 FLAT = ("trunc",)
+# The shapes of calls whose first input has 10,000 elements.
+LONG_CALLS: dict[str, list[list[Shape]]] = {
+    "softmax": [[(100, 100)], [(10_000,)]],
+    "tanh": [[(10_000,)]],
+    "layer_norm": [[(10, 1000)]],
+    "matmul": [[(100, 100), (100, 100)]],
+}
+# Of the wrong element. It is drawn anew for each input.
+_position = [0]
 
 
 def spoiled(function: Callable[..., Any], spoil: Callable[[Any], Any]) -> Callable[..., Any]:
@@ -32,56 +41,52 @@ def spoiled(function: Callable[..., Any], spoil: Callable[[Any], Any]) -> Callab
     return kernel
 
 
-def one_wrong_element(gradient: Any, position: int) -> Any:
+def one_wrong_element(gradient: Any) -> Any:
     factors = torch.ones(gradient.numel())
-    factors[position] = 1.01
+    factors[_position[0]] = 1.01
     return gradient * factors.view_as(gradient)
+
+
+_ONE_WRONG = "one element in 10,000 wrong by 1%"
+LONG_WRONG = [
+    *(
+        Kernel(operator, _ONE_WRONG, spoiled(TORCH[operator], one_wrong_element), "torch", SINGLE)
+        for operator in LONG_CALLS
+    ),
+    Kernel("softmax", "all zero", spoiled(TORCH["softmax"], torch.zeros_like), "torch"),
+]
 
 
 def false_alarms(seeds: int, operators: list[str]) -> None:
     def work(kernel: Kernel, op: Op, gen: Gen) -> list[str]:
         sizes = ["small"] * (seeds // 5) + ["large"] * (1 + seeds // 100)
-        failures = [failure_of(op.check_grad, *inputs(kernel, gen, size)) for size in sizes]
-        run = current_run()
-        gap = "; ".join([*run.mendable, *(run.gap or ())[1:]])
-        run.gap, run.mendable = None, []
-        return [gap or failure for failure in failures]
+        return [failure_of(op.check_grad, *inputs(kernel, gen, size)) for size in sizes]
 
-    runs = run_each([k for k in RIGHT if k.backend != "numpy" and k.operator in operators], work)
-    for run in runs:
-        if failures := list(filter(None, run.result)):
+    kernels = [k for k in RIGHT if k.backend != "numpy" and k.operator in operators]
+    results = []
+    for run in run_each(kernels, work, allow_gaps=True):
+        own = [run.gap or failure for failure in run.result]
+        if failures := list(filter(None, own)):
             print(f"{run.kernel}, {run.dtype}, {len(failures)} times: {failures[0]}")
-    results = [result for run in runs for result in run.result]
+        results += own
     print(f"right gradients not passed: {sum(map(bool, results))} of {len(results)} runs")
 
 
+def long_failures(kernel: Kernel, op: Op, gen: Gen, seeds: int) -> list[list[str]]:
+    """Of one of `LONG_WRONG`: for each of its calls, the failure on each of `seeds` inputs."""
+
+    def failure(call: list[Shape]) -> str:
+        _position[0] = int(gen((), 0, 10_000, "int64"))
+        return failure_of(op.check_grad, *map(gen, call))
+
+    return [[failure(call) for _ in range(seeds)] for call in LONG_CALLS[kernel.operator]]
+
+
 def catches(seeds: int) -> None:
-    position = [0]
-    shapes = {
-        "softmax": [[(100, 100)], [(10_000,)]],
-        "tanh": [[(10_000,)]],
-        "layer_norm": [[(10, 1000)]],
-        "matmul": [[(100, 100), (100, 100)]],
-    }
-
-    def work(kernel: Kernel, op: Op, gen: Gen) -> list[str]:
-        lines = []
-        for call in shapes[kernel.operator]:
-            caught = 0
-            for _ in range(seeds):
-                position[0] = int(gen((), 0, 10_000, "int64"))
-                caught += bool(failure_of(op.check_grad, *map(gen, call)))
-            lines.append(f"{kernel}, {op.dtype} {call[0]}: caught {caught} of {seeds}")
-        return lines
-
-    def spoil(gradient: Any) -> Any:
-        return one_wrong_element(gradient, position[0])
-
-    name = "one element in 10,000 wrong by 1%"
-    kernels = [Kernel(o, name, spoiled(TORCH[o], spoil), "torch", SINGLE) for o in shapes]
-    zero = spoiled(TORCH["softmax"], torch.zeros_like)
-    for run in run_each([*kernels, Kernel("softmax", "all zero", zero, "torch")], work):
-        print(*run.result, sep="\n")
+    for run in run_each(LONG_WRONG, functools.partial(long_failures, seeds=seeds)):
+        for call, failures in zip(LONG_CALLS[run.kernel.operator], run.result, strict=True):
+            caught = sum(map(bool, failures))
+            print(f"{run.kernel}, {run.dtype} {call[0]}: caught {caught} of {seeds}")
 
 
 def speed() -> None:

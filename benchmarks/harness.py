@@ -23,10 +23,19 @@ class Run:
     kernel: Kernel
     dtype: str
     result: Any
+    outcome: str
+    """Of the case, in the words of a report."""
+    reason: str
+
+    @property
+    def gap(self) -> str:
+        """Why a check could give no verdict, if one could not."""
+        return self.reason if self.outcome in ("uncompared", "failed") else ""
 
 
-def run_each(kernels: Iterable[Kernel], work: Work) -> list[Run]:
-    runs: list[Run] = []
+def run_each(kernels: Iterable[Kernel], work: Work, *, allow_gaps: bool = False) -> list[Run]:
+    """Exits if a case fails. With `allow_gaps`, one may fail for having no verdict."""
+    results: dict[str, tuple[Kernel, str, Any]] = {}
 
     def make_test(kernel: Kernel) -> Any:
         operator = OPERATORS[kernel.operator]
@@ -35,26 +44,48 @@ def run_each(kernels: Iterable[Kernel], work: Work) -> list[Run]:
             kernel.function, ref=operator.ref, backends=kernel.backend, places="cpu",
             dtypes=kernel.dtypes, **operator.options,
         )  # fmt: skip
-        def test(op: Op, gen: Gen) -> None:
-            runs.append(Run(kernel, op.dtype.name, work(kernel, op, gen)))
+        def test(op: Op, gen: Gen, request: pytest.FixtureRequest) -> None:
+            results[request.node.nodeid] = kernel, op.dtype.name, work(kernel, op, gen)
 
         return test
 
-    run_tests({f"test {kernel}".replace(":", ""): make_test(kernel) for kernel in kernels})
-    return runs
+    tests = {f"test {kernel}".replace(":", ""): make_test(kernel) for kernel in kernels}
+    if not tests:
+        return []
+    listener = Listener()
+    code, output = run_tests(tests, listener)
+    failed = {name for name, case in listener.cases.items() if case["outcome"] == "failed"}
+    has_only_gaps = code == pytest.ExitCode.TESTS_FAILED and failed and failed <= results.keys()
+    if code != pytest.ExitCode.OK and not (allow_gaps and has_only_gaps):
+        sys.exit(output)
+    return [
+        Run(*found, listener.cases[name]["outcome"], listener.cases[name].get("reason", ""))
+        for name, found in results.items()
+    ]
 
 
-def run_tests(tests: dict[str, Any]) -> None:
+class Listener:
+    """A plugin that keeps the cases of the run's report, by id."""
+
+    def __init__(self) -> None:
+        self.cases: dict[str, dict[str, Any]] = {}
+
+    def pytest_opverify_results(self, report: dict[str, Any]) -> None:
+        self.cases = {case["id"]: case for case in report["cases"]}
+
+
+def run_tests(tests: dict[str, Any], listener: Listener) -> tuple[int, str]:
+    """pytest's exit code and output."""
+    flags = ["-q", "-Wignore", "-oaddopts=", "-pno:cacheprovider", "--op-seed=0"]
     # pytest collects this very module, and a test's name seeds its data.
     globals().update(tests)
     try:
         with contextlib.redirect_stdout(io.StringIO()) as output:
-            code = pytest.main([__file__, "-q", "-Wignore", "-oaddopts=", "-pno:cacheprovider"])
+            code = pytest.main([__file__, *flags], [listener])
     finally:
         for name in tests:
             del globals()[name]
-    if code != pytest.ExitCode.OK:
-        sys.exit(output.getvalue())
+    return code, output.getvalue()
 
 
 def failure_of(check: Callable[..., Any], *args: Any, **attrs: Any) -> str:
