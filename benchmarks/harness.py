@@ -58,10 +58,11 @@ def run_each(kernels: Iterable[Kernel], work: Work, *, allow_gaps: bool = False)
     has_only_gaps = code == pytest.ExitCode.TESTS_FAILED and failed and failed <= results.keys()
     if code != pytest.ExitCode.OK and not (allow_gaps and has_only_gaps):
         sys.exit(output)
-    return [
-        Run(*found, listener.cases[name]["outcome"], listener.cases[name].get("reason", ""))
-        for name, found in results.items()
-    ]
+    runs = []
+    for name, found in results.items():
+        case = listener.cases[name]
+        runs.append(Run(*found, case["outcome"], case.get("message") or case.get("reason", "")))
+    return runs
 
 
 class Listener:
