@@ -1,6 +1,7 @@
 """The page of defects, the shipped expectations and the frameworks agree."""
 
 import importlib
+import json
 import sys
 from pathlib import Path
 
@@ -44,13 +45,73 @@ def test_the_manual_states_their_number(root):
         assert f"{len(PAGE)} defects" in (root / page).read_text("utf-8")
 
 
-def test_each_reproducer_shows_its_defect_without_the_plugin(backend):
-    for defect, observed in defects.observations(backend).items():
-        assert defect.is_shown_by(observed) or defect.depends_on_machine, (defect, observed)
+@pytest.fixture(scope="session")
+def observe(request, tmp_path_factory):
+    """What a defect's reproducer gives. Those of a backend run once, for all of xdist's workers."""
+    fcntl = pytest.importorskip("fcntl", reason="the reproducers need POSIX signals")
+    own = tmp_path_factory.getbasetemp()
+    shared = own.parent if hasattr(request.config, "workerinput") else own
+
+    def observe(defect):
+        with (shared / f"defects-{defect.backend}.json").open("a+") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            file.seek(0)
+            if not (text := file.read()):
+                found = defects.observations(defect.backend)
+                text = json.dumps({each.name: observed for each, observed in found.items()})
+                file.write(text)
+        return json.loads(text)[defect.name]
+
+    return observe
 
 
-def test_a_reproducer_that_gives_the_right_value_shows_nothing():
-    assert not [defect for defect in PAGE if defect.is_shown_by(defects.value_of(defect.right))]
+@pytest.mark.parametrize(
+    ("backend", "defect"),
+    [pytest.param(d.backend, d, id=f"{d.backend}-{d.name}") for d in PAGE],
+    indirect=["backend"],
+)
+def test_the_reproducer_shows_its_defect_without_the_plugin(backend, defect, observe):
+    observed = observe(defect)
+    if defect.is_absent_with(observed):
+        pytest.skip(f"{backend}'s {defect.name} does not show: {defects.ABSENT}")
+    assert defect.is_shown_by(observed), f"{defect.call} gives {observed}, not {defect.gives}"
+
+
+def test_the_names_of_a_backends_defects_differ():
+    assert len({(defect.backend, defect.name) for defect in PAGE}) == len(PAGE)
+
+
+def test_the_right_value_shows_nothing_and_excuses_only_a_marked_defect():
+    for defect in PAGE:
+        right = defects.value_of(defect.right)
+        assert not defect.is_shown_by(right), defect
+        assert defect.is_absent_with(right) == defect.depends_on_machine, defect
+
+
+@pytest.mark.parametrize(
+    ("gives", "observed", "verdict"),
+    [
+        ("NaN", float("nan"), "shown"),
+        ("NaN", 9.1, "absent"),
+        ("NaN", 7, "broken"),
+        ("NaN", float("inf"), "broken"),
+        ("NaN", "raises NameError", "broken"),
+        ("NaN", "crashes", "broken"),
+        ("9.2", 9.15, "shown"),
+        ("9.2", 9.05, "absent"),
+        ("garbage", 9, "absent"),
+        ("garbage", 9.1, "shown"),
+        ("garbage", "crashes", "shown"),
+        ("garbage", "raises NameError", "broken"),
+        ("crashes", 9, "absent"),
+        ("crashes", 7, "shown"),
+        ("crashes", "raises NameError", "broken"),
+    ],
+)
+def test_the_mark_does_not_excuse_a_broken_reproducer(gives, observed, verdict):
+    marked = defects.Defect("numpy", "name", True, setup="", call="", gives=gives, right="9")
+    assert marked.is_shown_by(observed) == (verdict == "shown")
+    assert marked.is_absent_with(observed) == (verdict == "absent")
 
 
 # A defect that each backend has on any processor, and the case that finds it.
@@ -63,15 +124,15 @@ FOUND = {
 }
 
 
-def test_a_defect_fails_unless_it_is_expected(backend, catalog, capsys):
+def test_a_defect_fails_unless_it_is_expected(backend, project, capsys):
     assert main(["catalog", "--expectations", backend]) == 0
     path = capsys.readouterr().out.strip()
-    operator, _, test = FOUND[backend].partition("::")
-    flags = (f"--op-backend={backend}", "--op-place=cpu", "--op-dtype=float32", "-k", test)
-    case = f"{FOUND[backend]}[{backend}-cpu-float32]"
-    assert catalog(*flags, f"--op-name={operator}").outcomes == {case: "failed"}
-    run = catalog(*flags, f"--op-name={operator}", f"--op-expect={path}")
-    assert (run.code, run.outcomes) == (0, {case: "xfail"})
+    # Named by its id, since to collect the whole catalog takes longer than to run one case.
+    test = ("--pyargs", f"pytest_opverify.catalog.test_operators::{FOUND[backend]}")
+    flags = (f"--op-backend={backend}", "--op-place=cpu", "--op-dtype=float32")
+    assert list(project.run(*test, *flags).outcomes.values()) == ["failed"]
+    run = project.run(*test, *flags, f"--op-expect={path}")
+    assert (run.code, list(run.outcomes.values())) == (0, ["xfail"])
 
 
 def test_every_operator_is_right_on_its_examples_and_some_everywhere(backend, project):
