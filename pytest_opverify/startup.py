@@ -5,6 +5,7 @@ NumPy is imported only once a test has the marker, and a framework only once a c
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 from collections.abc import Generator
@@ -32,8 +33,6 @@ from pytest_opverify.plugin.session import (
     Termination,
 )
 from pytest_opverify.plugin.workers import channel, health, xdist
-from pytest_opverify.plugin.workers.crashes import Crashes, ExitGuard
-from pytest_opverify.plugin.workers.timeout import Watchdog
 
 _LEGACY_PLUGIN = "opverify-legacy"
 _NO_HARNESS = r"No module named '(\w+\.)*(op_test|op_test_xpu|get_test_cover_info)'"
@@ -104,6 +103,8 @@ def pytest_configure(config: pytest.Config) -> None:
     is_worker = hasattr(config, "workerinput")
     register(health)
     if is_worker or given.timeout:
+        from pytest_opverify.plugin.workers.timeout import Watchdog
+
         register(Watchdog(config))
     for part in _worker_parts(config) if is_worker else _controller_parts(config):
         register(part)
@@ -130,7 +131,9 @@ def _controller_parts(config: pytest.Config) -> list[object]:
         closers.append(Reporting(config, gathering, relay))
     parts: list[object] = [relay, gathering, Summary(config, gathering, relay, closers)]
     if config.getoption("dist", "no") == "no":
-        return [*parts, ExitGuard(config)]
+        return [*parts, _ExitGuard(config)]
+    from pytest_opverify.plugin.workers.crashes import Crashes
+
     return [*parts, xdist, Crashes(config, relay), Termination(gathering)]
 
 
@@ -138,6 +141,27 @@ def pytest_exception_interact(node: Any, report: pytest.CollectReport | pytest.T
     is_unexplained = report.when == "collect" and not options.wants_legacy(node.config)
     if is_unexplained and re.search(_NO_HARNESS, report.longreprtext):
         report.sections.append(("opverify", "Pass --op-legacy, which supplies this module."))
+
+
+class _ExitGuard:
+    """A native `exit` is our business only in a run that has a case, or a flag of ours."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._config, self._is_on = config, False
+        chosen, given = config.stash[options.SELECTION], config.stash[options.RUN_OPTIONS]
+        if chosen.filters or chosen.legacy or given.wants_details or given.expect:
+            self._turn_on()
+
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        if not self._is_on and collection.case_of(item) is not None:
+            self._turn_on()
+
+    def _turn_on(self) -> None:
+        from pytest_opverify.plugin.workers.crashes import guarded_against_exit
+
+        self._is_on, undo = True, contextlib.ExitStack()
+        self._config.add_cleanup(undo.close)
+        undo.enter_context(guarded_against_exit(self._config))
 
 
 class _CatalogRun:

@@ -40,7 +40,7 @@ def reorder(first: Any, second: Any, unused: Any) -> list[Any]:
 
 
 # A device may have no kernel for the sum.
-@op_case(reorder, ref=reorder, modes="all", allow_fallback=True)
+@op_case(reorder, ref=reorder, allow_fallback=True)
 def test_gradients(op: Op, gen: Gen) -> None:
     backend_with(SupportsGradients, op.place)
     op.check_grad(gen((2, 3)), gen((2, 3)), gen(4))

@@ -31,10 +31,10 @@ from pytest_opverify.core.names import (
     parse_word,
 )
 from pytest_opverify.plugin.workers.channel import briefing
-from pytest_opverify.report.privacy import Privacy
 
 if TYPE_CHECKING:
     from pytest_opverify.core.dtypes import DType
+    from pytest_opverify.report.privacy import Privacy
     from pytest_opverify.report.record import Result
 
 
@@ -363,6 +363,8 @@ _NO_SECRETS = (*_CHOICES, "file_or_dir", "plugins", "inifilename", "rootdir", "d
 
 
 def privacy_of(config: pytest.Config) -> Privacy:
+    from pytest_opverify.report.privacy import Privacy
+
     return Privacy(config.invocation_params.dir, config.rootpath, _foreign_values(config))
 
 

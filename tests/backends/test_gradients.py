@@ -21,6 +21,15 @@ def test_every_mode(op, gen):
     op.check_grad(gen((2, 5, 7)), gen((7, 3)))
 
 
+def passed_on(x, y):
+    return y, x
+
+
+@op_case(passed_on, ref=passed_on, backends="paddle", modes="all", dtypes="float32")
+def test_an_output_that_is_an_input(op, gen):
+    op.check_grad(gen((3, 7)), gen(20))
+
+
 @op_case("tanh", ref=np.tanh, backends=FRAMEWORKS, dtypes="floating")
 @op_case("relu", ref=lambda x: np.maximum(x, 0), backends=FRAMEWORKS, dtypes="floating")
 @op_case("tanh", backends=FRAMEWORKS, dtypes="float32")

@@ -26,8 +26,7 @@ from typing import Any
 import pytest
 
 from pytest_opverify import _compat
-from pytest_opverify.plugin.collection import case_of
-from pytest_opverify.plugin.options import RUN_OPTIONS, SELECTION
+from pytest_opverify.plugin.options import RUN_OPTIONS
 from pytest_opverify.plugin.results import RERUN_TITLE
 from pytest_opverify.plugin.workers import xdist
 from pytest_opverify.plugin.workers.channel import Relay, Worker, brief
@@ -203,32 +202,13 @@ def _frames(stacks: str) -> list[str]:
 _PATIENCE_SECONDS = 10
 
 
-class ExitGuard:
+@contextlib.contextmanager
+def guarded_against_exit(config: pytest.Config) -> Iterator[None]:
     """Without xdist: fails the run when a kernel calls C's `exit`, whose status would be pytest's.
 
     `exit` skips all of Python's clean-up, but runs the C library's handlers. `_exit` runs none, so
-    only a worker's controller can see that. A run that has no case and no flag of ours is left
-    alone.
+    only a worker's controller can see that.
     """
-
-    def __init__(self, config: pytest.Config) -> None:
-        self._config, self._is_on = config, False
-        selection, options = config.stash[SELECTION], config.stash[RUN_OPTIONS]
-        if selection.filters or selection.legacy or options.wants_details or options.expect:
-            self._turn_on()
-
-    def pytest_itemcollected(self, item: pytest.Item) -> None:
-        if not self._is_on and case_of(item) is not None:
-            self._turn_on()
-
-    def _turn_on(self) -> None:
-        self._is_on, undo = True, contextlib.ExitStack()
-        self._config.add_cleanup(undo.close)
-        undo.enter_context(_guarded(self._config))
-
-
-@contextlib.contextmanager
-def _guarded(config: pytest.Config) -> Iterator[None]:
     library: Any = ctypes.CDLL(None) if sys.platform == "linux" else None
     # Elsewhere, as in musl, a handler cannot be taken back, and would outlive the interpreter.
     if not hasattr(library, "gnu_get_libc_version"):

@@ -152,7 +152,7 @@ def test_every_registry_operator_has_slots(paddle):
     backend.load()
     names = paddle.base.framework.OpProtoHolder.instance().op_proto_map
     assert len(names) > 500
-    assert all(backend._slot_operator(name).name == name for name in names)
+    assert all(backend.slot_operator(name).name == name for name in names)
 
 
 def test_kernel_keys_of_other_places():

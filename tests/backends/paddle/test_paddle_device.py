@@ -167,6 +167,7 @@ def test_it_keeps_the_contract(toy):
     )
     assert run.code == 0, run.text
     assert all("view_on_the_device" in name for name in run.having("skipped"))
+    assert run.rows["fallback_watch paddle toy:1"] == "verified float32"
     assert run.rows["round_trip paddle toy:1"] == "verified int64 float32"
 
 

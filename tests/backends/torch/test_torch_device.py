@@ -172,8 +172,8 @@ def test_a_device_that_a_later_directory_registers_is_found(toy):
 
 def test_it_keeps_the_contract(toy):
     run = toy.spawn("--pyargs", "pytest_opverify.contract", "--op-backend=torch", "--op-place=toy")
-    assert set(run.outcomes.values()) == {"passed"}, run.text
-    assert run.summary[-1] == f"cases: {len(run.ids)} verified"
+    assert all("kernel_registry" in name for name in run.having("skipped"))
+    assert run.summary[-1] == f"cases: {len(run.ids) - 2} verified, 2 skipped", run.text
 
 
 @pytest.mark.parametrize("has_views", [True, False])

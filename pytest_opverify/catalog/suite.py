@@ -1,0 +1,174 @@
+"""Makes the tests of an operator, and their cases on each backend from that one's spelling."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import pytest
+
+from pytest_opverify import Gen, Op, op_case
+from pytest_opverify.catalog.declaration import Operator
+from pytest_opverify.catalog.spelling import Difference, Spelling, is_among
+from pytest_opverify.catalog.tables import Tables, tables_of
+from pytest_opverify.checks.explore.options import parse_families
+from pytest_opverify.core.backend import Place, SupportsGradients
+from pytest_opverify.core.case import Case, Oracle
+from pytest_opverify.core.dtypes import NUMPY_NAMES, DType, is_inexact, parse_dtype
+from pytest_opverify.core.names import ALL_BACKENDS, ALL_MODES, listed
+from pytest_opverify.core.tolerance import stated_tolerance
+from pytest_opverify.plugin.expansion import BackendCases, Spec, empty, parse_out_dtype, read_specs
+from pytest_opverify.plugin.options import SELECTION
+
+__tracebackhide__ = True
+
+
+# Eight-bit floats are storage for a few operators, and no operator's arithmetic.
+_DTYPES = (*NUMPY_NAMES, "bfloat16")
+# Where each dtype and shape is a compilation, these run unless `--op-dtype` chooses.
+_FEW_DTYPES = ("bool", "int32", "bfloat16", "float32", "complex64")
+
+
+@dataclass(frozen=True)
+class SpelledCases(BackendCases):
+    """Its spec names no operator: the backend's name for it is known only once that is loaded."""
+
+    operator: Operator
+    tables: Tables
+    of_gradient: bool
+
+    def cases(self) -> Iterator[Case]:
+        if self.installation.obstacle is not None:
+            yield from super().cases()
+            return
+        spelling = self.tables.spelling(self.installation, self.operator.name)
+        if self.of_gradient and not (spelling and self._has_gradients(spelling)):
+            return
+        if spelling is None:
+            case = Case(self.operator.name, self.name, aliases=self.spec.aliases)
+            yield empty(case, f"{self.name} has no such operator")
+            return
+        spec = dataclasses.replace(self.spec, op=spelling.operator)
+        dtypes = functools.partial(self._dtypes_at, spelling)
+        for case in BackendCases(spec, self.selection, self.installation, dtypes).cases():
+            yield self._spelled(case, spelling)
+
+    def _has_gradients(self, spelling: Spelling) -> bool:
+        backend = self.installation.backend
+        return spelling.backward is not None or isinstance(backend, SupportsGradients)
+
+    def _dtypes_at(self, spelling: Spelling, op: Any, place: Place) -> list[DType]:
+        found = self.dtypes_hook(op=op, place=place)
+        if found is None:
+            found = self._declared(spelling, place)
+        return [
+            dtype
+            for dtype in map(parse_dtype, listed(found))
+            if dtype.name in _DTYPES
+            and is_among(dtype, self.operator.dtypes)
+            and (is_inexact(dtype) or not self.of_gradient)
+        ]
+
+    def _declared(self, spelling: Spelling, place: Place) -> list[DType]:
+        backend = self.installation.backend
+        if spelling.kernel:
+            answers = [backend.operator_dtypes(k, place) or () for k in spelling.kernel.split()]
+        else:
+            found = backend.operator_dtypes(spelling.operator, place)
+            answers = [backend.place_dtypes(place) if found is None else found]
+        first, *others = ([parse_dtype(word) for word in listed(words)] for words in answers)
+        dtypes = [dtype for dtype in first if all(dtype in other for other in others)]
+        is_hasty = backend.compiles_each_shape and not self.selection.dtypes
+        return [
+            dtype
+            for dtype in dtypes
+            if not is_among(dtype, spelling.lacks) and (dtype.name in _FEW_DTYPES or not is_hasty)
+        ]
+
+    def _spelled(self, case: Case, spelling: Spelling) -> Case:
+        case = dataclasses.replace(case, operator=self.operator.name, aliases=self.spec.aliases)
+        if case.dtype is None or case.kernel is None:
+            return case
+        differences = differences_in(spelling, case.dtype)
+        return dataclasses.replace(
+            case,
+            kernel=dataclasses.replace(case.kernel, adapt=spelling.adapt),
+            oracle=_oracle(self.operator, differences, case.dtype),
+            differences=tuple(map(str, differences)),
+        )
+
+
+def differences_in(spelling: Spelling, dtype: DType) -> list[Difference]:
+    return [found for found in spelling.differences if is_among(dtype, found.dtypes)]
+
+
+def _oracle(operator: Operator, differences: list[Difference], dtype: DType) -> Oracle:
+    ref, out_dtypes, tolerance = operator.ref, None, None
+    for difference in differences:
+        ref = difference.ref or ref
+        out_dtypes = parse_out_dtype(difference.out_dtype) or out_dtypes
+        tolerance = stated_tolerance(difference.rtol, difference.atol) or tolerance
+    if operator.steps:
+        ref, tolerance = functools.partial(ref, dtype=dtype), tolerance or stated_tolerance(0, 0)
+    return Oracle(ref, out_dtypes, tolerance, in_place=())
+
+
+@op_case(backends=ALL_BACKENDS)
+class _Forward:
+    operator: ClassVar[Operator]
+
+    @classmethod
+    def _op_case_expansion(cls, test: pytest.Function) -> tuple[list[Spec], Callable[..., Any]]:
+        spec = dataclasses.replace(
+            read_specs(test)[0],
+            test_name=cls.operator.name,
+            aliases=tuple(cls.operator.aliases.split()),
+            modes=(ALL_MODES,) if test.config.stash[SELECTION].modes else None,
+        )
+        on_backend = functools.partial(
+            SpelledCases,
+            operator=cls.operator,
+            tables=tables_of(test.config),
+            of_gradient=test.originalname == "test_check_grad",
+        )
+        return [spec], on_backend
+
+    def test_check(self, op: Op, gen: Gen) -> None:
+        for call in self.operator.calls:
+            args, attrs = call.made(gen)
+            op.check(*args, **attrs)
+
+    def test_explore(self, op: Op, gen: Gen, pytestconfig: pytest.Config) -> None:
+        skip = {"gradients", *self._unpromised(op, pytestconfig)}
+        args, attrs = self.operator.calls[0].made(gen)
+        op.explore(*args, **attrs, domain=self.operator.domain_of(op.dtype), skip=skip)
+
+    def _spelling(self, op: Op, config: pytest.Config) -> Spelling:
+        return tables_of(config).in_use(op.place.backend, self.operator.name)
+
+    def _unpromised(self, op: Op, config: pytest.Config) -> set[str]:
+        differences = differences_in(self._spelling(op, config), op.dtype)
+        return parse_families([difference.skip for difference in differences])
+
+
+class _Differentiable(_Forward):
+    def test_check_grad(self, op: Op, gen: Gen, pytestconfig: pytest.Config) -> None:
+        operator, backward = self.operator, self._spelling(op, pytestconfig).backward
+        calls = [call.made(gen) for call in operator.calls]
+        for args, attrs in calls:
+            op.check_grad(*args, **attrs, no_grad=operator.no_grad, backward=backward)
+        if "gradients" not in self._unpromised(op, pytestconfig):
+            domain = operator.domain_of(op.dtype)
+            op._explore_gradient(*calls[0], domain, operator.no_grad, backward)
+
+
+def class_of(operator: Operator, module: str) -> type:
+    """Makes a test class of an operator's declaration."""
+    is_inexact = any(is_among(parse_dtype(d), operator.dtypes) for d in ("float32", "complex64"))
+    base = _Differentiable if operator.smooth and is_inexact else _Forward
+    # `__test__` has pytest collect it, whatever its name.
+    members = {"operator": operator, "__test__": True, "__module__": module}
+    return type(operator.name, (base,), members)
