@@ -75,14 +75,14 @@ class Listener:
         self.cases = {case["id"]: case for case in report["cases"]}
 
 
-def run_tests(tests: dict[str, Any], listener: Listener) -> tuple[int, str]:
+def run_tests(tests: dict[str, Any], *plugins: object) -> tuple[int, str]:
     """pytest's exit code and output."""
     flags = ["-q", "-Wignore", "-oaddopts=", "-pno:cacheprovider", "--op-seed=0"]
     # pytest collects this very module, and a test's name seeds its data.
     globals().update(tests)
     try:
         with contextlib.redirect_stdout(io.StringIO()) as output:
-            code = pytest.main([__file__, *flags], [listener])
+            code = pytest.main([__file__, *flags], list(plugins))
     finally:
         for name in tests:
             del globals()[name]

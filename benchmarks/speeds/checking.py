@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -52,5 +53,8 @@ def rows(scale: float) -> Iterator[Row]:
 
         return test
 
-    run_tests({f"test {name}": make_test(name, *parts) for name, parts in OPERATORS.items()})
+    tests = {f"test {name}": make_test(name, *parts) for name, parts in OPERATORS.items()}
+    code, output = run_tests(tests)
+    if code:
+        sys.exit(output)
     yield from found
