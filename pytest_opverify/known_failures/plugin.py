@@ -90,7 +90,7 @@ class Known:
     def _entries(self, item: pytest.Item, case: Case, action: str) -> list[Entry]:
         if action == XFAIL and not self._expects_failures:
             return []
-        result = dataclasses.replace(result_of(case, "not run"), id=item.nodeid)
+        result = result_of(case, "not run", id=item.nodeid)
         return [entry for entry in self._known.matching(result) if entry.action == action]
 
     def skip_reason(self, item: pytest.Item, case: Case, by_id: bool = False) -> str:

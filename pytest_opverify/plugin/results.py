@@ -96,10 +96,9 @@ def judged(
     else:
         outcome, reason = ("skipped", skip_reason(report)) if report.skipped else ("unfinished", "")
     ran = run is not None and outcome not in ("skipped", "uncompared", "no kernel")
-    result = result_of(case, outcome, reason, ran)
+    fields: dict[str, Any] = {"id": item.nodeid}
     if run is not None:
-        result = dataclasses.replace(
-            result,
+        fields.update(
             share=run.share,
             weaknesses=verdict.weaknesses if verdict else (),
             samples=tuple(sorted(run.samples.items())),
@@ -109,7 +108,8 @@ def judged(
             overlooked=() if report.failed else tuple(t.split("\n")[0] for t in run.overlooked),
         )
     if outcome == "failed" and not may_be_the_kernels(item, call):
-        result = dataclasses.replace(result, reason=NOT_THE_KERNELS)
+        reason = NOT_THE_KERNELS
+    result = result_of(case, outcome, reason, ran, **fields)
     return _despite_retries(item, _explained(result, item, call, case, run), run)
 
 
@@ -139,7 +139,9 @@ def _explained(
     return _detailed(dataclasses.replace(result, rerun=rerun), item, call, run)
 
 
-def result_of(case: Case, outcome: Outcome, reason: str = "", ran: bool = False) -> Result:
+def result_of(
+    case: Case, outcome: Outcome, reason: str = "", ran: bool = False, **more: Any
+) -> Result:
     return Result(
         operator=case.operator,
         backend=case.backend,
@@ -153,6 +155,7 @@ def result_of(case: Case, outcome: Outcome, reason: str = "", ran: bool = False)
         device=tuple(case.device or ()),
         aliases=case.aliases,
         differences=case.differences,
+        **more,
     )
 
 
@@ -183,7 +186,7 @@ def _detailed(
     error = call.excinfo.value if call.excinfo else None
     error = None if isinstance(error, pytest.skip.Exception) else error
     exhibits = exhibits_of(error) if error else []
-    fields: dict[str, Any] = {"id": item.nodeid, "message": _message(error) if error else ""}
+    fields: dict[str, Any] = {"message": _message(error) if error else ""}
     if run is not None:
         failed = tuple(sorted(run.failed_families))
         if failed and (error is None or any(exhibit.family for exhibit in exhibits)):
@@ -296,8 +299,7 @@ def announce(item: pytest.Item, case: Case, is_guess: bool = False) -> None:
     wants_kernels = config.stash[RUN_OPTIONS].wants_details and not is_guess
     if hasattr(config, "workerinput"):
         kernel = kernel_of(case) if wants_kernels else ""
-        fields = vars(result_of(case, "crashed", ran=True)) | {
-            "id": item.nodeid,
+        fields = vars(result_of(case, "crashed", ran=True, id=item.nodeid)) | {
             "kernels": (kernel,) if kernel else (),
             "rerun": rerun_command(item, case, is_shared=True),
         }
