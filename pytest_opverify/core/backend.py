@@ -111,6 +111,12 @@ class Place:
         """That of the same backend, for references."""
         return Place(self.backend, "cpu", 0, self._backend.device("cpu", 0), self._backend)
 
+    def _seed(self, seed: int) -> None:
+        backend: Any = self._backend
+        # By its class, since Python 3.11 tests an instance against a protocol 30 times as slowly.
+        if issubclass(type(backend), SupportsSeeding):
+            backend.seed_generator(seed, self)
+
     def _watched(self) -> contextlib.AbstractContextManager[object]:
         """Reports the fallbacks that happen inside it."""
         if self.kind == "cpu" or not isinstance(self._backend, SupportsFallbackWatch):

@@ -38,6 +38,7 @@ if TYPE_CHECKING:
 __tracebackhide__ = True
 
 _RUNNING = pytest.StashKey["RunningCase"]()
+_DATA_KEY = pytest.StashKey[str]()
 _WAYS_OUT = {
     "dtype": "choose dtypes with op_case(dtypes=...), and read the case's from gen.dtype",
     "place": "choose places with op_case(places=...), and read the case's from op.place",
@@ -144,7 +145,10 @@ def begin(item: pytest.Item, run: CaseRun) -> None:
 
 def data_key(item: pytest.Function) -> str:
     """What seeds a test's data. It leaves out the backend, place, mode and root directory."""
-    return f"{item.path.name}::{item.getmodpath().partition('[')[0]}{own_id(item)}"
+    if _DATA_KEY not in item.stash:
+        test = item.getmodpath().partition("[")[0]
+        item.stash[_DATA_KEY] = f"{item.path.name}::{test}{own_id(item)}"
+    return item.stash[_DATA_KEY]
 
 
 class RunningCase:

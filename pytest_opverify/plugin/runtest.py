@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from pytest_opverify import _compat
-from pytest_opverify.core.errors import ReferenceFault, UsageError, WeakTestWarning, encodable
+from pytest_opverify.core.errors import ReferenceFault, UsageError, WeakTestWarning
 from pytest_opverify.plugin.collection import RUNS, UNITTEST_CASE, case_of
 from pytest_opverify.plugin.fixtures import (
     RunningCase,
@@ -52,11 +52,8 @@ def pytest_runtest_setup_seeds(item: pytest.Function) -> None:
     # A unittest class seeds once for all its tests, in `setUpClass`.
     if case is None or case.place is None or UNITTEST_CASE in item.stash:
         return
-    from pytest_opverify.core.backend import SupportsSeeding
-
-    if isinstance(backend := case.place._backend, SupportsSeeding):
-        text = f"{item.config.stash[SELECTION].seed} {data_key(item)}"
-        backend.seed_generator(zlib.crc32(encodable(text).encode()), case.place)
+    text = f"{item.config.stash[SELECTION].seed} {data_key(item)}"
+    case.place._seed(zlib.crc32(text.encode(errors="backslashreplace")))
 
 
 def _refuse_unexpanded(item: pytest.Item) -> None:
