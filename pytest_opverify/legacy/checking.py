@@ -25,7 +25,6 @@ from pytest_opverify.legacy.gradients import Request
 from pytest_opverify.legacy.ledger import OpTestRun, current_ledger
 from pytest_opverify.legacy.places import name_of
 from pytest_opverify.legacy.suite import BACKEND, current_suite
-from pytest_opverify.plugin.unittests import case_attributes
 
 __tracebackhide__ = True
 
@@ -124,7 +123,7 @@ def _operator_of(cls: Any) -> str | None:
     """A class names it in `setUp`, so that has to run once."""
     test, streams, cpu = cls(), random_streams(), current_suite().case_at(PlaceName("cpu")).place
     assert cpu is not None
-    vars(test).update(case_attributes(cpu, parse_dtype("float32")))
+    vars(test).update(cpu._backend.unittest_attributes(cpu, parse_dtype("float32")))
     # What goes wrong here will go wrong again in the test, and is reported there.
     with contextlib.suppress(Exception, pytest.skip.Exception, pytest.fail.Exception):
         test.setUp()

@@ -96,14 +96,11 @@ def _about_known_failures(item: pytest.Item, is_xfailed: bool) -> list[str]:
     """The failure must show also once it is known, but a family that crashes stays skipped."""
     config = item.config
     known = item.stash.get(KNOWN_FAMILIES, None)
+    runxfail = ["--runxfail"] if is_xfailed else []
     if known is not None and (known.skipped or not is_xfailed):
         words = [f"--op-expect={path}" for path in config.getoption("op_expect") or ()]
-        return words + (["--runxfail"] if is_xfailed else [])
-    return (
-        ["-o", "op_expect="]
-        if config.getini("op_expect")
-        else (["--runxfail"] if is_xfailed else [])
-    )
+        return words + runxfail
+    return ["-o", "op_expect="] if config.getini("op_expect") else runxfail
 
 
 def _needs_its_class(item: Any) -> bool:

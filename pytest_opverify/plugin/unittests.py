@@ -19,9 +19,7 @@ from pytest_opverify.plugin.fixtures import running_case
 from pytest_opverify.plugin.marker import MARK
 
 if TYPE_CHECKING:
-    from pytest_opverify.core.backend import Place
     from pytest_opverify.core.case import Case
-    from pytest_opverify.core.dtypes import DType
 
 __tracebackhide__ = True
 
@@ -97,12 +95,8 @@ def _variants_of(found: Any, collector: pytest.Collector, name: str) -> list[_Va
 def _subclass(plain: type, case: Case | None) -> type:
     names = {key: getattr(plain, key) for key in ("__module__", "__qualname__", "__doc__")}
     if case is not None and case.place is not None and case.dtype is not None:
-        names |= case_attributes(case.place, case.dtype)
+        names |= case.place._backend.unittest_attributes(case.place, case.dtype)
     return types.new_class(plain.__name__, (plain,), exec_body=lambda body: body.update(names))
-
-
-def case_attributes(place: Place, dtype: DType) -> dict[str, Any]:
-    return place._backend.unittest_attributes(place, dtype)
 
 
 @pytest.hookimpl(wrapper=True, trylast=True)
@@ -110,7 +104,8 @@ def pytest_runtest_call(item: Any) -> Generator[None, None, None]:
     if item.stash.get(UNITTEST_CASE, None) is None:
         return (yield)
     running = running_case(item)
-    vars(item.instance).update(case_attributes(running.place, running.dtype))
+    place = running.place
+    vars(item.instance).update(place._backend.unittest_attributes(place, running.dtype))
     # Innermost, and so inside pytest's output capture, which a watch may have to redirect in turn.
-    with running.place._watched():
+    with place._watched():
         return (yield)
