@@ -302,6 +302,14 @@ class Backend(abc.ABC):
         """For a reference that uses the framework: inside, float64 is real."""
         return contextlib.nullcontext()
 
+    def flushes_on(self, place: Place) -> bool:
+        """Whether right kernels on `place` may treat subnormal numbers as zero."""
+        return self.flushes_subnormals
+
+    def carries_gradient(self, output: Any) -> bool:
+        """False for an output, inside `differentiate`, that is marked as having no gradient."""
+        return True
+
     def why_unsupported(self, op: Any, place: Place) -> str:
         """Why `op` makes no sense on this place, if it does not."""
         return ""
