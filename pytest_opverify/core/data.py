@@ -12,7 +12,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from pytest_opverify.core.dtypes import Array, DType, kind_of, parse_dtype, real_part
+from pytest_opverify.core.dtypes import Array, DType, is_inexact, kind_of, parse_dtype, real_part
 from pytest_opverify.core.errors import UsageError
 
 __tracebackhide__ = True
@@ -58,13 +58,11 @@ class Gen:
     ) -> Array:
         """Uniform values from `low` up to but not including `high`, never all zero or all alike."""
         sizes = (shape,) if type(shape) is int and shape >= 0 else _parse_shape(shape)
-        self._was_called = True
-        self._follow_the_example()
+        self._begin()
         for bound in (low, high):
-            _check_bound(bound)
-        target = self.dtype if dtype is None else parse_dtype(dtype)
-        if dtype is not None:
-            self._chosen.add(target)
+            if bound is not None and not _is_finite(bound):
+                raise UsageError(f"gen: `low` and `high` are finite real numbers, not {bound!r}.")
+        target = self._target(dtype)
 
         exact = kind_of(target) in ("bool", "integer")
         low, high = _fill_range(low, high, _INTEGER_RANGE if exact else _FLOAT_RANGE)
@@ -87,8 +85,65 @@ class Gen:
                 break
         return array
 
-    def _follow_the_example(self) -> None:
-        """Each has data of its own, and the same whenever it is replayed."""
+    def normal(
+        self,
+        shape: int | Iterable[int] = (),
+        mean: float = 0.0,
+        std: float = 1.0,
+        dtype: object = None,
+    ) -> Array:
+        """Normal values, rounded to the dtype and clipped to its finite range. Never all zero."""
+        sizes, rng, target = _parse_shape(shape), self.rng, self._target(dtype)
+        if not (_is_finite(mean) and _is_finite(std) and std > 0):
+            raise UsageError(
+                "gen.normal: `mean` and `std` are finite real numbers, and `std` is above zero. "
+                f"Got mean={mean!r}, std={std!r}."
+            )
+        mean, std = float(mean), float(std)
+        least, most = _limits(real_part(target))
+        if not least - std <= mean <= most + std:
+            raise UsageError(
+                f"gen.normal: mean={mean:g} is outside the range of {target}, {least:g} to "
+                f"{most:g}. Move it, or narrow the case's dtypes."
+            )
+        if float(most) > most:  # The largest 64-bit integers round up to one that does not fit.
+            most = math.nextafter(most, 0)
+
+        def part() -> Array:
+            values = np.asarray(rng.normal(mean, std, sizes))
+            np.clip(values, float(least), float(most), out=values)
+            return values if is_inexact(target) else np.rint(values)
+
+        for _ in range(_MOST_DRAWS):
+            values = part() + 1j * part() if kind_of(target) == "complex" else part()
+            array = np.asarray(values).astype(target)
+            # So many values are alike only where the dtype is too coarse, and would be again.
+            if _is_telling(array) or array.size >= _MOST_DRAWS:
+                break
+        if not _is_telling(array) and not array.item(0):
+            raise UsageError(
+                f"gen.normal: with mean={mean:g} and std={std:g} every {target} value is zero, and "
+                "a kernel that does nothing passes on zeros. Raise `std`, or narrow the case's "
+                "dtypes."
+            )
+        return array
+
+    @property
+    def rng(self) -> np.random.Generator:
+        """The seeded NumPy generator that `gen` itself draws from."""
+        self._begin()
+        return self._rng
+
+    def _target(self, dtype: object) -> DType:
+        """The dtype to draw in. One that the test names is no longer rounded to the case's."""
+        if dtype is None:
+            return self.dtype
+        self._chosen.add(target := parse_dtype(dtype))
+        return target
+
+    def _begin(self) -> None:
+        """Each example has data of its own, and the same whenever it is replayed."""
+        self._was_called = True
         example = self._example_now()
         if example is not None and example[0] is not self._example:
             self._example = example[0]
@@ -125,9 +180,8 @@ def _parse_shape(shape: Any) -> Shape:
     return tuple(int(size) for size in sizes)
 
 
-def _check_bound(bound: Any) -> None:
-    if bound is not None and not (isinstance(bound, numbers.Real) and math.isfinite(bound)):
-        raise UsageError(f"gen: `low` and `high` are finite real numbers, not {bound!r}.")
+def _is_finite(value: object) -> bool:
+    return isinstance(value, numbers.Real) and math.isfinite(value)
 
 
 def _fill_range(
@@ -141,13 +195,18 @@ def _fill_range(
     return low, high
 
 
+def _limits(dtype: DType) -> tuple[float, float]:
+    """The least and the largest finite value."""
+    if kind_of(dtype) == "bool":
+        return 0, 1
+    if kind_of(dtype) == "integer":
+        return int(ml_dtypes.iinfo(dtype).min), int(ml_dtypes.iinfo(dtype).max)
+    return float(ml_dtypes.finfo(dtype).min), float(ml_dtypes.finfo(dtype).max)
+
+
 def _integer_span(low: float, high: float, dtype: DType) -> tuple[float, float]:
     """The first and the last value of `dtype` in [low, high)."""
-    if kind_of(dtype) == "bool":
-        least, most = 0, 1
-    else:
-        info = ml_dtypes.iinfo(dtype)
-        least, most = int(info.min), int(info.max)
+    least, most = _limits(dtype)
     # math.ceil would take a NumPy integer through float64 and lose its last digits.
     start, stop = (int(x) if isinstance(x, numbers.Integral) else math.ceil(x) for x in (low, high))
     return max(start, least), min(stop - 1, most)
@@ -156,8 +215,7 @@ def _integer_span(low: float, high: float, dtype: DType) -> tuple[float, float]:
 @functools.lru_cache(maxsize=256)
 def _float_span(low: float, high: float, dtype: DType) -> tuple[float, float]:
     """The first and the last value of `dtype` in [low, high), so rounding cannot leave it."""
-    info = ml_dtypes.finfo(dtype)
-    least, most = float(info.min), float(info.max)
+    least, most = _limits(dtype)
     low, high = float(low), float(high)
     if low > most or high <= least:
         return math.inf, -math.inf

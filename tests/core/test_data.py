@@ -87,6 +87,71 @@ def test_impossible_requests(dtype, args, message):
         gen_for(dtype)(*args)
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_normal_data_is_finite_and_telling_in_every_dtype(dtype):
+    for seed in range(20):
+        gen = gen_for(dtype, seed)
+        scalar, pair, huge = gen.normal(), gen.normal(2), gen.normal(100, std=1e308)
+        assert isinstance(scalar, np.ndarray)
+        assert (scalar.shape, scalar.dtype, pair.dtype) == ((), dtype, dtype)
+        assert scalar.item() != 0 and pair[0] != pair[1]
+        assert np.isfinite(huge.astype(complex)).all()
+    assert gen.normal((0, 3)).shape == (0, 3)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float64", "int16", "complex64"])
+def test_normal_data_has_its_mean_and_spread(dtype):
+    values = gen_for(dtype).normal(40_000, mean=5, std=10).astype(complex)
+    for part in [values.real, values.imag] if dtype == "complex64" else [values.real]:
+        assert abs(part.mean() - 5) < 0.2 and abs(part.std() - 10) < 0.2
+        assert abs(part - 5).max() > 30
+
+
+@pytest.mark.parametrize(
+    ("dtype", "args", "message"),
+    [
+        ("float32", (3, 0, 0), "`std` is above zero"),
+        ("float32", (3, np.nan), "finite real numbers"),
+        ("float32", (3, 1j), "finite real numbers"),
+        ("float32", (3, 0, "float32"), "finite real numbers"),
+        ("float32", (-1,), "is not a shape"),
+        ("float16", (3, 1e6), "outside the range of float16"),
+        ("int8", (3, 0, 0.02), "every int8 value is zero"),
+        ("float16", (300, 0, 1e-12), "every float16 value is zero"),
+    ],
+)
+def test_impossible_normal_requests(dtype, args, message):
+    with pytest.raises(ValueError, match=message):
+        gen_for(dtype).normal(*args)
+
+
+def test_normal_data_and_the_generator_follow_the_seed():
+    def drawn(seed):
+        gen = gen_for("float32", seed)
+        return [*gen.normal(2), gen.rng.random(), gen.rng.random()]
+
+    assert drawn(0) == drawn(0) and len({*drawn(0), *drawn(1)}) == 8
+
+
+def test_normal_data_and_the_generator_in_a_case(project):
+    run = project.write(
+        """
+        pytestmark = op_case(dtypes="float16", places="cpu")
+
+        @op_case(lambda x, scale: scale, ref=lambda x, scale: scale, out_dtype="float32")
+        def test_own_dtype(op, gen): op.check(gen.normal(5), gen.normal(5, dtype="float32"))
+
+        @op_case(np.sign, ref=np.sign)
+        def test_constant(op, gen): op.check(gen.normal(50) * 0)
+
+        @op_case(np.sign, ref=np.sign)
+        def test_constant_by_rng(op, gen): op.check(gen.rng.random(50) * 0)
+        """
+    ).run()
+    assert list(run.outcomes.values()) == ["passed", "failed", "failed"], run.text
+
+
 def test_the_values_are_those_of_every_release():
     gen = Gen(np.dtype("float32"), 7, "test_it.py::test_a")
     assert gen(2).tolist() == [0.8106141686439514, -0.31942808628082275]

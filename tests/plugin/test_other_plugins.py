@@ -59,6 +59,21 @@ def test_by_length(op, gen, n): op.check(gen(n))
     assert lengths[0] == lengths[1] and lengths[0][1] == "38"
 
 
+@pytest.mark.parametrize("draw", ["gen.normal(n)", "gen.rng.normal(size=n)"])
+def test_normal_data_and_the_generator_are_replayed_too(project, draw):
+    project.write(
+        GIVEN
+        + f"""
+@op_case(lambda x: np.exp(x) * (x < 3), dtypes="float32")
+@settings(derandomize=True)
+@given(n=st.integers(1, 200))
+def test_it(op, gen, n): op.check({draw})
+"""
+    )
+    run = project.spawn(*HYPOTHESIS)
+    assert len(run.having("failed")) == 1 and "Flaky" not in run.text
+
+
 def test_a_scope_that_examples_would_share_still_fails_the_health_check(project):
     project.write(GIVEN + "@given(st.none())\ndef test_it(scope, _): pass")
     assert "FailedHealthCheck" in project.spawn(*HYPOTHESIS).text
