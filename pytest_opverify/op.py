@@ -209,7 +209,7 @@ class Op:
     def _output_name(self) -> str:
         kernel = self._invoker.kernel
         if kernel.function is None and kernel.slots is not None:
-            names = [slot.name for slot in kernel.slots.outputs if slot.required]
+            names = [s.name for s in kernel.slots.outputs if s.required or s.on_demand]
             if len(names) == 1:
                 return names[0]
         return "output"

@@ -27,6 +27,7 @@ from pytest_opverify.core.errors import OutputCountFault, UsageError
 from pytest_opverify.core.evidence import Match
 from pytest_opverify.core.invoke import Invoker
 from pytest_opverify.core.run import CaseRun
+from pytest_opverify.core.slots import has_outputs_on_demand
 
 __tracebackhide__ = True
 
@@ -76,10 +77,17 @@ class Subject:
         )
         return Reference(run, self.title, self.in_place(arguments), name)
 
-    def outputs(self, given: Arguments, host: Arguments, copies: bool = True) -> Any:
+    def outputs(
+        self, given: Arguments, host: Arguments, copies: bool = True, expect: Any = None
+    ) -> Any:
         """Run the kernel, and require that its inputs are unchanged."""
         in_place = self.in_place(host)
-        seen = self.invoker.observe(given, copies=copies)
+        kernel, ref = self.invoker.kernel, self.invoker.case.oracle.ref
+        is_open = kernel.adapt is None and has_outputs_on_demand(kernel.slots)
+        if is_open and expect is None and ref is not None:
+            with self.invoker.place._unwatched():
+                expect = self.reference(host)(host)  # Only it tells which outputs to ask for.
+        seen = self.invoker.observe(given, copies=copies, expected=expect)
         after = seen.after if host is given else self.on_host(given.with_arrays(seen.after)).arrays
         if problem := changed_input(host, after, in_place):
             raise AssertionError(f"{self.title}: {problem}")
@@ -148,7 +156,7 @@ class Subject:
         shape = self._large_elementwise_shape(host) if expect is None else None
         with Exhibit(host) as call:
             # Such a reference calls only ufuncs, so it cannot write to a buffer of the kernel's.
-            call.actual = self.outputs(given, host, copies=shape is None)
+            call.actual = self.outputs(given, host, copies=shape is None, expect=expect)
             swept = shape and sweep(self.standard, self.reference(host), host, call.actual, shape)
             if swept:
                 findings: list[Finding] = [swept]

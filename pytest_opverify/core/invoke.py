@@ -83,6 +83,7 @@ class Invoker:
         views: Mapping[int, View] | None = None,
         stale: Sequence[Array] = (),
         copies: bool = True,
+        expected: Any = None,
     ) -> Observation:
         """Run `function` on tensors, by default the kernel.
 
@@ -96,7 +97,7 @@ class Invoker:
         elif views:
             raise Unsupported("an operator that runs by slots takes no views")
         else:
-            seen = self.counted(self._observe_slots, arguments)
+            seen = self.counted(self._observe_slots, arguments, expected)
         self.run.dtypes |= dtypes_in((arguments.args, arguments.attrs, seen.result))
         return seen
 
@@ -161,7 +162,7 @@ class Invoker:
         with slot_call(self.kernel.slots, self.place, self.mode, arguments) as call:
             return call.run()
 
-    def _observe_slots(self, arguments: Arguments) -> Observation:
+    def _observe_slots(self, arguments: Arguments, expected: Any = None) -> Observation:
         slots, adapt = self.kernel.slots, self.kernel.adapt
         assert slots is not None
         # An object for each array, by which it is found again among those that `adapt` passes on.
@@ -170,7 +171,9 @@ class Invoker:
 
         def run(*args: Any, **attrs: Any) -> Any:
             given = Arguments(args, attrs)
-            with slot_call(slots, self.place, self.mode, given) as call:
+            with slot_call(
+                slots, self.place, self.mode, given, None if adapt else expected
+            ) as call:
                 result = call.run()
                 for array, now in zip(given.arrays, call.inputs_now(), strict=True):
                     if id(array) in after:

@@ -24,7 +24,7 @@ from pytest_opverify.core.backend import Place
 from pytest_opverify.core.dtypes import Array, is_inexact, parse_dtype
 from pytest_opverify.core.errors import Mendable, Unsupported, Unwritten, UsageError, unknown
 from pytest_opverify.core.scope import Scope, TensorArray
-from pytest_opverify.core.trees import leaves
+from pytest_opverify.core.trees import leaves, map_leaves
 
 __tracebackhide__ = True
 
@@ -42,6 +42,8 @@ class Slot:
     """Slots of one family hold one dtype."""
     dtype: str = ""
     """If set, it takes plain numbers too: in this dtype, unless its family has an array."""
+    on_demand: bool = False
+    """An optional or list output that a check asks for as far as its expected values have it."""
 
     def __str__(self) -> str:
         notes = (["list"] if self.many else []) + ([] if self.required else ["optional"])
@@ -171,11 +173,11 @@ def _check_count(operator: str, side: str, slot: Slot, count: int) -> None:
 
 @contextlib.contextmanager
 def slot_call(
-    operator: SlotOperator, place: Place, mode: str, arguments: Arguments
+    operator: SlotOperator, place: Place, mode: str, arguments: Arguments, expected: Any = None
 ) -> Iterator[SlotCall]:
     scope = Scope(place)
     try:
-        yield SlotCall(operator, scope, mode, arguments)
+        yield SlotCall(operator, scope, mode, arguments, expected)
     finally:
         scope._clear()
 
@@ -183,18 +185,16 @@ def slot_call(
 class SlotCall:
     """Calls a slot operator like a function: arguments fill its inputs in order or by name."""
 
-    def __init__(self, operator: SlotOperator, scope: Scope, mode: str, given: Arguments) -> None:
+    def __init__(
+        self, operator: SlotOperator, scope: Scope, mode: str, given: Arguments, expected: Any
+    ) -> None:
         self._operator, self._scope, self._mode = operator, scope, mode
         # An object for each array, so that one which is passed twice has two variables.
         self._arguments = given.with_arrays(array.view() for array in given.arrays)
         values, self._attrs = _by_slot(operator, self._arguments)
-        results = [slot for slot in operator.outputs if slot.required]
-        if not results or any(slot.many for slot in results):
-            raise UsageError(
-                f"{operator.name}: the number of its outputs is not fixed, so name them: call "
-                f"op.run(scope, ...) with the output slots {', '.join(map(str, operator.outputs))}."
-            )
-        self._outputs: Binding = {slot.name: f"{slot.name}.out" for slot in results}
+        is_open = expected is not None and has_outputs_on_demand(operator)
+        chosen = _outputs_like(operator, expected) if is_open else _required_outputs(operator)
+        self._outputs, self._form = chosen
         self._variables: dict[int, str] = {}
         self._inputs: Binding = {
             slot.name: self._put(slot, _as_array(operator, slot, values))
@@ -205,18 +205,15 @@ class SlotCall:
 
     def run(self) -> Any:
         self._operator.run(self._scope, self._mode, self._inputs, self._outputs, self._attrs)
-        first, *others = map(str, self._outputs.values())
-        values = [self._scope[first], *map(self._side_output, others)]
-        arrays = [list(value) if isinstance(value, TensorArray) else value for value in values]
-        if len(arrays) == 1:
-            return arrays[0]
-        return namedtuple("Outputs", list(self._outputs), rename=True)(*arrays)
+        return map_leaves(self._form, lambda name: name and self._output(name))
 
-    def _side_output(self, name: str) -> Any:
-        """None if the kernel left it empty, which passes only where the reference says None."""
+    def _output(self, name: str) -> Any:
+        """Any but the first may be left empty, which passes only where the reference says None."""
         try:
-            return self._scope[name]
+            return _read(self._scope, name)
         except Unwritten:
+            if name == leaves(self._outputs)[0]:
+                raise
             return None
 
     def differentiate(
@@ -257,6 +254,72 @@ class SlotCall:
         return binding
 
 
+Outputs = tuple[Binding, Any]
+"""The variables of a call's outputs: by slot, and arranged as the result will be."""
+
+
+def has_outputs_on_demand(operator: SlotOperator | None) -> bool:
+    return operator is not None and any(slot.on_demand for slot in operator.outputs)
+
+
+def _required_outputs(operator: SlotOperator) -> Outputs:
+    slots = [slot for slot in operator.outputs if slot.required]
+    if not slots or any(slot.many for slot in slots):
+        other_way = " Or call op.check with `expect` or a `ref`, which then tells the number."
+        raise UsageError(
+            f"{operator.name}: the number of its outputs is not fixed, so name them: call "
+            f"op.run(scope, ...) with the output slots {', '.join(map(str, operator.outputs))}."
+            + (other_way if has_outputs_on_demand(operator) else "")
+        )
+    binding: Binding = {slot.name: f"{slot.name}.out" for slot in slots}
+    names = list(binding.values())
+    return binding, names[0] if len(names) == 1 else _named(slots, names)
+
+
+def _outputs_like(operator: SlotOperator, expected: Any) -> Outputs:
+    """One for each expected value, in the order of the slots or by their names. None skips one."""
+    slots, binding = operator.outputs, Binding()
+
+    def bind(slot: Slot, value: Any) -> Any:
+        if slot.many and isinstance(value, (list, tuple)):
+            binding[slot.name] = [f"{slot.name}.out{i}" for i in range(len(value))]
+        elif value is not None:
+            binding[slot.name] = f"{slot.name}.out"
+        return binding.get(slot.name)
+
+    if isinstance(expected, Mapping):
+        check_names(operator.name, "output slot", slots, expected)
+        form: Any = {s.name: bind(s, expected[s.name]) for s in slots if s.name in expected}
+    elif not isinstance(expected, (list, tuple)) or (_is_literal(expected) and not slots[0].many):
+        form = bind(slots[0], expected)
+    elif slots[-1].many and len(expected) >= len(slots):
+        fixed = len(slots) - 1
+        form = (*map(bind, slots[:fixed], expected), *bind(slots[-1], expected[fixed:]))
+    elif len(expected) <= len(slots):
+        form = _named(slots[: len(expected)], list(map(bind, slots, expected)))
+    else:
+        raise UsageError(
+            f"{operator.name}: {len(expected)} outputs are expected, but its output slots are "
+            f"{', '.join(map(str, slots))}. Correct the reference or `expect`."
+        )
+    if not binding:
+        raise UsageError(f"{operator.name}: no output is expected, so there is nothing to compare.")
+    return binding, form
+
+
+def _named(slots: Sequence[Slot], values: Sequence[Any]) -> Any:
+    return namedtuple("Outputs", [slot.name for slot in slots], rename=True)(*values)
+
+
+def _is_literal(value: Any) -> bool:
+    """Whether it is one array, written as a list of numbers."""
+    return isinstance(value, list) and _is_plain(value)
+
+
+def _is_plain(value: Any) -> bool:
+    return all(type(leaf) in (bool, int, float) for leaf in leaves(value))
+
+
 def _by_slot(operator: SlotOperator, given: Arguments) -> tuple[dict[str, Any], dict[str, Any]]:
     """The values of the input slots, and the attributes."""
     slots, args = [slot.name for slot in operator.inputs], given.args
@@ -276,8 +339,7 @@ def _by_slot(operator: SlotOperator, given: Arguments) -> tuple[dict[str, Any], 
 
 def _as_array(operator: SlotOperator, slot: Slot, values: Mapping[str, Any]) -> Any:
     value = values[slot.name]
-    is_plain = all(type(leaf) in (bool, int, float) for leaf in leaves(value))
-    if not (slot.dtype and is_plain):
+    if not (slot.dtype and _is_plain(value)):
         return value
     kin = [values.get(other.name) for other in operator.inputs if other.family == slot.family]
     dtype = next((x.dtype for x in leaves(kin) if hasattr(x, "dtype")), parse_dtype(slot.dtype))

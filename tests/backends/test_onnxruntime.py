@@ -79,6 +79,63 @@ def test_variadic_outputs_by_slots_in_place(op, scope, gen):
     assert_close([scope["x"], scope["rest"]], [x[:3], x[3:]])
 
 
+def layer_norm(x, scale):
+    mean, inverse = x.mean(-1, keepdims=True), 1 / np.sqrt(x.var(-1, keepdims=True) + 1e-5)
+    return (x - mean) * inverse * scale, mean, inverse
+
+
+@on_onnx("LayerNormalization", ref=layer_norm)
+def test_optional_outputs_follow_the_expected_values(op, gen):
+    x, scale = gen((3, 8)), gen(8)
+    y, mean, inverse = layer_norm(x.astype("float64"), scale)
+    op.check(x, scale)
+    for expect in (y, y.tolist(), (y,), [y, mean], (y, None, inverse), {"Mean": mean, "Y": y}):
+        op.check(x, scale, expect=expect)
+    assert op(x, scale).shape == x.shape
+
+
+@on_onnx("RNN", ref=lambda x, w, r, hidden_size: (None, np.tanh(x @ w[0].T)))
+def test_an_operator_whose_outputs_are_all_optional(op, gen):
+    op.check(gen((1, 2, 3)), gen((1, 4, 3)), gen((1, 4, 4)), hidden_size=4)
+
+
+@on_onnx("Split", ref=lambda x, num_outputs: np.split(x, num_outputs))
+@pytest.mark.parametrize("count", [1, 3])
+def test_variadic_outputs_follow_the_reference(op, gen, count):
+    op.check(gen(6), num_outputs=count)
+    op.explore(gen((6, 2)), num_outputs=count, budget=30)
+    with pytest.raises(ValueError, match=r"not fixed.*op\.run.*op\.check with `expect`"):
+        op(gen(6), num_outputs=count)
+
+
+@pytest.mark.parametrize(
+    ("form", "message"),
+    [
+        (lambda y: (y,) * 4, "4 outputs are expected, but its output slots are Y, Mean"),
+        (lambda y: (None, y), "missing the required output slot 'Y'"),
+        (lambda y: (None, None), "no output is expected"),
+        (lambda y: {"Y": y, "mean": y}, "unknown output slot 'mean'"),
+    ],
+)
+@on_onnx("LayerNormalization")
+def test_expected_outputs_that_the_operator_cannot_have(op, gen, form, message):
+    with pytest.raises(ValueError, match=message):
+        op.check(gen((3, 4)), gen(4), expect=form(gen((3, 4))))
+
+
+def test_a_wrong_optional_output_fails_under_its_name(project):
+    run = project.write(
+        """
+        pytestmark = op_case("Dropout", ref=lambda x: (x, x > 0), dtypes="float32")
+
+        def test_check(op, gen): op.check(gen(20))
+
+        def test_explore(op, gen): op.explore(gen(20))
+        """
+    ).run("--op-backend=onnxruntime", "--op-place=cpu")
+    assert len(run.having("failed")) == 2 and "output.mask differs" in run.text, run.text
+
+
 @on_onnx("ConcatFromSequence", ref=lambda xs, axis: np.concatenate(xs, axis))
 def test_a_sequence_input(op, gen):
     op.check([gen(2), gen(3)], axis=0)

@@ -209,7 +209,8 @@ def _slot(parameter: Any) -> Slot:
     types = [] if many else [kind for kind in parameter.types if kind.startswith("tensor")]
     dtypes = sorted(filter(None, map(dtype_name, types)))
     dtype = next((d for d in ("float32", "int64", *dtypes) if d in dtypes), "")
-    return Slot(parameter.name, option != "Optional", many, parameter.typeStr, dtype)
+    required, on_demand = option != "Optional", option != "Single"
+    return Slot(parameter.name, required, many, parameter.typeStr, dtype, on_demand)
 
 
 def _connect(

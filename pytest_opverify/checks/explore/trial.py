@@ -206,7 +206,7 @@ class Trial:
         views = {i: lay_out(given.arrays[i], sample.layout, marks.get(i)) for i in sample.viewed}
         try:
             seen = self._subject.invoker.observe(
-                given, self._function, views, self._stale(expected)
+                given, self._function, views, self._stale(expected), expected=expected
             )
         except Unsupported as reason:
             return SampleResult(f"dropped, as {reason}")
