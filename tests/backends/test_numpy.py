@@ -1,5 +1,6 @@
 """The numpy backend. Tests that are cases run on CuPy and dpnp too, where those have a device."""
 
+import dataclasses
 import functools
 import importlib.util
 
@@ -30,6 +31,13 @@ def test_by_slots_into_a_buffer(op, scope, gen, place):
     assert type(scope.native["x"]).__module__.startswith(LIBRARIES[place.kind])
     op.run(scope, {"x1": "x", "x2": "x"}, {"out": "sum"})
     assert_close(scope["sum"], 2 * scope["x"])
+
+
+@on_numpy(dtypes="float32, float64, complex64, complex128", places="cpu")
+def test_only_cupy_flushes_subnormals_and_not_in_double_precision(place, dtype):
+    places = [dataclasses.replace(place, kind=kind) for kind in LIBRARIES]
+    flushing = [other.kind for other in places if place._backend.flushes_on(other)]
+    assert flushing == (["gpu"] if dtype.name in ("float32", "complex64") else [])
 
 
 def test_a_library_that_fails_to_import_costs_only_its_place(real_project):

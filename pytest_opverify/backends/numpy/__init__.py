@@ -347,6 +347,11 @@ class NumpyBackend(Backend, SupportsKernelRegistry, SupportsSeeding):
         with np.errstate(**np.geterr()), self._libraries[place.kind].activate(place):
             yield
 
+    def flushes_on(self, place: Place) -> bool:
+        # CuPy compiles every kernel with -ftz=true (cupy/cuda/compiler.py), which spares float64.
+        is_double = str(place.case_dtype) in ("float64", "complex128")
+        return isinstance(self._libraries[place.kind], CuPy) and not is_double
+
     def seed_generator(self, seed: int, place: Place) -> None:
         np.random.seed(seed)
 
