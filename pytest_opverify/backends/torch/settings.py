@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -37,7 +38,7 @@ def isolated(device: Any, allow_tf32: bool) -> Iterator[None]:
     settings = _settings(device.type)
     before = [read() for read, _ in settings]
     try:
-        with set_for(device, allow_tf32):
+        with set_for(device, allow_tf32), _triton_set_for(allow_tf32):
             for name in _SHORTCUTS if allow_tf32 else (*_SHORTCUTS, *_DEEP_SHORTCUTS):
                 if name in _SWITCHES:
                     _SWITCHES[name][1](allow_tf32)
@@ -46,6 +47,32 @@ def isolated(device: Any, allow_tf32: bool) -> Iterator[None]:
         for (read, write), value in zip(settings, before, strict=True):
             if read() != value:
                 write(*(value if isinstance(value, tuple) else [value]))
+
+
+_TRITON_PRECISION = "TRITON_F32_DEFAULT"
+
+
+@contextlib.contextmanager
+def _triton_set_for(allow_tf32: bool) -> Iterator[None]:
+    """`tl.dot` reads the variable as a kernel is compiled, and by default takes TF32.
+
+    Triton's cache on disk has the variable in its key. A kernel's cache in memory does not
+    (`JITFunction.run` in triton/runtime/jit.py), and has no public way to be emptied.
+    """
+
+    def put(value: str | None) -> None:
+        os.environ.pop(_TRITON_PRECISION, None)
+        if value is not None:
+            os.environ[_TRITON_PRECISION] = value
+
+    with contextlib.ExitStack() as undo:
+        undo.callback(put, os.environ.get(_TRITON_PRECISION))
+        # Not "tf32", which is an error on the GPUs that lack it.
+        put(None if allow_tf32 else "ieee")
+        if knobs := sys.modules.get("triton.knobs"):
+            undo.enter_context(knobs.language.scope())
+            knobs.language.fp32_default = knobs.env  # A value set in Python would win.
+        yield
 
 
 def _default_device() -> Any:

@@ -239,6 +239,46 @@ def test_precision_is_set_and_every_setting_restored(project, users):
     project.conftest(f"import torch; {users}").write(SETTINGS).spawn().assert_green(7)
 
 
+TRITON_DOT = """
+import os
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+
+@triton.jit
+def square(data):
+    tile = data + 16 * tl.arange(0, 16)[:, None] + tl.arange(0, 16)[None, :]
+    tl.store(tile, tl.dot(tl.load(tile), tl.load(tile)))
+
+def state():
+    source = triton.compiler.ASTSource(square, {"data": "*fp32"})
+    code = triton.compile(source, target=GPUTarget("cuda", 80, 32)).asm["ttir"]  # Needs no GPU.
+    return "inputPrecision = tf32" in code, os.environ.get("TRITON_F32_DEFAULT")
+
+BEFORE = state()
+on_cpu = dict(backends="torch", places="cpu", dtypes="float32")
+
+@op_case(**on_cpu)
+def test_off(): assert state() == (False, "ieee")
+
+@op_case(**on_cpu, allow_tf32=True)
+def test_on(): assert state() == (True, None)
+
+@op_case(**on_cpu)
+def test_off_again(): assert state() == (False, "ieee")
+
+def test_restored(): assert state() == BEFORE
+"""
+
+
+@pytest.mark.parametrize("users", ["", "triton.knobs.language.fp32_default = 'ieee'"])
+def test_tritons_dot_is_compiled_in_the_precision_of_the_case(project, monkeypatch, users):
+    pytest.importorskip("triton", minversion="3.5")
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(project.path / "cache"))
+    project.conftest(f"import triton; {users}").write(TRITON_DOT).spawn().assert_green(4)
+
+
 COMPILED_BY_THE_USER = """
 import threading
 import torch
