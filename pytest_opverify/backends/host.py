@@ -1,4 +1,4 @@
-"""What backends need from the host: its environment, and the output of native code."""
+"""What backends need from the host: its environment, finished results, and native code's output."""
 
 from __future__ import annotations
 
@@ -8,9 +8,11 @@ import os
 import re
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
+from pytest_opverify.core.arrays import same_bits
+from pytest_opverify.core.dtypes import Array
 from pytest_opverify.core.errors import PlaceUnavailable, counted
 
 
@@ -30,6 +32,25 @@ def environment(values: Mapping[str, str]) -> Iterator[None]:
 
 
 NOT_COMPILED = "only a call through `op` is compiled, and there was none"
+
+
+def read_joined(read: Callable[[], Array], wait_for_device: Callable[[], object]) -> Array:
+    """Read a tensor as its caller would, and require that no other stream was still writing it.
+
+    `read` copies it to the host after the work of the current stream. A race may go unseen, but
+    two reads that differ prove one.
+    """
+    __tracebackhide__ = True
+    first = read()
+    wait_for_device()
+    if not same_bits(first, read()):
+        raise AssertionError(
+            "a tensor changed after the current stream had finished, so a caller would read it too "
+            "early: another stream was still writing to it. Make the current stream wait for that "
+            "one before the operator returns. If that is the caller's duty, test a function that "
+            "does both."
+        )
+    return first
 
 
 def check_index(framework: str, kind: str, index: int, count: int) -> None:

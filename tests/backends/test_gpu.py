@@ -105,13 +105,16 @@ SIDE_STREAMS = {
     "torch": """
         import torch
 
-        def late(x):
+        def late(x, joins):
             out = torch.zeros_like(x)
             torch.neg(x, out=torch.empty_like(x))  # Loading a kernel would wait for the device.
             torch.cuda.synchronize()
-            with torch.cuda.stream(torch.cuda.Stream()):
+            with torch.cuda.stream(side := torch.cuda.Stream()):
                 torch.cuda._sleep(10**9)
-                return torch.neg(x, out=out)
+                torch.neg(x, out=out)
+            if joins:
+                torch.cuda.current_stream().wait_stream(side)
+            return out
         """,
     "numpy": """
         import cupy
@@ -120,23 +123,29 @@ SIDE_STREAMS = {
             "T x", "T y", "long long t = clock64(); while (clock64() - t < 1e9); y = -x", "slow"
         )
 
-        def late(x):
+        def late(x, joins):
             out = cupy.zeros_like(x)
             cupy.cuda.Device().synchronize()
             late.stream = cupy.cuda.Stream(non_blocking=True)
             with late.stream:
-                return slow(x, out)
+                slow(x, out)
+            if joins:
+                cupy.cuda.get_current_stream().wait_event(late.stream.record())
+            return out
         """,
 }
 
 
 @pytest.mark.parametrize("backend", SIDE_STREAMS, indirect=True)
-def test_work_on_a_side_stream_is_waited_for(real_project, backend):
+def test_a_kernel_must_join_its_side_stream(real_project, backend):
     test = """
-        @op_case(late, ref=np.negative)
-        def test_a(op, gen): op.check(gen(9))
+        @op_case(late, ref=lambda x, joins: -x)
+        @pytest.mark.parametrize("joins", [True, False])
+        def test_a(op, gen, joins): op.check(gen(9), joins)
         """
-    run_on_gpu(real_project, backend, SIDE_STREAMS[backend] + test).assert_green(1)
+    run = run_on_gpu(real_project, backend, SIDE_STREAMS[backend] + test)
+    assert list(run.outcomes.values()) == ["passed", "failed"], run.text
+    assert "another stream was still writing to it" in run.text
 
 
 def test_hand_written_cupy_kernels(real_project):

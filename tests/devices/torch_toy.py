@@ -12,6 +12,18 @@ from torch.utils import _pytree, backend_registration
 
 # As on a side stream: done only when the whole device is synchronized.
 pending = []
+# What the current stream has been told to wait for.
+joined = []
+
+
+class Stream:
+    def join(self):
+        joined.extend(pending)
+        pending.clear()
+
+    def synchronize(self):
+        while joined:
+            joined.pop()()
 
 
 class Module(backend_registration._DummyBackendModule):
@@ -30,9 +42,12 @@ class Module(backend_registration._DummyBackendModule):
         return f"Toy Mk {index + 1}"
 
     def synchronize(self):
-        while pending:
-            pending.pop()()
+        Stream().join()
+        Stream().synchronize()
 
+
+if "TOY_STREAMS" in os.environ:
+    Module.current_stream = Stream
 
 backend_registration._setup_privateuseone_for_python_backend("toy", Module())
 torch.ops.load_library(os.environ["TOY_LIBRARY"])

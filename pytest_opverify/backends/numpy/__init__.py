@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from pytest_opverify.backends.host import check_index
+from pytest_opverify.backends.host import check_index, read_joined
 from pytest_opverify.backends.lookup import (
     find_function,
     function_names,
@@ -126,9 +126,7 @@ class CuPy(Library):
             return self.module.array(plain_copy(array))
 
     def to_numpy(self, tensor: Any) -> Array:
-        # The whole device: `get` waits for the current stream only.
-        tensor.device.synchronize()
-        return np.asarray(tensor.get())
+        return read_joined(lambda: np.asarray(tensor.get()), tensor.device.synchronize)
 
     def view(self, flat: Any, shape: Sizes, byte_strides: Sizes, offset: int) -> Any:
         return self.module.ndarray(shape, flat.dtype, flat[offset:].data, byte_strides)

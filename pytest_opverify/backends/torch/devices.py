@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from pytest_opverify.backends.host import check_index
+from pytest_opverify.backends.host import check_index, read_joined
 from pytest_opverify.core.arrays import plain_copy
 from pytest_opverify.core.backend import cpu_name
 from pytest_opverify.core.dtypes import NUMPY_NAMES, Array, DType, parse_dtype
@@ -177,9 +177,19 @@ def from_array(array: Array) -> Any:
 
 def to_array(tensor: Any, copies: bool = True) -> Array:
     """The finished values on the host."""
-    if not tensor.is_cpu:
-        synchronize(tensor.device)
-        tensor = tensor.cpu()
+    if tensor.is_cpu:
+        return _from_cpu(tensor, copies)
+    device = tensor.device
+    current_stream = getattr(getattr(torch, device.type, None), "current_stream", None)
+    if current_stream is None:
+        synchronize(device)
+        return _from_cpu(tensor.cpu(), copies)
+    with selected(device):
+        current_stream().synchronize()
+    return read_joined(lambda: _from_cpu(tensor.cpu(), copies), lambda: synchronize(device))
+
+
+def _from_cpu(tensor: Any, copies: bool) -> Array:
     if tensor.layout != torch.strided:
         tensor = tensor.detach().to_dense()
     dtype, _, is_bridged = _known_dtype(tensor.dtype)

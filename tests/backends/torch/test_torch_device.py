@@ -61,6 +61,34 @@ def test_its_kernels_pass_and_a_wrong_one_fails(toy, modes):
     assert "torch.__trace" not in run.text
 
 
+def test_a_kernel_must_join_its_side_stream(toy, monkeypatch):
+    monkeypatch.setenv("TOY_STREAMS", "1")
+    toy.write(
+        """
+        import torch
+
+        pytestmark = op_case(backends="torch", places="toy", dtypes="float32", ref=np.sign)
+
+        def joins(x):
+            out = x.sign()
+            torch.toy.current_stream().join()
+            return out
+
+        @op_case(joins)
+        @op_case("sign")
+        def test_check(op, gen): op.check(gen(9))
+
+        @op_case(joins)
+        @op_case("sign")
+        def test_explore(op, gen): op.explore(gen(9), only="nan")
+        """
+    )
+    run = toy.spawn()
+    assert run.rows == {"joins torch toy": "verified float32", "sign torch toy": "FAILED float32"}
+    assert "another stream was still writing to it" in run.text
+    assert "differs in" not in run.text
+
+
 FALLBACKS = """
 import torch
 
