@@ -29,6 +29,8 @@ from pytest_opverify.plugin.session import (
     FirstReport,
     Gathering,
     Header,
+    StepDisplay,
+    StepWatch,
     Summary,
     Termination,
 )
@@ -102,6 +104,7 @@ def pytest_configure(config: pytest.Config) -> None:
         return
     is_worker = hasattr(config, "workerinput")
     register(health)
+    register(StepWatch(config))
     if is_worker or given.timeout:
         from pytest_opverify.plugin.workers.timeout import Watchdog
 
@@ -129,7 +132,8 @@ def _controller_parts(config: pytest.Config) -> list[object]:
         from pytest_opverify.plugin.reporting import Reporting
 
         closers.append(Reporting(config, gathering, relay))
-    parts: list[object] = [relay, gathering, Summary(config, gathering, relay, closers)]
+    summary = Summary(config, gathering, relay, closers)
+    parts: list[object] = [relay, gathering, summary, StepDisplay(config, relay)]
     if config.getoption("dist", "no") == "no":
         return [*parts, _ExitGuard(config)]
     from pytest_opverify.plugin.workers.crashes import Crashes

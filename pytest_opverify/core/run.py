@@ -17,7 +17,7 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
-from pytest_opverify.core import current
+from pytest_opverify.core import current, progress
 from pytest_opverify.core.arguments import Arguments
 from pytest_opverify.core.backend import Place
 from pytest_opverify.core.case import Case
@@ -214,7 +214,7 @@ class CaseRun:
             )
         self._open_checks.append(None)
         try:
-            with self.in_force():
+            with self.in_force(), progress.timed(self.case.title):
                 yield
         except Exception as error:
             is_fallback = isinstance(error, WrongPlaceError) and bool(self.fallbacks)

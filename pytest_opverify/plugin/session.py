@@ -1,8 +1,10 @@
-"""The run as a whole: its header, the results so far, the summary and the exit status."""
+"""The run as a whole: its header, its progress and results, the summary and the exit status."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import os
 import signal
 import threading
 from collections.abc import Callable, Generator, Hashable, Iterable, Sequence
@@ -12,10 +14,11 @@ from typing import Any, Protocol
 import pytest
 
 from pytest_opverify.core.names import Device
+from pytest_opverify.core.progress import slower_than
 from pytest_opverify.plugin.collection import case_of
 from pytest_opverify.plugin.options import RUN_OPTIONS, SELECTION
 from pytest_opverify.plugin.selection import find_shortfalls, unmatched
-from pytest_opverify.plugin.workers.channel import Relay, Worker, brief, plugin_faults
+from pytest_opverify.plugin.workers.channel import Relay, Worker, brief, plugin_faults, post
 from pytest_opverify.plugin.workers.xdist import has_ended_in_order
 from pytest_opverify.report import terminal
 from pytest_opverify.report.record import (
@@ -314,6 +317,149 @@ class FirstReport:
 def _devices(items: Iterable[pytest.Item]) -> set[Device]:
     cases = filter(None, map(case_of, items))
     return {case.device for case in cases if case.device and not case.obstacle}
+
+
+_SLOW_SECONDS = 3
+_SECONDS_BETWEEN_LOOKS = 0.25
+_SECONDS_BETWEEN_LINES = 10
+_MOST_LINES = 8
+
+
+class StepWatch:
+    """In the process that runs the cases: a thread that posts the step of a slow check."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._stop = threading.Event()
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
+        if not (self._config.stash[SELECTION].legacy or any(map(case_of, session.items))):
+            return (yield)
+        thread = threading.Thread(target=self._watch, name="opverify-steps", daemon=True)
+        thread.start()
+        try:
+            return (yield)
+        finally:
+            self._stop.set()
+            thread.join(timeout=1)  # It may be stuck on a pipe that nobody reads.
+
+    def pytest_enter_pdb(self) -> None:
+        self._stop.set()
+
+    def _watch(self) -> None:
+        last = None
+        with contextlib.suppress(OSError):  # The controller is gone.
+            while not self._stop.wait(_SECONDS_BETWEEN_LOOKS):
+                if (step := slower_than(_SLOW_SECONDS)) != last:
+                    post(self._config, "step", last := step)
+
+
+class StepDisplay:
+    """Shows each worker's slow check on standard error, so that pytest's report stays as it is.
+
+    On a terminal the steps lie below pytest's cursor, and are wiped before pytest writes again.
+    Anywhere else each is a line that stays, so those are few.
+    """
+
+    def __init__(self, config: pytest.Config, relay: Relay) -> None:
+        self._config, self._relay = config, relay
+        self._shown: dict[int, tuple[str, int]] = {}
+        """By worker: the step, and the check's age in seconds."""
+        self._descriptor: int | None = None
+        self._redraws = self._is_mid_line = False
+        self._lock = threading.RLock()
+        relay.listen("step", self._take, at_once=True)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtestloop(self) -> Generator[None, object, object]:
+        config = self._config
+        if config.pluginmanager.has_plugin("terminalreporter"):
+            is_terminal = os.name == "posix" and os.isatty(1) and os.isatty(2)
+            # What a test prints uncaptured would run into the steps.
+            is_captured = config.getoption("capture", "no") in ("fd", "sys")
+            self._redraws = is_terminal and is_captured and config.get_terminal_writer().hasmarkup
+            if self._redraws or config.getoption("verbose", 0) >= 0:
+                self._descriptor = os.dup(2)  # Now, while it is not captured.
+        try:
+            return (yield)
+        finally:
+            self._close()
+
+    def pytest_enter_pdb(self) -> None:
+        self._close()
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_logstart(self) -> Generator[None, None, None]:
+        return (yield from self._make_way(None))
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> Generator[None, None, None]:
+        worker = self._relay.worker_of(getattr(report, "node", None))
+        return (yield from self._make_way(worker.slot))
+
+    # First, since xdist then writes about the worker's end and its successor.
+    @pytest.hookimpl(optionalhook=True, tryfirst=True)
+    def pytest_testnodedown(self) -> None:
+        with self._lock:
+            self._wipe()
+            if self._redraws:
+                self._shown.clear()  # The other workers post theirs again within a second.
+
+    def _make_way(self, finished: int | None) -> Generator[None, None, None]:
+        """Around what pytest writes."""
+        with self._lock:
+            self._wipe()
+            if finished is not None:
+                self._shown.pop(finished, None)
+            self._is_mid_line = True
+            yield
+            self._draw()
+
+    def _take(self, worker: Worker, step: tuple[str, int] | None) -> None:
+        with self._lock:
+            self._wipe()
+            last = self._shown.get(worker.slot)
+            if step is None:
+                self._shown.pop(worker.slot, None)
+            elif self._redraws:
+                self._shown[worker.slot] = step
+            elif last is None or (
+                step[0] != last[0] and step[1] >= last[1] + _SECONDS_BETWEEN_LINES
+            ):
+                self._shown[worker.slot] = step
+                self._write(("\n" if self._is_mid_line else "") + f"{_step_line(*step)}\n")
+                self._is_mid_line = False
+            self._draw()
+
+    def _draw(self) -> None:
+        if self._redraws and self._shown:
+            steps = [self._shown[slot] for slot in sorted(self._shown)][:_MOST_LINES]
+            lines = "".join(f"\r\n{_step_line(*step)}" for step in steps)
+            # Down and up first, since scrolling would make the saved position wrong.
+            room = "\x1bD" * len(steps) + f"\x1b[{len(steps)}A"
+            # Save the cursor, turn wrapping off, write, and undo both.
+            self._write(f"{room}\x1b7\x1b[?7l{lines}\x1b[?7h\x1b8")
+
+    def _wipe(self) -> None:
+        if self._redraws and self._shown:
+            self._write("\x1b[J")
+
+    def _write(self, text: str) -> None:
+        if self._descriptor is not None:
+            with contextlib.suppress(OSError):
+                os.write(self._descriptor, text.encode(errors="replace"))
+
+    def _close(self) -> None:
+        with self._lock:
+            self._wipe()
+            if self._descriptor is not None:
+                os.close(self._descriptor)
+            self._descriptor = None
+
+
+def _step_line(step: str, seconds: int) -> str:
+    return f"[{seconds} s] {step}"
 
 
 class Termination:

@@ -25,7 +25,7 @@ class Worker:
     latest: dict[str, Any] = field(default_factory=dict)
     """Its last message of each kind that has no listener."""
     heard: float = 0
-    """When the last message arrived."""
+    """When the last message arrived, but for those that are delivered at once."""
     ended: float | None = None
 
 
@@ -55,12 +55,16 @@ class Relay:
     def __init__(self, config: pytest.Config) -> None:
         config.stash[_RELAY] = self
         self._listeners: dict[str, Listener] = {}
+        self._urgent: set[str] = set()
         self._workers: dict[str, Worker] = {}
         self._specs: Sequence[object] = ()
         self._inbox: collections.deque[tuple[Worker, str, Any]] = collections.deque()
 
-    def listen(self, kind: str, listener: Listener) -> None:
+    def listen(self, kind: str, listener: Listener, at_once: bool = False) -> None:
+        """With `at_once`, in the thread that receives it, and not only with the next report."""
         self._listeners[kind] = listener
+        if at_once:
+            self._urgent.add(kind)
 
     def worker_of(self, node: Any) -> Worker:
         return self._workers.get(node.gateway.id, Worker()) if node else Worker()
@@ -79,6 +83,8 @@ class Relay:
         """In the gateway's thread."""
         if message is None:
             worker.ended = time.monotonic()
+        elif message[0] in self._urgent:
+            self.deliver(worker, *message)
         else:
             worker.heard = time.monotonic()
             self._inbox.append((worker, *message))
