@@ -168,3 +168,24 @@ def test_a_driver_that_cannot_start_is_one_line_and_numpy_runs(project, monkeypa
     run = project.spawn("--op-place=cpu")
     assert (run.code, run.having("passed")) == (1, ["test_a[numpy-cpu-int8]"])
     assert sum("Unable to initialize backend 'tpu'" in line for line in run.summary) == 1
+
+
+def test_compiled_programs_are_dropped_once_there_are_many(project, monkeypatch):
+    monkeypatch.setattr("pytest_opverify.backends.jax.runtime._MOST_COMPILED", 5)
+    monkeypatch.setattr("pytest_opverify.backends.jax.runtime._compiled", 0)
+    project.write(
+        """
+        import jax
+
+        TRACES = []
+        kernel = jax.jit(lambda x: TRACES.append(x.shape) or -x)
+
+        @op_case(kernel, ref=np.negative, places="cpu", dtypes="float32")
+        @pytest.mark.parametrize("sizes, traces", [([1], 1), (range(1, 8), 7), ([1], 8)])
+        def test_it(op, gen, sizes, traces):
+            for size in sizes:
+                op.check(gen(size))
+            assert len(TRACES) == traces
+        """
+    )
+    project.run().assert_green(3)

@@ -5,20 +5,21 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from pytest_opverify.backends.host import NOT_COMPILED, environment
 from pytest_opverify.core.backend import Backend, Place, SupportsGradients
 from pytest_opverify.core.dtypes import NUMPY_NAMES, Array, DType
 from pytest_opverify.core.names import COMPILED, EAGER
+from pytest_opverify.core.references import Rounding, SupportsReferences
 
 __tracebackhide__ = True
 
 _PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 
 
-class JaxBackend(Backend, SupportsGradients):
+class JaxBackend(Backend, SupportsGradients, SupportsReferences):
     name = "jax"
     package = "jax"
     modes = (EAGER, COMPILED)
@@ -33,12 +34,12 @@ class JaxBackend(Backend, SupportsGradients):
 
     def load(self) -> str:
         version = super().load()
-        from pytest_opverify.backends.jax import runtime
+        from pytest_opverify.backends.jax import reference, runtime
 
         # Otherwise the first xdist worker takes three quarters of each GPU's memory.
         with environment({_PREALLOCATE: os.environ.get(_PREALLOCATE, "false")}):
             runtime.platforms()
-        self._runtime = runtime
+        self._runtime, self._reference = runtime, reference
         return version
 
     def extra_kinds(self) -> Iterable[str]:
@@ -93,7 +94,7 @@ class JaxBackend(Backend, SupportsGradients):
         return self._runtime.held_dtype(dtype)
 
     def in_full_width(self) -> contextlib.AbstractContextManager[object]:
-        return self._runtime.in_full_width()
+        return self._runtime.x64(True)  # type: ignore[no-any-return]
 
     def differentiate(
         self,
@@ -103,6 +104,17 @@ class JaxBackend(Backend, SupportsGradients):
         place: Place,
     ) -> list[Any]:
         return self._runtime.differentiate(forward, inputs, incoming)
+
+    def carries_gradient(self, output: Any) -> bool:
+        return self._runtime.carries_gradient(output)
+
+    def run_reference(
+        self, function: Callable[..., Any], arrays: Sequence[Array], rounding: Rounding | None
+    ) -> tuple[Any, bool]:
+        return self._reference.run(function, arrays, rounding)
+
+    def backward_steps(self, forward: Callable[..., list[Any]], inputs: list[Any]) -> set[str]:
+        return self._reference.backward_steps(forward, inputs)
 
     def bind_function(
         self, function: Callable[..., Any], place: Place, mode: str

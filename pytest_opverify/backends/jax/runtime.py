@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.experimental
 import jax.extend.backend
+import jax.monitoring
 import numpy as np
 
 from pytest_opverify.backends.host import NOT_COMPILED, check_index
@@ -62,7 +63,7 @@ _API = [
 _INPUT = np.empty(0)
 _WIDE = ("float64", "complex128", "int64", "uint64")
 _AS_ONE_PROGRAM = ContextVar("opverify_jax_donates", default=False)
-_enable_x64 = jax.enable_x64 if hasattr(jax, "enable_x64") else jax.experimental.enable_x64
+x64 = jax.enable_x64 if hasattr(jax, "enable_x64") else jax.experimental.enable_x64
 
 
 def find_operator(name: str) -> Callable[..., Any] | None:
@@ -76,6 +77,27 @@ def operator_names() -> Iterator[str]:
     return function_names(_API)
 
 
+# JAX keeps what it has compiled for each shape, at about a megabyte for the smallest program.
+_MOST_COMPILED = 300
+_compiled = 0
+
+
+def _count_compiled(event: str, *args: Any, **kwargs: Any) -> None:
+    global _compiled
+    _compiled += event.endswith("/backend_compile_duration")
+
+
+jax.monitoring.register_event_duration_secs_listener(_count_compiled)
+
+
+def limit_compiled() -> None:
+    """Not after each case, since the next one mostly needs the same programs."""
+    global _compiled
+    if _compiled > _MOST_COMPILED:
+        _compiled = 0
+        jax.clear_caches()
+
+
 @contextlib.contextmanager
 def activate(place: Place) -> Iterator[None]:
     precision = "tensorfloat32" if place.allow_tf32 else "highest"
@@ -86,12 +108,13 @@ def activate(place: Place) -> Iterator[None]:
         settings["enable_x64"] = True
     with contextlib.ExitStack() as undo:
         if not place.is_inside_check:
+            undo.callback(limit_compiled)
             # JAX's contexts hold for one thread, and the test may start others.
             undo.callback(_restore, dict(jax.config.values))
             for name, value in settings.items():
                 jax.config.update(f"jax_{name}", value)
         for name, value in settings.items():
-            undo.enter_context((_enable_x64 if name == "enable_x64" else getattr(jax, name))(value))
+            undo.enter_context((x64 if name == "enable_x64" else getattr(jax, name))(value))
         yield
 
 
@@ -103,10 +126,6 @@ def _restore(before: dict[str, Any]) -> None:
 
 def held_dtype(dtype: DType) -> DType:
     return np.dtype(jax.dtypes.canonicalize_dtype(dtype)) if dtype.name in _WIDE else dtype
-
-
-def in_full_width() -> contextlib.AbstractContextManager[object]:
-    return _enable_x64(True)  # type: ignore[no-any-return]
 
 
 def is_tensor(value: object) -> bool:
@@ -159,14 +178,19 @@ class _Donated(Exception):
 def differentiate(
     forward: Callable[..., list[Any]], inputs: list[Any], incoming: list[Any]
 ) -> list[Any]:
-    if _AS_ONE_PROGRAM.get():
-        return list(jax.vjp(jax.jit(forward), *inputs)[1](incoming))
     try:
-        return list(jax.vjp(forward, *inputs)[1](incoming))
+        outputs, backward = jax.vjp(jax.jit(forward) if _AS_ONE_PROGRAM.get() else forward, *inputs)
+        # A reference may end in a cast, and its incoming gradients are float64 all the same.
+        return list(backward([x.astype(y.dtype) for x, y in zip(incoming, outputs, strict=True)]))
     except (RuntimeError, ValueError) as error:
-        if "deleted" not in str(error):
+        if "deleted" not in str(error) or _AS_ONE_PROGRAM.get():
             raise
         raise _Donated from error
+
+
+def carries_gradient(output: Any) -> bool:
+    """`stop_gradient` hands back a plain array. A custom rule gives a tracer, whatever it does."""
+    return isinstance(output, jax.core.Tracer)
 
 
 def despite_donation(attempt: Callable[[], Any]) -> Any:
