@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from pytest_opverify.backends.lookup import without_partial
@@ -19,6 +19,12 @@ from pytest_opverify.core.backend import (
 )
 from pytest_opverify.core.dtypes import Array, DType, parse_dtype
 from pytest_opverify.core.names import EAGER
+from pytest_opverify.core.references import (
+    ModuleState,
+    Rounding,
+    SupportsModules,
+    SupportsReferences,
+)
 from pytest_opverify.core.slots import SlotOperator, SupportsSlots
 
 if TYPE_CHECKING:
@@ -33,6 +39,8 @@ class PaddleBackend(
     SupportsFallbackWatch,
     SupportsGradients,
     SupportsKernelRegistry,
+    SupportsModules,
+    SupportsReferences,
     SupportsScopes,
     SupportsSeeding,
     SupportsSlots,
@@ -54,11 +62,12 @@ class PaddleBackend(
         # A build from source calls itself 0.0.0.
         if version.partition(".")[0] in ("1", "2"):
             raise RuntimeError(f"this is Paddle {version}, and Paddle 3 is needed")
-        from pytest_opverify.backends.paddle import devices
+        from pytest_opverify.backends.paddle import devices, reference
         from pytest_opverify.backends.paddle.registry import Registry
         from pytest_opverify.backends.paddle.runtime import Runtime
 
         self._devices, self.registry, self._runtime = devices, Registry(), Runtime()
+        self._reference = reference
         return version
 
     def extra_kinds(self) -> Iterable[str]:
@@ -148,6 +157,30 @@ class PaddleBackend(
         from pytest_opverify.backends.paddle.runtime import differentiate
 
         return differentiate(forward, inputs, incoming)
+
+    def carries_gradient(self, output: Any) -> bool:
+        return not output.stop_gradient
+
+    def run_reference(
+        self, function: Callable[..., Any], arrays: Sequence[Array], rounding: Rounding | None
+    ) -> tuple[Any, bool]:
+        with self.activate(Place(self.name, "cpu", 0, self.device("cpu", 0), self), EAGER):
+            return self._reference.run(function, arrays), False
+
+    def backward_steps(self, forward: Callable[..., list[Any]], inputs: list[Any]) -> set[str]:
+        return self._reference.backward_steps(forward, inputs)
+
+    def module_state(self, module: object) -> ModuleState | None:
+        return self._reference.module_state(module)
+
+    def call_module(
+        self,
+        module: Any,
+        tensors: Mapping[str, Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        return self._reference.with_tensors(module, tensors)(*args, **kwargs)
 
     def watch_fallback(self, place: Place) -> contextlib.AbstractContextManager[object]:
         return self._runtime.watcher.watch(place)

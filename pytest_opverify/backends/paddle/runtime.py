@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -212,26 +213,33 @@ class Runtime:
             )
 
 
+_IS_NESTED = ContextVar("opverify_paddle_differentiates", default=False)
+
+
 def differentiate(
     forward: Callable[..., list[Any]], inputs: list[Any], incoming: list[Any]
 ) -> list[Any]:
-    """Paddle's automatic gradients of a Python function, in either mode."""
+    """Paddle's automatic gradients of a Python function, in either mode. `forward` may call it."""
     for tensor in inputs:
         tensor.stop_gradient = False
-    with paddle.set_grad_enabled(True):
-        results: list[Any] = []
-        for out in forward(*inputs):
-            # Paddle gives no gradient to an input that is also an output, and refuses a repeat.
-            is_seen = any(out is other for other in (*inputs, *results))
-            results.append(paddle.assign(out) if is_seen else out)
-        pairs = [p for p in zip(results, incoming, strict=True) if not p[0].stop_gradient]
-        if not pairs:
+    is_nested, token = _IS_NESTED.get(), _IS_NESTED.set(True)
+    with paddle.set_grad_enabled(True), contextlib.ExitStack() as undo:
+        undo.callback(_IS_NESTED.reset, token)
+        outputs: list[Any] = []
+        seeds: list[Any] = []
+        for out, seed in zip(forward(*inputs), incoming, strict=True):
+            if out is not None and not out.stop_gradient:
+                # Paddle gives no gradient to an input that is also an output, and refuses a repeat.
+                is_seen = any(out is other for other in (*inputs, *outputs))
+                outputs.append(paddle.assign(out) if is_seen else out)
+                seeds.append(seed)
+        if not outputs:
             return [None] * len(inputs)
-        outputs, seeds = map(list, zip(*pairs, strict=True))
         if is_symbol(inputs[0]):
             return list(paddle.static.gradients(outputs, inputs, seeds))
+        pairs = zip(outputs, seeds, strict=True)
         outputs = [out if seed.is_contiguous() else _handing_on(seed)(out) for out, seed in pairs]
-        return list(paddle.grad(outputs, inputs, seeds, allow_unused=True))
+        return list(paddle.grad(outputs, inputs, seeds, create_graph=is_nested, allow_unused=True))
 
 
 def _handing_on(seed: Any) -> Any:
