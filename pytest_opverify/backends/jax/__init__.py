@@ -105,6 +105,9 @@ class JaxBackend(Backend, SupportsGradients, SupportsReferences):
     ) -> list[Any]:
         return self._runtime.differentiate(forward, inputs, incoming)
 
+    def flushes_on(self, place: Place) -> bool:
+        return self._runtime.flushes(place.native)
+
     def carries_gradient(self, output: Any) -> bool:
         return self._runtime.carries_gradient(output)
 

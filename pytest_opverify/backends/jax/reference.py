@@ -142,7 +142,8 @@ def _splits_a_float64(eqn: Any) -> bool:
 def _evaluate(closed: Any, inputs: Sequence[_Value], rounding: Rounding | None) -> list[_Value]:
     jaxpr = getattr(closed, "jaxpr", closed)
     constants = [_Value(_constant(value)) for value in getattr(closed, "consts", ())]
-    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
+    variables = [*jaxpr.constvars, *jaxpr.invars]
+    known: dict[Any, _Value] = dict(zip(variables, [*constants, *inputs], strict=True))
 
     def read(atom: Any) -> _Value:
         if isinstance(atom, Literal):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -126,6 +127,13 @@ def _restore(before: dict[str, Any]) -> None:
 
 def held_dtype(dtype: DType) -> DType:
     return np.dtype(jax.dtypes.canonicalize_dtype(dtype)) if dtype.name in _WIDE else dtype
+
+
+@functools.cache
+def flushes(device: Any) -> bool:
+    """By trial: on a GPU it depends on the flag `xla_gpu_ftz`."""
+    subnormal = jax.device_put(np.array([1e-40], "float32"), device)
+    return not np.array(subnormal + subnormal).any()
 
 
 def is_tensor(value: object) -> bool:
