@@ -59,6 +59,11 @@ def pytest_cmdline_main(config: pytest.Config) -> int | None:
 
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     _outdate_reports(early_config)
+    # A conftest or a test module may start JAX before its backend loads, and each worker would
+    # then claim three quarters of the GPU's memory.
+    is_chosen = any(name.startswith(("XLA_PYTHON_CLIENT_", "XLA_CLIENT_")) for name in os.environ)
+    if "PYTEST_XDIST_WORKER" in os.environ and not is_chosen:
+        os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     # Already now, since a conftest may import what the legacy plugin supplies.
     _start_legacy(early_config)
     if options.is_catalog_run(early_config):

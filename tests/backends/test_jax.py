@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from pytest_opverify import assert_close, op_case
+from pytest_opverify.backends.jax import JaxBackend
 
 jax = pytest.importorskip("jax")
 on_jax = functools.partial(op_case, backends="jax", dtypes="float32", modes="all")
@@ -189,3 +190,31 @@ def test_compiled_programs_are_dropped_once_there_are_many(project, monkeypatch)
         """
     )
     project.run().assert_green(3)
+
+
+@on_jax(modes="eager")
+def test_a_place_flushes_if_its_arithmetic_does(place):
+    backend = JaxBackend()
+    backend.load()
+    halved = place.numpy(place.tensor(np.float32([2.0**-126])) / 2)
+    assert backend.flushes_on(place) == (halved[0] == 0)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "found"),
+    [("OTHER", "", "false"), ("XLA_PYTHON_CLIENT_MEM_FRACTION", ".2", None)],
+)
+def test_a_worker_preallocates_only_if_the_user_says_so(project, monkeypatch, name, value, found):
+    monkeypatch.delenv("XLA_PYTHON_CLIENT_PREALLOCATE", raising=False)
+    monkeypatch.setenv("PYTEST_XDIST_WORKER", "gw0")
+    monkeypatch.setenv(name, value)
+    project.write(
+        f"""
+        import os
+
+        AT_IMPORT = os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE")
+
+        def test_it(): assert AT_IMPORT == {found!r}
+        """
+    )
+    project.spawn().assert_green(1)
