@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from speeds import checking, comparing, suites
+from speeds import checking, comparing, suites, verdict
 from speeds.rows import HEADING
 
 GROUPS = {
@@ -12,6 +12,7 @@ GROUPS = {
     "cases": suites.case_rows,
     "growth": suites.growth_rows,
     "check": checking.rows,
+    "verdict": verdict.rows,
     "start": suites.start_rows,
 }
 
