@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import copy
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,16 +13,18 @@ import numpy as np
 from pytest_opverify.checks.explore.options import parse_options
 from pytest_opverify.checks.explore.run import explore
 from pytest_opverify.checks.forward import Subject
-from pytest_opverify.checks.gradient.backward import Backward
 from pytest_opverify.checks.gradient.check import check_gradient
 from pytest_opverify.checks.outputs import Standard
 from pytest_opverify.checks.tolerance.automatic import Conditions
 from pytest_opverify.core.arguments import Arguments, Key, parse_keys
 from pytest_opverify.core.arrays import rounded
+from pytest_opverify.core.backend import Place
 from pytest_opverify.core.data import Gen
 from pytest_opverify.core.dtypes import Array, in_precision_of, is_inexact
-from pytest_opverify.core.errors import Mendable, Unsupported, UsageError, type_name
+from pytest_opverify.core.errors import Mendable, Unsupported, UsageError, type_name, unknown
 from pytest_opverify.core.invoke import Invoker
+from pytest_opverify.core.modules import with_modules
+from pytest_opverify.core.oracle import JUDGING, Oracle, parse_oracle
 from pytest_opverify.core.run import CaseRun, dtypes_in
 from pytest_opverify.core.scope import Scope, TensorArray
 from pytest_opverify.core.slots import Binding, check_call, parse_binding, run_function
@@ -36,22 +40,48 @@ class Op:
     """The `op` fixture."""
 
     def __init__(
-        self, run: CaseRun, gen: Gen, to_host: Callable[[Any], Any], tolerance: Tolerance | None
+        self,
+        run: CaseRun,
+        gen: Gen,
+        to_host: Callable[[Any], Any],
+        vendor_tolerance: Callable[[], Tolerance | None],
+        home_of: Callable[[Oracle], Place],
     ) -> None:
-        case, backend = run.case, run.place._backend
         self.place = run.place
         self.dtype = gen.dtype
-        self._run, self._gen = run, gen
-        self._invoker = invoker = Invoker(run, case.mode)
-        self._parameters = case.parameters
-        conditions = Conditions(
-            self.dtype, case.allow_tf32, backend.flushes_subnormals, backend.held_dtype
-        )
-        standard = Standard(
-            case.title, conditions, case.oracle.out_dtypes, tolerance, self._output_name()
-        )
-        self._subject = Subject(invoker, standard, to_host)
+        self._run, self._gen, self._to_host = run, gen, to_host
+        self._vendor_tolerance, self._home_of = vendor_tolerance, home_of
+        self._judge_by(run.case.oracle)
         run.has_op = True
+
+    def _judge_by(self, oracle: Oracle) -> None:
+        run, backend, self._oracle = self._run, self.place._backend, oracle
+        case = (
+            run.case if oracle is run.case.oracle else dataclasses.replace(run.case, oracle=oracle)
+        )
+        self._parameters = case.parameters
+        home = None if oracle.ref is None else self._home_of(oracle)
+        case, state = with_modules(case, home or self.place)
+        self._invoker = Invoker(run, case.mode, case)
+        flushes = backend.flushes_on(self.place)
+        standard = Standard(
+            case.title,
+            Conditions(self.dtype, case.allow_tf32, flushes, backend.held_dtype),
+            oracle.out_dtypes,
+            oracle.tolerance or self._vendor_tolerance(),
+            self._output_name(),
+            oracle.any_ties,
+        )
+        self._subject = Subject(self._invoker, standard, self._to_host, home, state)
+
+    def using(self, **options: Any) -> Op:
+        """The same operator with other judging options of the marker. None removes one."""
+        for name in options:
+            if name not in JUDGING:
+                raise unknown("option of op.using", name, JUDGING)
+        other = copy.copy(self)
+        other._judge_by(parse_oracle({**self._oracle.options, **options}))
+        return other
 
     def __repr__(self) -> str:
         return f"<op {self._subject.title}>"
@@ -68,7 +98,7 @@ class Op:
     def check(self, /, *args: Any, expect: Any = None, **attrs: Any) -> None:
         """Run the operator and compare with `expect`, else the case's `ref`, else the CPU."""
         with self._run.checking():
-            self._subject.check(self._arguments(args, attrs), expect)
+            self._subject.check(self._subject.with_state(self._arguments(args, attrs)), expect)
 
     def check_grad(
         self,
@@ -80,22 +110,21 @@ class Op:
         expect: Any = None,
         **attrs: Any,
     ) -> None:
-        """Verify the gradient of each floating input against differences of the reference.
+        """Verify the gradient of each floating input and parameter against the reference's.
 
         Args:
             no_grad: Arguments to leave out, by position or name.
             backward: Your own `backward(grad_output, *args, **attrs)`, which takes tensors and
                 returns the inputs' gradients. By default the framework differentiates.
             grad_output: The incoming gradient. By default it is random, or with `expect` all ones.
-            expect: The gradients to compare with, in place of differences.
+            expect: The gradients to compare with, in place of the reference's.
         """
         with self._run.checking():
             left_out = parse_keys("op.check_grad: no_grad", no_grad)
             arguments = self._host_arguments(args, attrs)
             stated = self._subject.to_host((grad_output, expect))
             try:
-                gradients = Backward(self._subject, arguments, left_out, _callable(backward))
-                check_gradient(gradients, *stated)
+                check_gradient(self._subject, arguments, left_out, _callable(backward), *stated)
             except Mendable as reason:
                 self._run.mendable.append(f"the gradient cannot be checked: {reason}.")
             except Unsupported as reason:

@@ -9,9 +9,19 @@ from pytest_opverify.core.backend import (
     SupportsSeeding,
 )
 from pytest_opverify.core.errors import Unsupported
+from pytest_opverify.core.references import (
+    ModuleState,
+    Operation,
+    Rounding,
+    SupportsModules,
+    SupportsReferences,
+)
 from pytest_opverify.core.slots import Slot, SlotOperator, SupportsModels, SupportsSlots
 
 __all__ = [
+    "ModuleState",
+    "Operation",
+    "Rounding",
     "Slot",
     "SlotOperator",
     "Store",
@@ -19,6 +29,8 @@ __all__ = [
     "SupportsGradients",
     "SupportsKernelRegistry",
     "SupportsModels",
+    "SupportsModules",
+    "SupportsReferences",
     "SupportsScopes",
     "SupportsSeeding",
     "SupportsSlots",

@@ -16,11 +16,12 @@ from pytest_opverify.catalog.spelling import Difference, Spelling, is_among
 from pytest_opverify.catalog.tables import Tables, tables_of
 from pytest_opverify.checks.explore.options import parse_families
 from pytest_opverify.core.backend import Place, SupportsGradients
-from pytest_opverify.core.case import Case, Oracle
+from pytest_opverify.core.case import Case
 from pytest_opverify.core.dtypes import NUMPY_NAMES, DType, is_inexact, parse_dtype
 from pytest_opverify.core.names import ALL_BACKENDS, ALL_MODES, listed
+from pytest_opverify.core.oracle import Oracle, parse_out_dtype
 from pytest_opverify.core.tolerance import stated_tolerance
-from pytest_opverify.plugin.expansion import BackendCases, Spec, empty, parse_out_dtype, read_specs
+from pytest_opverify.plugin.expansion import BackendCases, Spec, empty, read_specs
 from pytest_opverify.plugin.options import SELECTION
 
 __tracebackhide__ = True

@@ -22,10 +22,14 @@ from pytest_opverify.checks.reference import Probe, Reference, written
 from pytest_opverify.checks.tolerance.precision import digits_of
 from pytest_opverify.core.arguments import Arguments, arrays_in
 from pytest_opverify.core.arrays import same_bits
+from pytest_opverify.core.backend import Place
+from pytest_opverify.core.case import Kernel
 from pytest_opverify.core.dtypes import is_inexact, widened
 from pytest_opverify.core.errors import OutputCountFault, UsageError
 from pytest_opverify.core.evidence import Match
 from pytest_opverify.core.invoke import Invoker
+from pytest_opverify.core.modules import State
+from pytest_opverify.core.progress import doing
 from pytest_opverify.core.run import CaseRun
 from pytest_opverify.core.slots import has_outputs_on_demand
 
@@ -43,6 +47,9 @@ class Subject:
     invoker: Invoker
     standard: Standard
     to_host: Callable[[Any], Any]
+    home: Place | None
+    """The CPU of the framework in which the `ref` is written."""
+    state: State
 
     @property
     def title(self) -> str:
@@ -58,24 +65,42 @@ class Subject:
 
     def in_place(self, arguments: Arguments) -> set[int]:
         case = self.invoker.case
-        return in_place_arrays(case.operator, case.oracle.in_place, arguments)
+        found = in_place_arrays(case.operator, case.oracle.in_place, arguments)
+        return found.union(*map(arguments.find, self.state.buffers))
+
+    def with_state(self, given: Arguments) -> Arguments:
+        """With the tensors of a module."""
+        state = self.state.arrays
+        return dataclasses.replace(given, attrs={**given.attrs, **state}) if state else given
+
+    def derived(self, kernel: Kernel, **options: Any) -> Subject:
+        """Another kernel in the same case, with other fields of the oracle."""
+        invoker, oracle = self.invoker, dataclasses.replace(self.invoker.case.oracle, **options)
+        case = dataclasses.replace(invoker.case, kernel=kernel, oracle=oracle)
+        return dataclasses.replace(self, invoker=Invoker(invoker.run, invoker.mode, case))
 
     def reference(self, arguments: Arguments) -> Reference:
         """The case's, else the operator itself in float64 on the CPU."""
         invoker, own = self.invoker, self.invoker.case.oracle.ref
         function = own or invoker.on_cpu(invoker.place._backend.modes[0])
+        home = self.home if own else None
+        is_numpy = home is None or home.backend == "numpy"
+        if home and not is_numpy:
+            function = home._backend.bind_function(function, home, home._backend.modes[0])
         drops_out = own is not None and "out" in arguments.attrs and not _takes_out(own)
 
         def run(*args: Any, **attrs: Any) -> Any:
             if drops_out:
                 del attrs["out"]
+            if not is_numpy:
+                return function(*args, **attrs)
             with invoker.place._backend.in_full_width():
                 return self.to_host(function(*args, **attrs))
 
         name = (
             "the reference" if own else "the operator in float64 on the CPU, for want of a `ref`,"
         )
-        return Reference(run, self.title, self.in_place(arguments), name)
+        return Reference(run, self.title, self.in_place(arguments), name, home)
 
     def outputs(
         self, given: Arguments, host: Arguments, copies: bool = True, expect: Any = None
@@ -87,6 +112,7 @@ class Subject:
         if is_open and expect is None and ref is not None:
             with self.invoker.place._unwatched():
                 expect = self.reference(host)(host)  # Only it tells which outputs to ask for.
+        doing("running the operator")
         seen = self.invoker.observe(given, copies=copies, expected=expect)
         after = seen.after if host is given else self.on_host(given.with_arrays(seen.after)).arrays
         if problem := changed_input(host, after, in_place):
@@ -183,7 +209,7 @@ class Subject:
         ref, is_large = self.invoker.case.oracle.ref, any(a.size >= LARGE for a in host.arrays)
         if ref is None or not is_large or self.standard.tolerance or self.in_place(host):
             return None
-        return elementwise_shape(ref, host)
+        return elementwise_shape(ref, host) if self.home and self.home.backend == "numpy" else None
 
     def _on_cpu(self, host: Arguments) -> Any:
         reference = Reference(self.invoker.on_cpu(self.invoker.mode), "", self.in_place(host))

@@ -4,20 +4,29 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from pytest_opverify.checks.compare import Finding, FormMismatch, Pair, compare, identical, pair_up
+from pytest_opverify.checks.compare import (
+    Finding,
+    FormMismatch,
+    Pair,
+    ValueMismatch,
+    compare,
+    identical,
+    pair_up,
+)
 from pytest_opverify.checks.reference import Probe
+from pytest_opverify.checks.ties import differs_only_at_ties
 from pytest_opverify.checks.tolerance.automatic import Conditions, Judgement
 from pytest_opverify.core.arguments import Arguments, Key
 from pytest_opverify.core.arrays import rounded, same_bits, same_dtype
 from pytest_opverify.core.dtypes import Array, in_precision_of, is_inexact, kind_of
 from pytest_opverify.core.errors import UsageError
 from pytest_opverify.core.evidence import Match, constant_in
-from pytest_opverify.core.tolerance import Tolerance
+from pytest_opverify.core.oracle import INCOMING, Tolerances
 
 __tracebackhide__ = True
 
@@ -29,29 +38,51 @@ class Standard:
     title: str
     conditions: Conditions
     out_dtypes: tuple[str | None, ...] | str | None = None
-    tolerance: Tolerance | None = None
+    tolerance: Tolerances = None
     """The bounds that the marker or a hook states."""
     name: str = "output"
+    any_ties: bool = False
 
     def judge(self, actual: Any, expected: Any, probe: Probe | None = None) -> list[Finding]:
         """With a probe of the reference, the tolerance is automatic unless one is stated."""
         pairs = self.pairs(actual, expected)
         whole = [pair for pair in pairs if isinstance(pair, Pair)]
-        if probe and not self.tolerance and len(whole) == len(pairs) and all(map(_is_same, whole)):
+        if len(whole) < len(pairs):
+            return [found for pair in pairs for found in compare(pair, None)]
+        stated = self._for_each("rtol or atol", "bounds", self.tolerance, len(whole))
+        if probe and not any(stated) and all(map(_is_same, whole)):
             return [_exact_match(pair.actual) for pair in whole]
-        truth = probe.flatten(expected) if probe and not self.tolerance else None
-        if probe is None or truth is None or len(whole) < len(pairs):
-            return [found for pair in pairs for found in compare(pair, self.tolerance)]
-        # Integers that come from integers have no rounding to allow for.
-        is_rounded = bool(probe.arguments.floating)
-        automatic = [
-            index
+        judged: dict[int, Finding] = {}
+        if probe and not all(stated) and (truth := probe.flatten(expected)):
+            # Integers that come from integers have no rounding to allow for.
+            kinds = "biu" if probe.arguments.floating else ""
+            automatic = [
+                index
+                for index, pair in enumerate(whole)
+                if not stated[index]
+                and (is_inexact(pair.actual.dtype) or pair.actual.dtype.kind in kinds)
+            ]
+            found = Judgement(probe, truth, self.conditions).findings(whole, automatic)
+            judged.update(zip(automatic, found, strict=True))
+        return [
+            self._at_ties(found, probe) if probe and isinstance(found, ValueMismatch) else found
             for index, pair in enumerate(whole)
-            if is_inexact(pair.actual.dtype) or (is_rounded and pair.actual.dtype.kind in "biu")
+            for found in ([judged[index]] if index in judged else compare(pair, stated[index]))
         ]
-        judged = Judgement(whole, truth, probe, self.conditions).findings(automatic)
-        others = (pair for index, pair in enumerate(whole) if index not in automatic)
-        return [*judged, *(found for pair in others for found in compare(pair, None))]
+
+    def _at_ties(self, found: ValueMismatch, probe: Probe) -> Finding:
+        if not differs_only_at_ties(found.pair, probe):
+            return found
+        hint = 'only at ties: if equal values may come in any order, say ties="any"'
+        return _exact_match(found.pair.actual) if self.any_ties else replace(found, rule=hint)
+
+    def _for_each(self, option: str, items: str, stated: Any, count: int) -> Sequence[Any]:
+        if isinstance(stated, tuple) and len(stated) != count:
+            raise UsageError(
+                f"{self.title}: {option} lists {len(stated)} {items} for {count} outputs. "
+                "Give one for each output, or None to keep the default."
+            )
+        return stated if isinstance(stated, tuple) else (stated,) * count
 
     def pairs(self, actual: Any, expected: Any) -> Sequence[Pair | FormMismatch]:
         """The outputs beside their expected values, rounded to the dtype that each is due."""
@@ -65,14 +96,7 @@ class Standard:
         whole = [pair for pair in pairs if isinstance(pair, Pair)]
         if len(whole) < len(pairs):
             return [pair for pair in pairs if isinstance(pair, FormMismatch)]
-        stated = self.out_dtypes
-        if not isinstance(stated, tuple):
-            stated = (stated,) * len(whole)
-        elif len(stated) != len(whole):
-            raise UsageError(
-                f"{self.title}: out_dtype lists {len(stated)} dtypes for {len(whole)} outputs. "
-                "Give one for each output, or None to keep the default."
-            )
+        stated = self._for_each("out_dtype", "dtypes", self.out_dtypes, len(whole))
         return [self._in_due_dtype(*both) for both in zip(whole, stated, strict=True)]
 
     def _in_due_dtype(self, pair: Pair, stated: str | None) -> Pair | FormMismatch:
@@ -120,6 +144,8 @@ _IN_PLACE_NAME = re.compile(r"(?<!_)_(\.|$)")
 def in_place_arrays(operator: str, declared: Sequence[Key] | None, given: Arguments) -> set[int]:
     """Those that the case declares, and those that every framework's conventions do."""
     found = set(given.find("out"))
+    if declared and INCOMING in declared and not given.find(INCOMING):
+        declared = [key for key in declared if key != INCOMING] or None
     if declared is not None:
         found |= given.require(f"{operator}: op_case(inplace=...)", declared)
     elif (_IN_PLACE_NAME.search(operator) or given.attrs.get("inplace") is True) and given.keys:

@@ -12,12 +12,14 @@ from typing import Any
 import numpy as np
 
 from pytest_opverify.checks.compare import Pair, pair_up
-from pytest_opverify.checks.tolerance.tracing import Trace, Traced, tracing, untraced
 from pytest_opverify.core.arguments import Arguments
 from pytest_opverify.core.arrays import CHUNK, chunks, same_bits
-from pytest_opverify.core.dtypes import Array, widened
-from pytest_opverify.core.errors import ReferenceFault, describe
-from pytest_opverify.core.trees import leaves, map_leaves
+from pytest_opverify.core.backend import Place
+from pytest_opverify.core.dtypes import Array, kind_of, widened
+from pytest_opverify.core.errors import ReferenceFault, Unsupported, describe
+from pytest_opverify.core.progress import doing
+from pytest_opverify.core.references import Operation, Rounding
+from pytest_opverify.core.trees import map_leaves
 
 __tracebackhide__ = True
 
@@ -25,13 +27,16 @@ __tracebackhide__ = True
 @dataclass(frozen=True)
 class Reference:
     function: Callable[..., Any]
-    """From NumPy arguments to NumPy results."""
+    """It takes and returns the tensors of `place`, or else NumPy arrays."""
     title: str
     in_place: Collection[int] = ()
     """The arrays that it may write to. They are its result if it returns nothing."""
     name: str = "the reference"
+    place: Place | None = None
+    """The CPU of its framework, where that can show us its operations."""
 
     def __call__(self, arguments: Arguments) -> Any:
+        doing("running the reference")
         given = widen(arguments)
         try:
             result = self.run(given)
@@ -40,7 +45,7 @@ class Reference:
         except Exception as error:
             raise ReferenceFault(
                 f"{self.title}: {self.name} raised {describe(error)}. This is no verdict on the "
-                "kernel. A reference takes the operator's arguments, with NumPy arrays for tensors."
+                f"kernel. {self._way_out(arguments)}"
             ) from error
         for index, (before, after) in enumerate(zip(arguments.arrays, given.arrays, strict=True)):
             if index not in self.in_place and not _is_widened(before, after):
@@ -51,10 +56,46 @@ class Reference:
                 )
         return result
 
+    def _way_out(self, arguments: Arguments) -> str:
+        narrow = (
+            a.astype(np.float32 if kind_of(a.dtype) == "floating" else a.dtype)
+            for a in arguments.arrays
+        )
+        with contextlib.suppress(Exception), quietly():
+            self.run(arguments.with_arrays(narrow))
+            return (
+                "It runs in float32, but a reference must run in float64. Let it follow the dtype "
+                "of its inputs, or state the result with expect=."
+            )
+        name = self.place.backend if self.place else "numpy"
+        given = "NumPy arrays" if name == "numpy" else f"{name} tensors"
+        return (
+            f"A reference takes the operator's arguments, here with {given} in float64 on the CPU. "
+            "If it is written in another framework, name that, as in "
+            f"op_case(ref_backend={'torch' if name == 'numpy' else 'numpy'!r})."
+        )
+
     def run(self, arguments: Arguments) -> Any:
         """On these very arrays, unguarded."""
-        result = self.function(*arguments.args, **arguments.attrs)
-        return written(arguments.arrays, self.in_place) if result is None else result
+        return self.rounded(self.bound(arguments), arguments.arrays, None)[0]
+
+    def bound(self, arguments: Arguments) -> Callable[..., Any]:
+        """As a function of its tensors alone."""
+
+        def call(*tensors: Any) -> Any:
+            given = arguments.with_arrays(tensors)
+            result = self.function(*given.args, **given.attrs)
+            return written(tensors, self.in_place) if result is None else result
+
+        return call
+
+    def rounded(
+        self, bound: Callable[..., Any], arrays: Sequence[Array], rounding: Rounding | None
+    ) -> tuple[Any, bool]:
+        if self.place is None:
+            return (None if rounding else bound(*arrays)), False
+        backend: Any = self.place._backend
+        return backend.run_reference(bound, arrays, rounding)  # type: ignore[no-any-return]
 
 
 def _is_widened(narrow: Array, wide: Array) -> bool:
@@ -71,12 +112,11 @@ def written(arrays: Sequence[Array], in_place: Collection[int]) -> Any:
 
 def widen(arguments: Arguments) -> Arguments:
     """Copies of the kernel's arguments, the floating ones widened to float64."""
+    return arguments.mapped(_widened)
 
-    def convert(leaf: Any) -> Any:
-        is_numpy = isinstance(leaf, (np.ndarray, np.generic))
-        return leaf.astype(widened(leaf.dtype)) if is_numpy else leaf
 
-    return arguments.mapped(convert)
+def _widened(leaf: Any) -> Any:
+    return leaf.astype(widened(leaf.dtype)) if isinstance(leaf, (np.ndarray, np.generic)) else leaf
 
 
 @contextlib.contextmanager
@@ -122,24 +162,57 @@ class Probe:
             outputs.append(pair.expected)
         return outputs
 
+    def with_single_numbers(self) -> Probe:
+        """Kernels take a Python float as a float32, which shows in `1 - beta`."""
+        arguments = self.arguments.mapped(lambda x: float(np.float32(x)) if type(x) is float else x)
+        return Probe(self.reference, arguments, self._form)
+
+    @functools.cached_property
+    def _bound(self) -> Callable[..., Any]:
+        """Always the same object, so that a backend may keep its trace."""
+        numbers = self.arguments.mapped(lambda x: _widened(x) if isinstance(x, np.generic) else x)
+        return self.reference.bound(numbers)
+
     def __call__(self, arrays: Sequence[Array]) -> list[Array] | None:
         """None if the reference refuses the arrays, or answers in another form."""
-        try:
-            copies = self._wide.with_arrays(array.copy() for array in arrays)
-            return self.flatten(self.reference.run(copies))
-        except Exception:
-            return None
+        return self.rounded(arrays, None)[0]
 
-    def traced(self, arrays: Sequence[Array], trace: Trace) -> tuple[list[Array] | None, bool]:
-        """Also whether the trace followed the values all the way to the result."""
-        copies = [a.copy().view(Traced) if a.dtype.kind in "fc" else a.copy() for a in arrays]
+    def rounded(
+        self, arrays: Sequence[Array], rounding: Rounding | None
+    ) -> tuple[list[Array] | None, bool]:
+        """Also whether `rounding` was shown all operations on the way to the result."""
         try:
-            with tracing(trace):
-                result = self.reference.run(self._wide.with_arrays(copies))
-            followed = all(isinstance(leaf, Traced) for leaf in leaves(result))
-            return self.flatten(map_leaves(result, untraced)), followed
+            result, is_seen = self.reference.rounded(
+                self._bound, [a.copy() for a in arrays], rounding
+            )
+            return self.flatten(result), is_seen
         except Exception:
             return None, False
+
+    def once(self) -> list[Array] | None:
+        """At its own inputs, of which it keeps no wide copy."""
+        with contextlib.suppress(Exception):
+            return self.flatten(
+                self.reference.rounded(self._bound, widen(self.arguments).arrays, None)[0]
+            )
+        return None
+
+    def as_one(
+        self, arrays: Sequence[Array], rounding: Rounding, operation: Operation
+    ) -> list[Array] | None:
+        """With the whole reference as one operation."""
+        floating = self.arguments.floating
+
+        def function(operands: list[Array]) -> list[Array]:
+            given = dict(zip(floating, operands, strict=True))
+            results = self([given.get(index, array) for index, array in enumerate(arrays)])
+            if results is None:
+                raise Unsupported("the reference refuses the inputs as they were moved")
+            return results
+
+        with contextlib.suppress(Unsupported):
+            return rounding.apply(operation, function, [arrays[index] for index in floating])
+        return None
 
 
 def _placeholder(leaf: Any) -> Any:

@@ -45,12 +45,19 @@ class Arguments:
         return [key for key, value in self.items for _ in arrays_in(value)]
 
     @functools.cached_property
+    def _indices(self) -> dict[Key, list[int]]:
+        indices: dict[Key, list[int]] = {}
+        for index, key in enumerate(self.keys):
+            indices.setdefault(key, []).append(index)
+        return indices
+
+    @functools.cached_property
     def positions(self) -> list[int]:
         """For each array, its place among the leaves of `(args, attrs)`."""
         values = enumerate(leaves((self.args, self.attrs)))
         return [position for position, leaf in values if isinstance(leaf, np.ndarray)]
 
-    @property
+    @functools.cached_property
     def floating(self) -> list[int]:
         """The indices of the floating and complex arrays."""
         return [index for index, array in enumerate(self.arrays) if is_inexact(array.dtype)]
@@ -78,8 +85,8 @@ class Arguments:
         name = f"argument {key!r}"
         if isinstance(key, int) and key < len(self.parameters):
             name += f" ({self.parameters[key]})"
-        if self.keys.count(key) > 1:
-            name = f"item {index - self.keys.index(key)} of {name}"
+        if (own := self._indices[key])[1:]:
+            name = f"item {index - own[0]} of {name}"
         return name
 
     def find(self, key: Key) -> list[int]:
@@ -110,7 +117,7 @@ def arrays_in(tree: Any) -> list[Array]:
 
 def positional_names(function: Any) -> tuple[str, ...]:
     try:
-        parameters = inspect.signature(function).parameters.values()
+        parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
     except (TypeError, ValueError):
         return ()
     return tuple(

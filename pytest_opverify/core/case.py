@@ -7,12 +7,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from pytest_opverify.core.arguments import Key, positional_names
+from pytest_opverify.core.arguments import positional_names
 from pytest_opverify.core.backend import Place, kernel_name_of
 from pytest_opverify.core.dtypes import DType
 from pytest_opverify.core.names import EAGER, Device, title_of
+from pytest_opverify.core.oracle import Oracle
 from pytest_opverify.core.slots import SlotOperator
-from pytest_opverify.core.tolerance import Tolerance
 
 
 @dataclass(frozen=True)
@@ -23,18 +23,6 @@ class Kernel:
     slots: SlotOperator | None = None
     adapt: Callable[..., Any] | None = None
     """Takes the operator and then the case's arguments, where those are not the operator's own."""
-
-
-@dataclass(frozen=True)
-class Oracle:
-    """What `op.check` holds the kernel to."""
-
-    ref: Callable[..., Any] | None = None
-    out_dtypes: tuple[str | None, ...] | str | None = None
-    """By name, since NumPy holds float64 to be equal to None."""
-    tolerance: Tolerance | None = None
-    in_place: tuple[Key, ...] | None = None
-    """The arguments that the kernel may write to."""
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ import numpy as np
 from pytest_opverify.core.arguments import Arguments
 from pytest_opverify.core.arrays import View, poison
 from pytest_opverify.core.backend import Place
+from pytest_opverify.core.case import Case
 from pytest_opverify.core.dtypes import Array
 from pytest_opverify.core.errors import Unsupported, WrongPlaceError, type_name
 from pytest_opverify.core.run import CaseRun, dtypes_in
@@ -37,9 +38,11 @@ class Observation:
 class Invoker:
     """The one way to call the kernel under test, so that every call is counted and watched."""
 
-    def __init__(self, run: CaseRun, mode: str) -> None:
-        assert run.case.kernel is not None
-        self.run, self.case, self.kernel = run, run.case, run.case.kernel
+    def __init__(self, run: CaseRun, mode: str, case: Case | None = None) -> None:
+        """`case` is the run's, or one that is derived from it."""
+        case = case or run.case
+        assert case.kernel is not None
+        self.run, self.case, self.kernel = run, case, case.kernel
         self.place, self.mode = run.place, mode
 
     def bound(self, function: Callable[..., Any] | None = None) -> Callable[..., Any]:

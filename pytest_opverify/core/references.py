@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, runtime_checkable
 
@@ -30,6 +31,8 @@ class Operation:
     """How many values are summed for one element of the result. 0 if that is not known."""
     is_wide: bool = False
     """No operand comes from the case's data, so no kernel would do this in a half type."""
+    name: str = ""
+    """The framework's own, by which `op.explore` sees that a comparison drops a NaN."""
 
 
 class Rounding(Protocol):
@@ -52,6 +55,10 @@ class Rounding(Protocol):
 
     def cast(self, values: Array, dtype: DType | None) -> Array:
         """What may be left of `values` once they are stored in `dtype`, or in the case's."""
+
+
+ROUNDING: ContextVar[Rounding | None] = ContextVar("opverify_rounding", default=None)
+"""The trial of a NumPy reference that is going on, for a framework that it calls."""
 
 
 @runtime_checkable
@@ -103,4 +110,4 @@ class SupportsModules(Protocol):
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> Any:
-        """Call a copy of `module` that has `tensors` for its own. Gradients must reach those."""
+        """Call `module`, a copy, with `tensors` for its own. Gradients must reach those."""

@@ -93,6 +93,7 @@ class _Source:
         self.wanted = [varied.index(name) for name in request.inputs]
         self.result: Any = results
         self.outputs = results
+        self.silent: Collection[int] = ()
         dtypes = [array.dtype for array in (*self.arguments.arrays, *results)]
         self.precision = precision_of(dtypes, entry.case.allow_tf32)
 

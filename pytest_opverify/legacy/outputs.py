@@ -143,7 +143,8 @@ class OutputCheck:
         self, name: str, actual: Array, expected: Array, entry: OpTestRun
     ) -> tuple[list[Finding], list[str]]:
         """Also what is amiss, should the old rules find nothing."""
-        tolerance = entry.case.oracle.tolerance or self.tolerance(actual, expected)
+        stated = entry.case.oracle.tolerance
+        tolerance = stated if isinstance(stated, Tolerance) else self.tolerance(actual, expected)
         overlooked = []
         if actual.shape != expected.shape and self._lines_up(actual, expected):
             shapes = f"It has {actual.shape}, expected {expected.shape}."

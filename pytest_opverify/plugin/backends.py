@@ -12,16 +12,25 @@ from typing import Any
 import pluggy
 import pytest
 
-from pytest_opverify.backends.installation import Installation
+from pytest_opverify.backends.installation import Installation, owner_of
 from pytest_opverify.backends.jax import JaxBackend
 from pytest_opverify.backends.numpy import NumpyBackend
 from pytest_opverify.backends.onnxruntime import OnnxRuntimeBackend
 from pytest_opverify.backends.paddle import PaddleBackend
 from pytest_opverify.backends.torch import TorchBackend
-from pytest_opverify.core.backend import Backend
+from pytest_opverify.core.backend import Backend, Place
 from pytest_opverify.core.case import Obstacle
-from pytest_opverify.core.errors import BackendFault, UsageError, describe, table, unknown
+from pytest_opverify.core.errors import (
+    BackendFault,
+    ReferenceFault,
+    UsageError,
+    describe,
+    table,
+    unknown,
+)
 from pytest_opverify.core.names import ALL_MODES, STANDARD_KINDS, PlaceName, listed
+from pytest_opverify.core.oracle import Oracle
+from pytest_opverify.core.references import SupportsReferences
 from pytest_opverify.plugin.options import read_selection
 from pytest_opverify.plugin.workers.channel import note_fault
 
@@ -67,6 +76,18 @@ class Machine:
         for name in names:
             if name not in known and not self.faults:
                 raise unknown("backend", name, known)
+
+    def home_of(self, oracle: Oracle) -> Place:
+        """The CPU of the backend whose tensors the reference takes."""
+        known = self.by_name()
+        able = [i for i in known.values() if issubclass(type(i.backend), SupportsReferences)]
+        name = oracle.ref_backend or owner_of(oracle.ref, able)
+        if known.get(name) not in able:
+            raise unknown("ref_backend", name, [installation.name for installation in able])
+        place = known[name].place(PlaceName("cpu"))
+        if isinstance(place, Obstacle):
+            raise ReferenceFault(f"the reference needs {name} on the CPU, but {place.reason}")
+        return place
 
     def check_modes(self, modes: Iterable[str]) -> None:
         known = [mode for i in self.installations for mode in i.backend.modes]

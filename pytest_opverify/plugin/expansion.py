@@ -23,9 +23,8 @@ import pytest
 
 from pytest_opverify.backends.installation import DEFAULT_BACKEND, Installation, owner_of
 from pytest_opverify.backends.lookup import own_name, without_partial
-from pytest_opverify.core.arguments import Key, parse_keys
 from pytest_opverify.core.backend import Place
-from pytest_opverify.core.case import Case, Obstacle, Oracle
+from pytest_opverify.core.case import Case, Obstacle
 from pytest_opverify.core.dtypes import DType, in_order, matches, parse_dtype, parse_dtype_or_group
 from pytest_opverify.core.errors import BackendFault, UsageError, unknown
 from pytest_opverify.core.names import (
@@ -39,7 +38,7 @@ from pytest_opverify.core.names import (
     parse_place,
     parse_word,
 )
-from pytest_opverify.core.tolerance import stated_tolerance
+from pytest_opverify.core.oracle import Oracle, parse_oracle
 from pytest_opverify.plugin.backends import Machine
 from pytest_opverify.plugin.marker import KEYWORDS, MARK, Operator
 from pytest_opverify.plugin.options import Selection
@@ -47,7 +46,7 @@ from pytest_opverify.plugin.options import Selection
 T = TypeVar("T")
 Options = dict[str, Any]
 
-_LENT = ("op", "ref", "backends", "out_dtype", "inplace")
+_LENT = ("op", "ref", "ref_backend", "ties", "backends", "out_dtype", "inplace")
 
 
 @dataclass(frozen=True)
@@ -188,22 +187,10 @@ def _parse(options: Options, test: pytest.Function) -> Spec:
             return None
         return tuple(dict.fromkeys(map(parse, listed(options[keyword]))))
 
-    ref = options.get("ref")
-    if ref is not None and not callable(ref):
-        raise UsageError(
-            f"ref is a function of NumPy arrays, not {ref!r}. "
-            "Pass a fixed result to op.check(..., expect=...)."
-        )
-    oracle = Oracle(
-        ref,
-        parse_out_dtype(options.get("out_dtype")),
-        stated_tolerance(options.get("rtol"), options.get("atol")),
-        _parse_in_place(options.get("inplace")),
-    )
     return Spec(
         op=_parse_op(options.get("op"), test.path.parent),
         test_name=test.originalname,
-        oracle=oracle,
+        oracle=parse_oracle(options),
         dtypes=each("dtypes", parse_dtype_or_group),
         places=each("places", parse_place),
         backends=each("backends", parse_word),
@@ -211,12 +198,6 @@ def _parse(options: Options, test: pytest.Function) -> Spec:
         allow_fallback=_parse_switch("allow_fallback", options),
         allow_tf32=_parse_switch("allow_tf32", options),
     )
-
-
-def _parse_in_place(value: Any) -> tuple[Key, ...] | None:
-    if isinstance(value, bool):
-        return (0,) if value else ()
-    return None if value is None else parse_keys("inplace", value)
 
 
 def _parse_switch(keyword: str, options: Options) -> bool | None:
@@ -243,12 +224,6 @@ def _parse_operator(op: Any, folder: Path) -> Operator:
         "the operator is a name, a callable, a model's path, or a dict from backend name to one "
         f"of these, not {op!r}."
     )
-
-
-def parse_out_dtype(value: Any) -> tuple[str | None, ...] | str | None:
-    if isinstance(value, (list, tuple)):
-        return tuple(None if item is None else parse_dtype(item).name for item in value)
-    return None if value is None else parse_dtype(value).name
 
 
 @dataclass(frozen=True)
@@ -478,6 +453,7 @@ class Expander:
 
     def _check_choices(self, names: list[str], chosen: list[str]) -> None:
         known = {name: self._known[name].installation for name in names if name in self._known}
+        self._machine.check_backends(filter(None, [self._spec.oracle.ref_backend]))
         self._machine.check_modes(self._spec.modes or ())
         self._machine.check_places(
             self._spec.places or (),

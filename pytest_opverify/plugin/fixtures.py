@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from pytest_opverify.core.backend import Place
     from pytest_opverify.core.data import BodyRun, Gen
     from pytest_opverify.core.dtypes import DType
+    from pytest_opverify.core.oracle import Oracle
     from pytest_opverify.core.run import CaseRun
     from pytest_opverify.core.scope import Scope
     from pytest_opverify.core.tolerance import Tolerance
@@ -200,8 +201,13 @@ class RunningCase:
         from pytest_opverify.op import Op
 
         reader = functools.partial(to_host, place=self.place)
-        tolerance = self.case.oracle.tolerance or self._vendor_tolerance()
-        return Op(self.run, self.gen, reader, tolerance)
+        return Op(self.run, self.gen, reader, self._vendor_tolerance, self._home_of)
+
+    def _home_of(self, oracle: Oracle) -> Place:
+        """The CPU of the reference's framework."""
+        from pytest_opverify.plugin.backends import machine_of
+
+        return machine_of(self._item.config, hooks_of(self._item)).home_of(oracle)
 
     def _vendor_tolerance(self) -> Tolerance | None:
         from pytest_opverify.core.tolerance import stated_tolerance

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -25,14 +25,17 @@ def op_case(
     op: Operator | Mapping[str, Operator] | None = None,
     *,
     ref: Callable[..., Any] | None = None,
+    ref_backend: str | None = None,
     dtypes: object = None,
     places: object = None,
     backends: object = None,
     modes: object = None,
     out_dtype: object = None,
-    rtol: float | None = None,
-    atol: float | None = None,
+    rtol: float | Sequence[float | None] | None = None,
+    atol: float | Sequence[float | None] | None = None,
     inplace: object = None,
+    ties: str | None = None,
+    grad_order: int | None = None,
     allow_fallback: bool | None = None,
     allow_tf32: bool | None = None,
     **unknown: object,
@@ -42,7 +45,9 @@ def op_case(
     Args:
         op: A framework's operator by name, a callable, the path of an ONNX model, or a dict from
             backend name to any of these.
-        ref: The reference for `op.check`. It takes NumPy arrays, floating ones as float64.
+        ref: The reference for `op.check`: a function or a module. Floating inputs come as float64.
+        ref_backend: The framework whose tensors the reference takes. By default the one that it
+            comes from, else "numpy".
         dtypes: Dtypes, or the groups "floating", "integer", "complex" and "all". By default,
             those in which the backend has the operator on each place.
         places: By default "cpu", "gpu", "xpu" and the backend's own kinds.
@@ -51,7 +56,11 @@ def op_case(
         out_dtype: The dtype of every output, or a list with one dtype or None per output.
         rtol: A relative tolerance, in place of the automatic one. With `atol` alone it is zero.
         atol: An absolute tolerance, in place of the automatic one. With `rtol` alone it is zero.
+            Either may be a list, with a bound or None for each output.
         inplace: The arguments that the operator writes to, by position or name. True is the first.
+            "grad_output" lets the backward overwrite its incoming gradient.
+        ties: "any" lets indices list equal values in any order.
+        grad_order: With 2, gradient checks also verify the gradient of the backward.
         allow_fallback: Pass, as "fell back", when work happens on the CPU instead of the place.
             By default the ini key `op_allow_fallback`, else False.
         allow_tf32: Turn TF32 and other reduced precision on. By default they are off.
@@ -60,6 +69,7 @@ def op_case(
     """
     known = {
         "ref": ref,
+        "ref_backend": ref_backend,
         "dtypes": dtypes,
         "places": places,
         "backends": backends,
@@ -68,6 +78,8 @@ def op_case(
         "rtol": rtol,
         "atol": atol,
         "inplace": inplace,
+        "ties": ties,
+        "grad_order": grad_order,
         "allow_fallback": allow_fallback,
         "allow_tf32": allow_tf32,
     }

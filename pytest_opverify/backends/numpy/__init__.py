@@ -12,7 +12,7 @@ import inspect
 import re
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,7 @@ from pytest_opverify.backends.lookup import (
     modules_of,
     without_partial,
 )
+from pytest_opverify.backends.numpy import reference
 from pytest_opverify.core.arrays import plain_copy
 from pytest_opverify.core.backend import (
     Backend,
@@ -34,6 +35,7 @@ from pytest_opverify.core.backend import (
 )
 from pytest_opverify.core.dtypes import NUMPY_NAMES, Array
 from pytest_opverify.core.errors import PlaceUnavailable, describe
+from pytest_opverify.core.references import Rounding, SupportsReferences
 from pytest_opverify.core.trees import leaves
 
 __tracebackhide__ = True
@@ -257,7 +259,7 @@ def _takes_device(function: Callable[..., Any]) -> bool:
 _SUBMODULES = ("", "linalg.", "fft.")
 
 
-class NumpyBackend(Backend, SupportsKernelRegistry, SupportsSeeding):
+class NumpyBackend(Backend, SupportsKernelRegistry, SupportsReferences, SupportsSeeding):
     name = "numpy"
     package = "numpy"
     reports_every_fallback = True
@@ -349,6 +351,14 @@ class NumpyBackend(Backend, SupportsKernelRegistry, SupportsSeeding):
         # CuPy compiles every kernel with -ftz=true (cupy/cuda/compiler.py), which spares float64.
         is_double = str(place.case_dtype) in ("float64", "complex128")
         return isinstance(self._libraries[place.kind], CuPy) and not is_double
+
+    def run_reference(
+        self, function: Callable[..., Any], arrays: Sequence[Array], rounding: Rounding | None
+    ) -> tuple[Any, bool]:
+        return reference.run(function, arrays, rounding)
+
+    def backward_steps(self, forward: Callable[..., list[Any]], inputs: list[Any]) -> set[str]:
+        return set()
 
     def seed_generator(self, seed: int, place: Place) -> None:
         np.random.seed(seed)

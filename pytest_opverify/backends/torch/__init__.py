@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from pytest_opverify.backends.host import NOT_COMPILED
@@ -16,11 +16,25 @@ from pytest_opverify.core.backend import (
 )
 from pytest_opverify.core.dtypes import Array
 from pytest_opverify.core.names import COMPILED, EAGER
+from pytest_opverify.core.references import (
+    ROUNDING,
+    ModuleState,
+    Rounding,
+    SupportsModules,
+    SupportsReferences,
+)
 
 __tracebackhide__ = True
 
 
-class TorchBackend(Backend, SupportsFallbackWatch, SupportsGradients, SupportsSeeding):
+class TorchBackend(
+    Backend,
+    SupportsFallbackWatch,
+    SupportsGradients,
+    SupportsModules,
+    SupportsReferences,
+    SupportsSeeding,
+):
     name = "torch"
     package = "torch"
     modes = (EAGER, COMPILED)
@@ -31,10 +45,10 @@ class TorchBackend(Backend, SupportsFallbackWatch, SupportsGradients, SupportsSe
 
     def load(self) -> str:
         version = super().load()
-        from pytest_opverify.backends.torch import calls, devices, fallback, settings
+        from pytest_opverify.backends.torch import calls, devices, fallback, reference, settings
 
         self._calls, self._devices, self._settings = calls, devices, settings
-        self._watcher = fallback.Watcher()
+        self._reference, self._watcher = reference, fallback.Watcher()
         return version
 
     def extra_kinds(self) -> Iterable[str]:
@@ -112,6 +126,28 @@ class TorchBackend(Backend, SupportsFallbackWatch, SupportsGradients, SupportsSe
         place: Place,
     ) -> list[Any]:
         return self._calls.differentiate(forward, inputs, incoming)
+
+    def carries_gradient(self, output: Any) -> bool:
+        return bool(output.requires_grad)
+
+    def in_full_width(self) -> contextlib.AbstractContextManager[object]:
+        return self._reference.in_full_width(ROUNDING.get())
+
+    def run_reference(
+        self, function: Callable[..., Any], arrays: Sequence[Array], rounding: Rounding | None
+    ) -> tuple[Any, bool]:
+        return self._reference.run(function, arrays, rounding)
+
+    def backward_steps(self, forward: Callable[..., list[Any]], inputs: list[Any]) -> set[str]:
+        return self._reference.backward_steps(forward, inputs)
+
+    def module_state(self, module: object) -> ModuleState | None:
+        return self._calls.module_state(module)
+
+    def call_module(
+        self, module: Any, tensors: Mapping[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        return self._calls.call_module(module, tensors, args, kwargs)
 
     def seed_generator(self, seed: int, place: Place) -> None:
         self._devices.seed(seed, place.native)

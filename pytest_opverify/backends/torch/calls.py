@@ -8,7 +8,7 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,11 +16,12 @@ import torch
 
 from pytest_opverify.backends.host import NOT_COMPILED
 from pytest_opverify.backends.lookup import find_function, function_names
-from pytest_opverify.backends.torch.devices import is_tensor, torch_dtype
+from pytest_opverify.backends.torch.devices import is_tensor, to_array, torch_dtype
 from pytest_opverify.core.backend import Place
 from pytest_opverify.core.dtypes import is_dtype
 from pytest_opverify.core.errors import WrongPlaceError
 from pytest_opverify.core.names import EAGER
+from pytest_opverify.core.references import ModuleState
 from pytest_opverify.core.trees import leaves, map_leaves
 
 __tracebackhide__ = True
@@ -68,14 +69,34 @@ def differentiate(
     forward: Callable[..., list[Any]], inputs: list[Any], incoming: list[Any]
 ) -> list[Any]:
     with torch.enable_grad():
-        sources = [tensor.detach().requires_grad_() for tensor in inputs]
+        # Inside another call, whose gradient is that of this backward.
+        is_nested = any(tensor.requires_grad for tensor in (*inputs, *incoming))
+        sources = [t if t.requires_grad else t.detach().requires_grad_() for t in inputs]
         pairs = [p for p in zip(forward(*sources), incoming, strict=True) if p[0].requires_grad]
         if not pairs:
             return [None] * len(inputs)
         outputs, seeds = zip(*pairs, strict=True)
         # A compiled function's backward is compiled here.
         with _quiet_compiler():
-            return list(torch.autograd.grad(outputs, sources, seeds, allow_unused=True))
+            found = torch.autograd.grad(
+                outputs, sources, seeds, allow_unused=True, create_graph=is_nested
+            )
+        return list(found)
+
+
+def module_state(module: Any) -> ModuleState | None:
+    if not isinstance(module, torch.nn.Module):
+        return None
+    parameters = dict(module.named_parameters())
+    tensors = {**parameters, **dict(module.named_buffers())}
+    trainable = [name for name, tensor in parameters.items() if tensor.requires_grad]
+    return ModuleState({n: to_array(t) for n, t in tensors.items()}, [*parameters], trainable)
+
+
+def call_module(
+    module: Any, tensors: Mapping[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    return torch.func.functional_call(module, dict(tensors), args, kwargs)
 
 
 def _for_torch(leaf: Any) -> Any:

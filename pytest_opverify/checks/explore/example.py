@@ -20,7 +20,6 @@ import numpy as np
 
 from pytest_opverify.checks.explore.options import Options
 from pytest_opverify.checks.reference import Reference, quietly, widen
-from pytest_opverify.checks.tolerance.precision import typical
 from pytest_opverify.core.arguments import Arguments, Key
 from pytest_opverify.core.arrays import rounded
 from pytest_opverify.core.dtypes import Array, DType, is_inexact, kind_of, widened
@@ -314,9 +313,6 @@ class Example:
         seed = [zlib.crc32(array.reshape(-1)[:64].tobytes()) for array in arguments.arrays]
         self.rng = np.random.default_rng([0, *seed])
         self.outputs = self._evaluate(arguments) or []
-        self.scales = [
-            typical(output) if is_inexact(output.dtype) else 0 for output in self.outputs
-        ]
         self.is_elementwise = self._is_elementwise()
         unused = [index for index in range(len(arguments.arrays)) if self._is_unused(index)]
         stays = self._has_same_outputs

@@ -20,7 +20,7 @@ import numpy as np
 from pytest_opverify.checks.compare import Pair, distance
 from pytest_opverify.checks.outputs import Standard
 from pytest_opverify.checks.reference import Probe
-from pytest_opverify.checks.tolerance.conditioning import random_signs, scaled
+from pytest_opverify.checks.tolerance.exact import random_signs, scaled
 from pytest_opverify.checks.tolerance.precision import (
     SINGLE,
     Precision,
@@ -28,14 +28,14 @@ from pytest_opverify.checks.tolerance.precision import (
     has_wide_range,
     limits_of,
 )
-from pytest_opverify.checks.tolerance.tracing import Trace
+from pytest_opverify.checks.tolerance.rounding import Model, Trial
 from pytest_opverify.core.arrays import rounded
 from pytest_opverify.core.dtypes import Array, is_inexact, kind_of, widened
 from pytest_opverify.core.evidence import Match
 from pytest_opverify.core.trees import leaves, with_leaves
 
 OVERFLOW, UNDERFLOW, INVALID = "overflow", "underflow", "invalid value"
-_COMPARISONS = frozenset(("less", "less_equal", "greater", "greater_equal"))
+_COMPARISONS = frozenset(("less", "less_equal", "greater", "greater_equal", "lt", "le", "gt", "ge"))
 # A tie survives each try half the time.
 _TIE_BREAKS = 24
 
@@ -175,10 +175,10 @@ class Excuses:
         """NaN that depends on how a formula is written, and not on what it means."""
         made_from_infinity = INVALID in self.flags and self._has_input(np.isinf)
         # `where(x > 0, x, 0)` turns NaN into 0 by accident.
-        trace = Trace(self.precision, seed=0)
+        trial = Trial(Model(self.precision, self.precision), seed=0)
         if self._has_input(np.isnan):
-            self.probe.traced(self.probe.inputs, trace)
-        dropped_nan = bool(trace.operations & _COMPARISONS) and "isnan" not in trace.operations
+            self.probe.rounded(self.probe.inputs, trial)
+        dropped_nan = bool(trial.names & _COMPARISONS) and "isnan" not in trial.names
         masks = []
         for pair in self.pairs:
             mask = np.zeros(pair.actual.shape, bool)

@@ -31,8 +31,7 @@ from pytest_opverify.checks.explore.trial import GradientTrial, Trial
 from pytest_opverify.checks.failure import Exhibit, failure, require_agreement
 from pytest_opverify.checks.forward import Subject
 from pytest_opverify.checks.reference import Probe, quietly
-from pytest_opverify.checks.tolerance.conditioning import Conditioning
-from pytest_opverify.checks.tolerance.precision import precision_of
+from pytest_opverify.checks.tolerance.exact import only_moves
 from pytest_opverify.core.arguments import Arguments, Key
 from pytest_opverify.core.errors import UsageError, counted
 from pytest_opverify.core.evidence import GRADIENT, RESULT
@@ -79,7 +78,7 @@ def _only_moves(probe: Probe) -> bool:
     truth = probe(probe.inputs)
     if truth is None or not probe.arguments.floating:
         return False
-    return any(Conditioning(probe, truth, precision_of([])).only_moves())
+    return any(only_moves(probe, len(truth)))
 
 
 class _Exploration:

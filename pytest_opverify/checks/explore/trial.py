@@ -28,7 +28,7 @@ from pytest_opverify.checks.explore.samples import (
 from pytest_opverify.checks.failure import Exhibit, exhibits_of, explain
 from pytest_opverify.checks.forward import Subject
 from pytest_opverify.checks.gradient.backward import Backward
-from pytest_opverify.checks.gradient.check import against_differences
+from pytest_opverify.checks.gradient.check import against_reference
 from pytest_opverify.checks.outputs import OutOfRange, changed_input
 from pytest_opverify.checks.reference import Probe, quietly, widen, written
 from pytest_opverify.checks.tolerance.precision import has_wide_range, precision_of
@@ -83,12 +83,13 @@ class GradientTrial:
         try:
             with quietly():
                 backward = _Watched(self.subject, arguments, self.no_grad, self.own, views)
-                if explain(self.subject.against_reference(Exhibit(arguments, backward.result))[0]):
+                call = Exhibit(arguments, backward.result)
+                if explain(self.subject.against_reference(call)[0]):
                     return SampleResult(NO_GRADIENT)
                 precision = backward.precision
                 noise = max(_LENIENCE * precision.gradient_noise, _GROSS / precision.roundoff)
                 backward.precision = dataclasses.replace(precision, gradient_noise=noise)
-                matches = against_differences(backward, smooth_only=True)
+                matches = against_reference(backward, call.expected, smooth_only=True)
             verdict = SampleResult(matches=tuple(matches))
         except _Raised as error:
             verdict = raising("the backward", error.__cause__ or error)
@@ -259,9 +260,7 @@ class Trial:
         return next(stale, None)
 
     def _judge(self, sample: Sample, result: Any, expected: Any, flags: set[str]) -> SampleResult:
-        # Where all results are tiny for their inputs' sake, the example's say what counts as tiny.
-        scales = self._example.scales if sample.family in GROUPS["values"] else ()
-        conditions = dataclasses.replace(self._conditions, scales=scales)
+        conditions = self._conditions
         standard = dataclasses.replace(self._subject.standard, conditions=conditions)
         probe = Probe(self._example.reference, sample.arguments, result)
         findings = standard.judge(result, expected, probe)

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 
+from pytest_opverify.checks.compare import ValueMismatch
+from pytest_opverify.checks.failure import Exhibit, failure, tabulate
 from pytest_opverify.checks.forward import Subject
 from pytest_opverify.checks.outputs import changed_input, describe_change
 from pytest_opverify.checks.reference import Reference, written
-from pytest_opverify.checks.tolerance.conditioning import random_signs
+from pytest_opverify.checks.tolerance.exact import random_signs
 from pytest_opverify.checks.tolerance.precision import Precision, precision_of
 from pytest_opverify.core.arguments import Arguments, Key, arrays_in
 from pytest_opverify.core.arrays import (
@@ -29,8 +32,10 @@ from pytest_opverify.core.arrays import (
 )
 from pytest_opverify.core.backend import Place, SupportsGradients
 from pytest_opverify.core.dtypes import Array, is_inexact, kind_of
-from pytest_opverify.core.errors import Mendable, Unsupported, UsageError
+from pytest_opverify.core.errors import Mendable, Unsupported, UsageError, counted
 from pytest_opverify.core.invoke import Observation
+from pytest_opverify.core.oracle import INCOMING
+from pytest_opverify.core.progress import doing
 from pytest_opverify.core.slots import slot_call
 from pytest_opverify.core.tolerance import Tolerance
 from pytest_opverify.core.trees import leaves, map_leaves, with_leaves
@@ -124,6 +129,8 @@ class Gradients(Protocol):
     outputs: list[Array]
     """Those of the result's arrays that have a gradient."""
     precision: Precision
+    silent: Collection[int]
+    """The outputs that turned out to be marked as having no gradient."""
 
     def run(self, incoming: Sequence[Array], layout: str) -> list[Array | None]:
         """For each wanted array. Raises `Unsupported` for a layout that cannot be made."""
@@ -134,6 +141,7 @@ def each_gradient(
 ) -> Iterator[tuple[Incoming, dict[int, Array | None]]]:
     """The gradients by array, for each incoming one that this backend can make."""
     for incoming in every:
+        doing(f"running the backward, for {incoming.description}")
         try:
             gradients = source.run(incoming.arrays, incoming.layout)
         except Unsupported:
@@ -142,7 +150,27 @@ def each_gradient(
             # Where there is no such view, no kernel ever meets one.
             yield from each_gradient(source, [incoming.otherwise] if incoming.otherwise else [])
             continue
+        if source.silent:
+            arrays = [
+                np.zeros_like(a) if i in source.silent else a for i, a in enumerate(incoming.arrays)
+            ]
+            incoming = dataclasses.replace(incoming, arrays=arrays)
         yield incoming, dict(zip(source.wanted, gradients, strict=True))
+
+
+def wrong_gradient(
+    source: Gradients, found: ValueMismatch, incoming: Incoming, truth: Any, is_absent: bool
+) -> AssertionError:
+    count = found.count if found.is_complete else f"at least {found.count}"
+    size = counted(found.pair.actual.size, "element")
+    heading = f"{found.pair.name} is wrong in {count} of {size}, for {incoming.description}"
+    lines = [
+        f"{source.title}: {heading}{found.rule and f' ({found.rule})'}",
+        *tabulate(found.worst),
+    ]
+    lines += ["The operator gives it none. If it should not, use no_grad=."] * is_absent
+    shown = Exhibit(source.arguments, found.pair.actual, truth, [found], incoming.arrays)
+    return failure("\n".join(lines), shown)
 
 
 class Backward:
@@ -183,7 +211,10 @@ class Backward:
         self._function = invoker.bound(own) if own or invoker.kernel.function else None
         self._in_place = subject.in_place(arguments)
         self.title, self.place = subject.title, invoker.place
-        self.tolerance, self.reference = subject.standard.tolerance, subject.reference(arguments)
+        self.reference, stated = subject.reference(arguments), subject.standard.tolerance
+        self.tolerance = None if isinstance(stated, tuple) else stated
+        self.silent: Collection[int] = ()
+        self.may_be_silent = True
 
     @property
     def tests_the_gradient_kernel(self) -> bool:
@@ -209,7 +240,11 @@ class Backward:
             seen = invoker.counted(self._by_slots, incoming)
         else:
             everything = Arguments((self.arguments.args, self.arguments.attrs, incoming), {})
-            seen = invoker.observe(everything, self._on_tensors, {**self._views, **views})
+            seen = invoker.observe(
+                everything,
+                functools.partial(self.on_tensors, self._function, self.place),
+                {**self._views, **views},
+            )
         self._require_unchanged(seen, incoming)
         return [
             None if gradient is None else _conjugated(self._checked(index, gradient), conjugates)
@@ -226,16 +261,11 @@ class Backward:
             gradients, incoming_after = call.differentiate(self.wanted, by_output)
             return Observation(gradients, [*call.inputs_now(), *incoming_after])
 
-    def _on_tensors(self, args: tuple[Any, ...], attrs: dict[str, Any], incoming: list[Any]) -> Any:
-        function, positions = self._function, self.arguments.positions
-        assert function is not None
-        if self.own is not None:
-            seeds = dict(zip(self.sources, incoming, strict=True))
-            count = len(list(leaves(self.result)))
-            outer = with_leaves(self.result, map(seeds.get, range(count)))
-            returned = function(outer, *args, **attrs)
-            return by_input("backward returned", returned, self.arguments, self.wanted)
-        values = list(leaves((args, attrs)))
+    def forward_of(
+        self, function: Any, args: tuple[Any, ...], attrs: dict[str, Any], sources: Sequence[int]
+    ) -> tuple[Callable[..., list[Any]], list[Any]]:
+        """`function` from the wanted tensors to the outputs at `sources`, and those tensors."""
+        values, positions = leaves((args, attrs)), self.arguments.positions
 
         def forward(*inputs: Any) -> list[Any]:
             current = list(values)
@@ -246,13 +276,35 @@ class Backward:
             result = function(*its_args, **its_attrs)
             if result is None:
                 result = written([current[position] for position in positions], self._in_place)
-            outputs = list(leaves(result))
-            return [outputs[position] for position in self.sources]
+            outputs = leaves(result)
+            return [outputs[position] for position in sources]
 
-        inputs = [values[positions[index]] for index in self.wanted]
-        backend = self.place._backend
+        return forward, [values[positions[index]] for index in self.wanted]
+
+    def on_tensors(
+        self,
+        function: Any,
+        place: Place,
+        args: tuple[Any, ...],
+        attrs: dict[str, Any],
+        incoming: list[Any],
+    ) -> Any:
+        if self.own is not None:
+            seeds = dict(zip(self.sources, incoming, strict=True))
+            outer = with_leaves(self.result, map(seeds.get, range(len(leaves(self.result)))))
+            returned = function(outer, *args, **attrs)
+            return by_input("backward returned", returned, self.arguments, self.wanted)
+        backend = place._backend
+        forward, inputs = self.forward_of(function, args, attrs, self.sources)
+
+        def noting(*inputs: Any) -> list[Any]:
+            outputs = forward(*inputs)
+            silent = {i for i, output in enumerate(outputs) if not backend.carries_gradient(output)}
+            self.silent = silent if self.may_be_silent and len(silent) < len(outputs) else ()
+            return outputs
+
         if isinstance(backend, SupportsGradients):
-            return backend.differentiate(forward, inputs, incoming, self.place)
+            return backend.differentiate(noting, inputs, incoming, place)
         # Where the test also runs on other backends, it is written for those that have some.
         lack = Unsupported if self.subject.invoker.case.has_other_backends else Mendable
         raise lack(
@@ -264,11 +316,13 @@ class Backward:
         title, count = self.subject.title, len(self.arguments.arrays)
         if problem := changed_input(self.arguments, seen.after[:count], self._in_place):
             raise AssertionError(f"{title}: on the way back, {problem}")
+        may_overwrite = INCOMING in (self.subject.invoker.case.oracle.in_place or ())
         for before, after in zip(incoming, seen.after[count:], strict=True):
-            if not same_bits(before, after):
+            if not may_overwrite and not same_bits(before, after):
                 raise AssertionError(
                     f"{title}: the backward changed its incoming gradient, which other operators "
-                    f"may still need: {describe_change(before, after)}."
+                    f"may still need: {describe_change(before, after)}. If it is meant to, "
+                    f"say so with op_case(inplace={INCOMING!r})."
                 )
         for index in seen.overrun:
             view = self.arguments.name(index) if index < count else "its incoming gradient"

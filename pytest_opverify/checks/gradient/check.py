@@ -1,10 +1,12 @@
-"""Judges a kernel's gradients, against differences of the reference or against stated values."""
+"""Judges a kernel's gradients, against the reference's own, its differences, or stated values."""
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import dataclasses
 import functools
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,7 +20,9 @@ from pytest_opverify.checks.compare import (
     element_at,
     pair_up,
 )
-from pytest_opverify.checks.failure import Exhibit, failure, require_agreement, tabulate
+from pytest_opverify.checks.failure import Exhibit, require_agreement
+from pytest_opverify.checks.forward import Subject
+from pytest_opverify.checks.gradient.autodiff import Autodiff, NoAutodiff
 from pytest_opverify.checks.gradient.backward import (
     Backward,
     Gradients,
@@ -27,17 +31,23 @@ from pytest_opverify.checks.gradient.backward import (
     each_gradient,
     random_incoming,
     stated_incoming,
+    wrong_gradient,
 )
 from pytest_opverify.checks.gradient.differences import Differences, Screen, flat
 from pytest_opverify.checks.gradient.search import Search, SearchResult
 from pytest_opverify.checks.reference import Probe, quietly
-from pytest_opverify.checks.tolerance.precision import element_bounds, typical
-from pytest_opverify.core.arguments import arrays_in
+from pytest_opverify.checks.tolerance.precision import SINGLE, element_bounds, typical
+from pytest_opverify.core.arguments import Arguments, Key, arrays_in
 from pytest_opverify.core.arrays import rounded, same_bits
+from pytest_opverify.core.backend import SupportsGradients
+from pytest_opverify.core.case import Kernel
+from pytest_opverify.core.current import current
 from pytest_opverify.core.dtypes import Array, widened
-from pytest_opverify.core.errors import Mendable, Unsupported, UsageError, counted
+from pytest_opverify.core.errors import Mendable, Unsupported, UsageError
 from pytest_opverify.core.evidence import GRADIENT, ZEROS, Match
+from pytest_opverify.core.oracle import INCOMING
 from pytest_opverify.core.tolerance import Tolerance
+from pytest_opverify.core.trees import leaves
 
 __tracebackhide__ = True
 
@@ -51,12 +61,32 @@ _MOST_ELEMENTS_SAVED = 4096
 _INTO_THE_DOMAIN = "Choose data inside its domain, as with gen(low=, high=)"
 
 
-def check_gradient(backward: Backward, grad_output: Any, expect: Any) -> None:
+def check_gradient(
+    subject: Subject,
+    given: Arguments,
+    no_grad: Sequence[Key],
+    own: Callable[..., Any] | None,
+    grad_output: Any,
+    expect: Any,
+) -> None:
     """Raises `Unsupported` where no verdict is possible."""
-    subject = backward.subject
-    run, given = subject.run, backward.arguments
-    if subject.invoker.case.oracle.ref is not None:
-        with Exhibit(given, backward.result) as call:
+    run, state, oracle = subject.run, subject.state, subject.invoker.case.oracle
+    if own is None and expect is None:
+        given = subject.with_state(given)
+        no_grad = [*no_grad, *(name for name in state.arrays if name not in state.trainable)]
+    # A function as the reference has no parameters, so the module in float64 judges theirs.
+    is_apart = (
+        oracle.ref
+        and not state.is_shared
+        and set(state.trainable) & set(given.attrs) - set(no_grad)
+    )
+    has_inputs = not is_apart or any(
+        given.keys[index] not in state.arrays for index in given.floating
+    )
+    left_out = [*no_grad, *(state.trainable if is_apart and has_inputs else ())]
+    backward = Backward(subject, given, left_out, own)
+    with Exhibit(given, backward.result) as call:
+        if oracle.ref is not None:
             findings, _ = subject.against_reference(call)
             subject.agreed(call, require_agreement(findings, subject.title))
     stated = None if grad_output is None else stated_incoming(grad_output, backward.outputs)
@@ -64,9 +94,107 @@ def check_gradient(backward: Backward, grad_output: Any, expect: Any) -> None:
         if expect is not None:
             matches = against_expected(backward, stated, expect)
         else:
-            matches = against_differences(backward, stated)
+            matches = against_reference(backward, call.expected, stated) if has_inputs else []
+        if is_apart:
+            backward = Backward(
+                subject.derived(subject.invoker.kernel, ref=None), given, no_grad, None
+            )
+            matches += against_differences(backward, stated)
+        if oracle.grad_order == 2:
+            second = _second_order(backward, None if is_apart else call.expected, stated)
+            # That of a linear operator is zero.
+            matches += (
+                dataclasses.replace(m, constant="")
+                for m in against_reference(second, None)
+                if m.constant != ZEROS
+            )
         if run.is_in_dtype(given.arrays, backward.outputs):
             run.agreed(matches, GRADIENT)
+
+
+def _autodiff(backward: Backward, expected: Any) -> Autodiff | None:
+    place = backward.reference.place
+    if place is None or not isinstance(place._backend, SupportsGradients):
+        return None
+    if expected is None:
+        with backward.place._unwatched():
+            expected = backward.reference(backward.arguments)
+    positions = {id(leaf): position for position, leaf in enumerate(leaves(expected))}
+    pairs = (pair for pair in pair_up(backward.result, expected, "") if isinstance(pair, Pair))
+    sources = {id(pair.actual): positions.get(id(pair.expected), -1) for pair in pairs}
+    order = [sources.get(id(output), -1) for output in backward.outputs]
+    return None if -1 in order else Autodiff(backward, order)
+
+
+def against_reference(
+    backward: Backward, expected: Any, stated: Incoming | None = None, *, smooth_only: bool = False
+) -> list[Match]:
+    """By the reference's own backward if it has one. `expected` is its result, if that is known."""
+    if autodiff := _autodiff(backward, expected):
+        nowhere = np.zeros(sum(output.size for output in backward.outputs), bool)
+        rng = np.random.default_rng(0)
+        every = (
+            stated.in_layouts()
+            if stated
+            else random_incoming(backward.outputs, nowhere, nowhere, rng)
+        )
+        with contextlib.suppress(NoAutodiff):
+            matches = autodiff.judge(every[: 1 if smooth_only else None])
+            if autodiff.is_under_test():
+                # The kernel agrees with that backward, and in float64 differences can verify it.
+                wide = copy.copy(backward)
+                wide.precision, wide.tolerance = SINGLE, None
+                wide.run = lambda incoming, layout: [*autodiff.truth(autodiff.probe(incoming))]  # type: ignore[method-assign]
+                with backward.place._unwatched():
+                    against_differences(wide, stated, smooth_only=True)
+            return matches
+    return against_differences(backward, stated, smooth_only=smooth_only)
+
+
+def _second_order(first: Backward, expected: Any, stated: Incoming | None) -> Backward:
+    """The backward as a kernel of its own, which also takes the incoming gradient."""
+    subject, kernel, given = first.subject, first.subject.invoker.kernel, first.arguments
+    if first.own is None and kernel.function is None:
+        raise Unsupported("an operator that runs by slots has no second gradient")
+
+    def adapt(function: Callable[..., Any], /, *args: Any, **attrs: Any) -> Any:
+        incoming, place = attrs.pop(INCOMING), current().place  # type: ignore[union-attr]
+        if kernel.adapt and not first.own:
+            function = functools.partial(kernel.adapt, function)
+        inputs = first.forward_of(function, args, attrs, ())[1]
+        found = first.on_tensors(function, place, args, attrs, incoming)
+        return [
+            t * 0 if gradient is None else gradient
+            for gradient, t in zip(found, inputs, strict=True)
+        ]
+
+    def ref(*args: Any, **attrs: Any) -> Any:
+        return autodiff.gradients(args, attrs, attrs.pop(INCOMING))  # type: ignore[union-attr]
+
+    nowhere, rng = (
+        np.zeros(sum(output.size for output in first.outputs), bool),
+        np.random.default_rng(1),
+    )
+    incoming = (stated or random_incoming(first.outputs, nowhere, nowhere, rng)[0]).arrays
+    incoming = [np.zeros_like(a) if i in first.silent else a for i, a in enumerate(incoming)]
+    autodiff = None if expected is None else _autodiff(first, expected)
+    has_own = (
+        autodiff
+        and autodiff.probe(incoming).once()
+        and not any(a.dtype.kind == "c" for a in incoming)
+    )
+    # Else differences of the kernel's own backward in float64, which has just been verified.
+    in_place = tuple({INCOMING} & set(subject.invoker.case.oracle.in_place or ()))
+    derived = subject.derived(
+        Kernel(first.own or kernel.function, None, adapt),
+        ref=ref if has_own else None,
+        in_place=in_place,
+    )
+    arguments = dataclasses.replace(given, attrs={**given.attrs, INCOMING: incoming})
+    left_out = {given.keys[index] for index in set(given.floating) - set(first.wanted)}
+    second = Backward(derived, arguments, [*left_out], None)
+    second.title, second.may_be_silent = f"{subject.title}, second order", False
+    return second
 
 
 def against_differences(
@@ -100,14 +228,10 @@ def against_differences(
                     outcome = search.run()
             name = f"the gradient of {backward.arguments.name(index)}"
             if outcome.wrong:
-                hint = "\nThe operator gives it none. If it should not, use no_grad=."
-                found = _mismatch(name, outcome, gradient)
-                problem = _explain(found, incoming, outcome.stopped) + (
-                    hint if given is None else ""
-                )
                 truth = functools.partial(_true_gradient, search, outcome, gradient)
-                shown = Exhibit(backward.arguments, gradient, truth, [found], incoming.arrays)
-                raise failure(f"{backward.title}: {problem}", shown)
+                raise wrong_gradient(
+                    backward, _mismatch(name, outcome, gradient), incoming, truth, given is None
+                )
             if not outcome.covered:
                 raise Mendable(f"{name} is nowhere finite. {_INTO_THE_DOMAIN}")
             if outcome.unexplained and not incoming.meets_kinks:
@@ -195,16 +319,9 @@ def _mismatch(name: str, outcome: SearchResult, gradient: Array) -> ValueMismatc
     if outcome.flagged is not None:
         positions = np.union1d(positions, outcome.flagged)
     is_complete = outcome.flagged is not None
-    return ValueMismatch(pair, positions.size, "", worst, lambda: [positions], is_complete)
-
-
-def _explain(found: ValueMismatch, incoming: Incoming, stopped: bool) -> str:
-    count = found.count if found.is_complete else f"at least {found.count}"
-    size = counted(found.pair.actual.size, "element")
-    heading = f"{found.pair.name} is wrong in {count} of {size}, for {incoming.description}"
-    if stopped and not found.is_complete and found.count < found.pair.actual.size:
-        heading += ". The search stopped there, so all the others may be wrong too"
-    return "\n".join([heading, *tabulate(found.worst)])
+    is_open = outcome.stopped and not is_complete and positions.size < gradient.size
+    rule = "the search stopped there, so all the others may be wrong too" if is_open else ""
+    return ValueMismatch(pair, positions.size, rule, worst, lambda: [positions], is_complete)
 
 
 def _true_gradient(search: Search, outcome: SearchResult, like: Array) -> Array:
@@ -246,7 +363,7 @@ def _compare(
     if gradient is None:
         yield FormMismatch(name, "is missing: the operator gives it none")
         return
-    tolerance = backward.subject.standard.tolerance
+    tolerance = backward.tolerance
     if tolerance is None:
         shared_by = max(output.size for output in backward.outputs) / max(gradient.size, 1)
         sum_error = backward.precision.sum_error(max(shared_by, *gradient.shape, 1))

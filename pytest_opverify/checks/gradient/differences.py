@@ -10,16 +10,19 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from pytest_opverify.checks.compare import identical
 from pytest_opverify.checks.reference import Probe
-from pytest_opverify.checks.tolerance.conditioning import random_signs
+from pytest_opverify.checks.tolerance.exact import random_signs
 from pytest_opverify.checks.tolerance.precision import SINGLE, Precision, limits_of, typical
+from pytest_opverify.checks.tolerance.rounding import Model, Tangents, Trial
 from pytest_opverify.core.dtypes import Array, DType
+from pytest_opverify.core.progress import doing
+from pytest_opverify.core.references import Operation
 from pytest_opverify.core.tolerance import Tolerance
 
 # A slope that is less certain than this share of its size lies at a kink.
@@ -42,7 +45,7 @@ class Slopes:
 class Differences:
     """Measures how fast each output of the reference changes along a direction of one input."""
 
-    def __init__(self, probe: Probe, outputs: Sequence[int], precision: Precision) -> None:
+    def __init__(self, probe: Probe, outputs: Sequence[int] | None, precision: Precision) -> None:
         """`outputs` are the positions of those of the probe's outputs that have a gradient."""
         self.probe, self.precision, self._outputs = probe, precision, outputs
         self._scales: dict[int, Array] = {}
@@ -57,8 +60,10 @@ class Differences:
         """A slope below this may not move the reference at all."""
 
     def outputs_at(self, inputs: Sequence[Array]) -> list[Array] | None:
-        outputs = self.probe(inputs)
-        return None if outputs is None else [outputs[position] for position in self._outputs]
+        return self._chosen(self.probe(inputs))
+
+    def _chosen(self, outputs: list[Array] | None) -> list[Array] | None:
+        return outputs and [outputs[i] for i in self._outputs or range(len(outputs))]
 
     def moved_to(self, inputs: Sequence[Array]) -> Differences | None:
         if self.outputs_at(inputs) is None:
@@ -96,6 +101,38 @@ class Differences:
         rounding = np.where(undefined | ((value == 0) & (unsure == 0)), 0, self._rounding)
         kinked = unsure > _KINK * (np.abs(value) + typical(value)) + 16 * rounding
         return Slopes(direction, value, unsure + rounding, kinked, undefined)
+
+    @functools.cached_property
+    def is_seen(self) -> bool:
+        """Whether the error model is shown every operation of the reference."""
+        trial = Trial(Model(self.precision, self.precision), 0)
+        return self.probe.rounded(self.probe.inputs, trial)[1] and "opaque" not in trial.kinds
+
+    def errors(self, index: int, direction: Array, trials: int, terms: int) -> Iterator[Array]:
+        """How far from the true slopes those of a right backward lie, in trials of the model."""
+        probe, inputs = self.probe, self.probe.inputs
+        ahead = [
+            *inputs[:index],
+            np.asarray(inputs[index] + self.step * direction),
+            *inputs[index + 1 :],
+        ]
+        true = self._at(inputs, index, direction, 1) - self.center
+        whole = Operation("sum", terms)
+        for seed in range(trials):
+            doing(f"estimating the rounding error of a gradient, trial {seed + 1} of {trials}")
+            rounding, ends = Tangents(self.precision, seed), []
+            for arrays in (inputs, ahead, ahead):
+                results = (
+                    probe.rounded(arrays, rounding)[0]
+                    if self.is_seen
+                    else probe.as_one(arrays, rounding, whole)
+                )
+                if not (results := self._chosen(results)):
+                    break
+                ends.append(flat(results))
+                rounding.is_second = True
+            for end in ends[1:]:
+                yield np.nan_to_num((end - ends[0] - true) / self.step, posinf=0, neginf=0)
 
     def roughly(self, inputs: Sequence[Array], index: int, direction: Array) -> Array:
         """From two points, around other inputs. NaN where the reference is not defined."""
@@ -138,6 +175,12 @@ class Groups:
     @functools.cached_property
     def sum_outputs(self) -> Callable[[Array], Array]:
         return _summing(self.of_output, self.count)
+
+    def means(self, values: Array) -> Array:
+        """For each element of the input, the mean magnitude of `values` in its group."""
+        return np.asarray(self.sum_inputs(np.abs(values)) * (self.count / values.size))[
+            self.of_input
+        ]
 
     def as_one(self) -> Groups:
         return Groups(1, np.zeros_like(self.of_input), np.zeros_like(self.of_output))
@@ -230,6 +273,7 @@ class Screen:
     """
 
     def __init__(self, differences: Differences, index: int, tolerance: Tolerance | None) -> None:
+        doing(f"taking differences along {differences.probe.arguments.name(index)}")
         self.differences, self.index, self.tolerance = differences, index, tolerance
         groups = find_groups(differences, index)
         self.whole = groups.as_one()
@@ -239,8 +283,8 @@ class Screen:
         ]
         self.kinked = np.any([slopes.kinked for slopes in self.slopes], axis=0)
         self.undefined = np.any([slopes.undefined for slopes in self.slopes], axis=0)
-        self.usual_size = 0.0
-        """The largest typical size of a gradient so far. That of a sum's may be all rounding."""
+        self.usual_size: Array | float = 0.0
+        """The largest usual size of a gradient so far. That of a sum's may be all rounding."""
         self._split_into(groups)
 
     def regroup(self) -> bool:
@@ -258,8 +302,11 @@ class Screen:
         """For each group. One that no output depends on has the slope zero."""
         self.has_slope |= self.groups.sum_outputs(self.undefined) == 0
         terms = max(self.size, differences.center.size) / self.groups.count
+        self.terms = int(terms)
         self.sum_error = differences.precision.sum_error(terms)
-        self.drift = min(differences.precision.drift(terms), _MOST_DRIFT)
+        self.drift = min(
+            terms * min(differences.precision.roundoff, SINGLE.roundoff) / 2, _MOST_DRIFT
+        )
         """Gradients often sum equal terms, whose roundings all go one way."""
         self.unsaturated = self._slope_near_zero()
 

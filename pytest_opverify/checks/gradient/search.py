@@ -6,6 +6,7 @@ wrong only once a difference along that element alone has said so.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,14 +15,13 @@ import numpy as np
 
 from pytest_opverify.checks.compare import WORST_KEPT
 from pytest_opverify.checks.gradient.differences import Groups, Screen, Slopes, inner
-from pytest_opverify.checks.tolerance.conditioning import random_signs, scaled
-from pytest_opverify.checks.tolerance.precision import SINGLE, element_bounds, typical
+from pytest_opverify.checks.tolerance.precision import SINGLE, element_bounds, sample_of, typical
 from pytest_opverify.core.dtypes import Array, widened
 
 # A bound is several times the usual error, so a sum of many errors stays far below that of bounds.
 _IN_A_CROWD = 0.5
-# Pairs of changes to the inputs, for a screen and for one element.
-_SCREEN_SHAKES, _ELEMENT_SHAKES = 3, 12
+# Of the error model, for a screen and for one element.
+_SCREEN_TRIALS, _ELEMENT_TRIALS = 3, 16
 _MOST_SEARCHES = 8
 # Where tanh, erf and their like reach their limits. Far beyond, slopes shrink with the scale.
 _SATURATES = 8
@@ -59,11 +59,14 @@ class Search:
         self._gradient = gradient.astype(widened(gradient.dtype)).reshape(-1)
         self._weight = typical(incoming) or 1
         self._resolution = self._weight * screen.differences.resolution
-        if smooth_only:
+        if smooth_only and not screen.differences.is_seen:
             self._resolution += self._weight * self._inner_rounding()
         self._is_finite = np.isfinite(self._gradient)
         self._finite = np.where(self._is_finite, self._gradient, 0)
-        screen.usual_size = max(screen.usual_size, typical(self._finite))
+        sizes = screen.groups.means(self._finite)
+        if not screen.differences.is_seen:  # Nothing shows what cancels inside.
+            sizes = np.maximum(sizes, np.quantile(np.abs(sample_of(self._finite)), 0.75))
+        screen.usual_size = np.maximum(screen.usual_size, sizes)
         self._floor = np.maximum(screen.usual_size, self._saturation())
         self._full = self._allowed(self._finite, self._floor)
         # A suspicion costs only calls, so the screen allows nothing for long sums.
@@ -73,6 +76,13 @@ class Search:
         self._tight = np.minimum(tight, self._full)
         self._open = np.ones(screen.size, bool)
         """The elements that have not been judged singly."""
+        self._slopes = screen.slopes
+        # Where a few elements are far larger than all others, their errors would drown the rest.
+        is_small = self._tight < np.sqrt(np.mean(self._tight**2)) / 4
+        if not screen.is_elementwise and is_small.mean() > 0.75:
+            direction = screen.slopes[0].direction
+            only = direction * is_small.reshape(direction.shape)
+            self._slopes = [*screen.slopes, self._differences.along(screen.index, only)]
 
     def _inner_rounding(self) -> float:
         """Products of large inputs saturate what follows, as in attention. Their rounding stays."""
@@ -115,17 +125,17 @@ class Search:
         judged = screen.has_slope
         if has_nan.any():
             judged = judged & ~(has_nan & screen.may_be_infinite(self._dtype))
-        errors, sizes, doubts = np.swapaxes([self._measure(s, groups) for s in screen.slopes], 0, 1)
+        errors, sizes, doubts = np.swapaxes([self._measure(s, groups) for s in self._slopes], 0, 1)
 
         def shares_of(limits: Array) -> Array:
             return np.where(judged, np.where(has_nan, np.inf, _shares(errors, limits)), 0)
 
         crowd = 1 if screen.is_elementwise else _IN_A_CROWD
-        tight = np.array([crowd * _noise(self._tight, s, groups) for s in screen.slopes])
+        tight = np.array([crowd * _noise(self._tight, s, groups) for s in self._slopes])
         if screen.tolerance is None and (shares_of(doubts + tight)[~has_nan] > 1).any():
-            doubts = doubts + [self._spread(s, groups, _SCREEN_SHAKES) for s in screen.slopes]
+            doubts = doubts + [self._spread(s, groups, _SCREEN_TRIALS) for s in self._slopes]
         suspicion = shares_of(doubts + tight)
-        limits = doubts + [_noise(self._full, s, groups) for s in screen.slopes]
+        limits = doubts + [_noise(self._full, s, groups) for s in self._slopes]
         shares = shares_of(limits)
 
         suspects = [int(g) for g in np.argsort(-suspicion)[:_MOST_SEARCHES] if suspicion[g] > 1]
@@ -147,7 +157,7 @@ class Search:
         if screen.tolerance is not None:
             return True
         bounds = self._allowed(np.zeros_like(self._finite), self._saturation())
-        return bool((excess <= [_noise(bounds, s, screen.groups) for s in screen.slopes]).all())
+        return bool((excess <= [_noise(bounds, s, screen.groups) for s in self._slopes]).all())
 
     def _measure(self, slopes: Slopes, groups: Groups) -> tuple[Array, Array, Array]:
         """By group: the gradient's error along the direction, the true slope's size, its doubt."""
@@ -164,22 +174,16 @@ class Search:
             2 * smooth + at_kinks + self._resolution,
         )
 
-    def _spread(self, slopes: Slopes, groups: Groups, pairs: int) -> Array:
-        """How far the true slope moves when the inputs and the incoming gradient are rounded."""
-        differences, precision = self._differences, self._differences.precision
-        noise = precision.noise(self._screen.sum_error)
-        arrays = [self._incoming, *differences.probe.inputs]
-        spread = np.zeros(groups.count)
-        for _ in range(pairs):
-            signs = [random_signs(differences.rng, array) for array in arrays]
-            for size in (noise, -noise):
-                incoming, *inputs = (
-                    scaled(a, s * size) for a, s in zip(arrays, signs, strict=True)
-                )
-                moved = differences.roughly(inputs, self._screen.index, slopes.direction)
-                change = inner(incoming, moved) - inner(self._incoming, slopes.value)
-                change = groups.sum_outputs(np.where(np.isfinite(change), change, 0))
-                spread = np.maximum(spread, np.abs(change))
+    def _spread(self, slopes: Slopes, groups: Groups, trials: int) -> Array:
+        """By group, how far a right gradient may lie from the true slope."""
+        screen, spread = self._screen, np.zeros(groups.count)
+        for errors in self._differences.errors(
+            screen.index, slopes.direction, trials, screen.terms
+        ):
+            errors = inner(self._incoming, errors)
+            # Their sum may be small by chance, where that of another order of work is not.
+            sizes = np.abs(groups.sum_outputs(errors)), np.sqrt(groups.sum_outputs(errors**2))
+            spread = np.max([spread, *sizes], axis=0)
         return 2 * spread
 
     def _search(self, suspects: Sequence[int]) -> tuple[list[WrongElement], list[int], list[int]]:
@@ -212,7 +216,7 @@ class Search:
             return int(positions[~self._is_finite[positions]][0])
         if positions.size <= 1:
             return int(positions[0]) if positions.size else None
-        trials = [(self._suspicion(positions, s.direction), s) for s in self._screen.slopes]
+        trials = [(self._suspicion(positions, s.direction), s) for s in self._slopes]
         suspicion, slopes = max(trials, key=lambda trial: trial[0])
         if suspicion <= _IN_A_CROWD:
             return None
@@ -237,7 +241,12 @@ class Search:
         length = float(self._differences.scale(index).flat[position])
         own = abs(self._differences.probe.inputs[index].flat[position])
         found = self._judge_at(position, length) if length else None
-        if not (found and self._judge_at(position, 0.77 * max(own, length / 256))):
+        again = found and self._judge_at(position, 0.77 * max(own, length / 256), found.bound)
+        if not (found and again):
+            return None
+        # Across jumps that lie closer than a step, every length of step gives another slope.
+        is_rough = abs(found.expected - again.expected) > abs(found.expected) / 64
+        if is_rough and own and not self._judge_at(position, own / 4096, found.bound):
             return None
         return None if self._hides_a_kink(position, length) else found
 
@@ -282,7 +291,8 @@ class Search:
     def _element(self, parts: dict[complex, Slopes], length: float) -> Any:
         return sum(u * inner(self._incoming, s.value).sum() for u, s in parts.items()) / length
 
-    def _judge_at(self, position: int, length: float) -> WrongElement | None:
+    def _judge_at(self, position: int, length: float, least: float = 0) -> WrongElement | None:
+        """`least` is a bound that trials have already shown."""
         screen, whole = self._screen, self._screen.whole
         parts = self._slopes_at(position, length)
         if parts is None:
@@ -290,11 +300,18 @@ class Search:
         expected = self._element(parts, length)
         error = abs(self._gradient[position] - expected)
         bound = sum(self._measure(slopes, whole)[2][0] for slopes in parts.values()) / length
-        bound += self._allowed(np.array(expected), self._floor[position])
-        if error > bound and screen.tolerance is None:
-            bound += (
-                sum(self._spread(s, whole, _ELEMENT_SHAKES)[0] for s in parts.values()) / length
-            )
+        terms = math.hypot(
+            *(np.linalg.norm(inner(self._incoming, s.value)) for s in parts.values())
+        )
+        bound += self._allowed(
+            np.array(expected), np.maximum(self._floor[position], terms / length)
+        )
+        fixed = bound = max(bound, least)
+        for trials in () if least or screen.tolerance else (_SCREEN_TRIALS, _ELEMENT_TRIALS):
+            if error > bound and (bound == fixed or error < 8 * bound):
+                bound = (
+                    fixed + sum(self._spread(s, whole, trials)[0] for s in parts.values()) / length
+                )
         return None if error <= bound else WrongElement(position, expected, float(bound))
 
 

@@ -1,13 +1,12 @@
 """Judges a large elementwise result chunk by chunk, without holding its reference whole.
 
-The few elements that need more than the first two stages of the automatic tolerance are judged
+The elements that are more than a few steps off are judged
 apart. Whatever is out of the ordinary is left to the comparison of whole arrays.
 """
 
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,8 +16,8 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from pytest_opverify.checks.compare import Pair, ValueMismatch, element_at, identical
 from pytest_opverify.checks.outputs import Standard
 from pytest_opverify.checks.reference import Probe, Reference, widen
-from pytest_opverify.checks.tolerance.automatic import Judgement, Whole, has_subnormals
-from pytest_opverify.checks.tolerance.precision import limits_of, precision_of, sample_of, typical
+from pytest_opverify.checks.tolerance.automatic import Judgement
+from pytest_opverify.checks.tolerance.precision import limits_of
 from pytest_opverify.core.arguments import Arguments
 from pytest_opverify.core.arrays import CHUNK, chunks
 from pytest_opverify.core.dtypes import Array, kind_of
@@ -104,35 +103,35 @@ class _Sweep:
             self._inputs = [np.broadcast_to(a, actual.shape) for a in arguments.arrays if a.ndim]
         except ValueError:  # The reference ignores an argument of another shape.
             raise _NoShortcut from None
-        conditions = standard.conditions
-        self._precision = precision_of([conditions.dtype, actual.dtype], conditions.reduced)
+        self._precision = standard.conditions.model(arguments, actual.dtype).precision
         self._steps = self._precision.result_steps * 2 * self._precision.roundoff
-        """The first stage's bound, as a share of the power of two below a value."""
-        self._floor = 0.0
+        """The least bound, as a share of the power of two below a value."""
         self._share = 0.0
 
     def run(self) -> Match | ValueMismatch:
-        whole = self._whole
+        size = self._actual.size
         left: list[list[Array]] = []
         count, is_telling, has_settled = 0, False, False
         for start, (actual, *inputs) in chunks(self._actual, *self._inputs):
             truth = self._truth(inputs)
+            if not start:
+                self._pair(actual, truth)
             # In a half type, the errors are also judged together.
-            has_settled = is_telling and count >= _WITNESSES and self._precision.mean_share == 1
+            has_settled = is_telling and count >= _WITNESSES and not self._precision.is_half
             with np.errstate(all="ignore"):
-                if has_settled and not self._floor and self._is_within_steps(actual, truth):
+                if has_settled and self._is_within_steps(actual, truth):
                     continue
                 expected = truth.astype(actual.dtype)
                 is_telling = is_telling or bool(np.count_nonzero(expected))
                 differs = actual != expected
                 if has_settled:
-                    differs &= self._is_unsettled(actual, truth, differs)
+                    differs &= self._is_unsettled(actual, truth)
             if differs.any():
                 kept = np.flatnonzero(differs)
                 kept = kept[~identical(actual[kept], expected[kept])]
                 left.append([start + kept, *(array[kept] for array in (actual, *inputs))])
                 count += kept.size
-                if count > whole.size // 2:
+                if count > size // 2:
                     raise _NoShortcut
         if count:
             positions, actual, *inputs = map(np.concatenate, zip(*left, strict=True))
@@ -140,7 +139,7 @@ class _Sweep:
             if isinstance(found, ValueMismatch):
                 return self._in_the_whole(found, positions)
             self._share = max(self._share, found.share)
-        return Match(self._share, whole.size, constant_in(self._actual, not is_telling))
+        return Match(self._share, size, constant_in(self._actual, not is_telling))
 
     def _call_on(self, inputs: Sequence[Array]) -> Arguments:
         supply = iter(inputs)
@@ -172,46 +171,29 @@ class _Sweep:
             self._share = max(self._share, float(share))
         return bool(share <= 1)
 
-    def _is_unsettled(self, actual: Array, truth: Array, differs: Array) -> Array:
-        """Where the error exceeds the steps of the last operation, and the floor once it is due."""
+    def _is_unsettled(self, actual: Array, truth: Array) -> Array:
+        """Where the error exceeds the steps of the last operation."""
         bound = _power_below(truth)
-        is_subnormal = bound < _smallest_normal(actual)
-        bound *= self._steps
-        bound += self._floor
-        shares = np.abs(actual - truth)
-        shares /= bound
-        is_unsettled: Array = ~(shares <= 1) | is_subnormal
-        if not self._floor and (differs & ~is_subnormal & (shares > 1)).any():
-            self._floor = self._precision.floor_at(self._whole.typical, self._whole.input_size)
-            if self._floor:
-                return self._is_unsettled(actual, truth, differs)
+        shares = np.abs(actual - truth) / (bound * self._steps)
+        is_unsettled: Array = ~(shares <= 1) | (
+            bound < float(limits_of(actual.dtype).smallest_normal)
+        )
         shares[is_unsettled] = 0
         self._share = max(self._share, float(shares.max()))
         return is_unsettled
-
-    @functools.cached_property
-    def _whole(self) -> Whole:
-        actual, *inputs = map(sample_of, (self._actual, *self._inputs))
-        truth = self._truth(inputs)
-        self._pair(actual, truth)
-        floating = [self._arguments.arrays[index] for index in self._arguments.floating]
-        return Whole(
-            size=self._actual.size,
-            typical=typical(truth),
-            input_size=max(map(typical, floating), default=np.inf),
-            has_subnormals=lambda: has_subnormals(self._arguments),
-        )
 
     def _judge(
         self, actual: Array, inputs: Sequence[Array], has_settled: bool
     ) -> Match | ValueMismatch:
         truth = self._truth(inputs)
         probe = Probe(self._reference, self._call_on(inputs), actual)
-        conditions = dataclasses.replace(self._standard.conditions, whole=self._whole)
-        judgement = Judgement([self._pair(actual, truth)], [truth], probe, conditions)
-        (found,) = judgement.findings([0])
+        conditions = dataclasses.replace(
+            self._standard.conditions, whole=(self._actual.size, self._arguments)
+        )
+        judgement = Judgement(probe, [truth], conditions)
+        (found,) = judgement.findings([self._pair(actual, truth)], [0])
         # A part may seem to only move where the whole does not. If it does, nothing was settled.
-        if judgement.is_exact(0) and (has_settled or isinstance(found, ValueMismatch)):
+        if judgement.outputs[0].is_exact and (has_settled or isinstance(found, ValueMismatch)):
             raise _NoShortcut
         is_hidden = isinstance(found, Match) and found.constant == ZEROS
         if is_hidden and np.count_nonzero(self._actual) <= actual.size:
@@ -228,7 +210,3 @@ class _Sweep:
 def _power_below(values: Array) -> Array:
     """The largest power of two within each magnitude, for normal float64 values."""
     return (values.view(np.uint64) & _EXPONENT_BITS).view(np.float64)
-
-
-def _smallest_normal(array: Array) -> float:
-    return float(limits_of(array.dtype).smallest_normal)

@@ -18,81 +18,47 @@ from pytest_opverify.core.dtypes import Array, DType, is_inexact, real_part, wid
 class Precision:
     digits: int
     """Binary digits of the intermediate results."""
-    accumulator: float
-    """The epsilon of the type in which sums are kept."""
+    least_exponent: int
+    """Below this power of two they are subnormal."""
     result_steps: float
     """The error of the last operation, in steps of `digits`."""
-    inner_steps: float
-    """The error of each earlier operation."""
-    input_noise: float
-    """The change to the inputs that another order of operations amounts to, in roundoffs."""
-    floor: float
-    """Roundoffs at the size of typical values, which `1 + erf(x)` loses however small it is."""
+    inner: float
+    """How far a trial moves an operand that does not fit, in roundoffs."""
     gradient_noise: float
-    """The error of a gradient, in roundoffs of its own and its neighbours' size."""
-    mean_share: float = 1
-    """The root mean square of the shares of their bounds that an output's elements may use."""
-    sum_growth: float = 0.75
-    """A sum of n terms, taken one by one, is off by at most this times sqrt(n) epsilons."""
+    """The error of a gradient that is known only from differences, in roundoffs."""
 
-    def sum_error(self, terms: float) -> float:
-        """The relative error of a sum whose roundings go either way."""
-        return self.sum_growth * math.sqrt(max(terms - 1, 0)) * self.accumulator
-
-    def drift(self, terms: float) -> float:
-        """The relative error of a sum whose roundings all go the same way."""
-        return terms * self.accumulator / 4
-
-    def noise(self, sum_error: float) -> float:
-        """The relative change to the inputs that the kernel's roundings may amount to."""
-        return self.input_noise * self.roundoff + sum_error
-
-    def floor_at(self, output_size: float, input_size: float) -> float:
-        """The error that any element may have, given the typical sizes."""
-        return self.floor * self.roundoff * min(output_size, input_size or output_size)
+    @property
+    def is_half(self) -> bool:
+        return self.digits < 24
 
     @property
     def roundoff(self) -> float:
         """The largest relative error of one rounding."""
         return 2.0**-self.digits
 
-    def step(self, values: Array, least_exponent: int = -1022) -> Array:
-        """The distance between neighbouring numbers at each of `values`."""
-        return step_at(values, self.digits, least_exponent)
+    def sum_error(self, terms: float) -> float:
+        """The relative error of a sum whose roundings go either way."""
+        return 1.5 * math.sqrt(max(terms - 1, 0)) * min(self.roundoff, 2.0**-24)
 
 
 # A composite rounds after each step, and may take three where the reference takes one.
-HALF = Precision(
-    11,
-    2.0**-23,
-    result_steps=1.5,
-    inner_steps=0.75,
-    input_noise=2,
-    floor=1,
-    gradient_noise=8,
-    mean_share=0.35,
-)
+HALF = Precision(11, -14, result_steps=1.5, inner=2, gradient_noise=8)
 # OpenCL, the loosest of the standards, allows 16 steps for pow and erf, and 4 for exp and sin.
-SINGLE = Precision(
-    24, 2.0**-23, result_steps=16, inner_steps=4, input_noise=8, floor=32, gradient_noise=64
-)
-# The reference is no more exact than the kernel here, so its last nine digits count for nothing.
-DOUBLE = dataclasses.replace(SINGLE, digits=44, accumulator=2.0**-43)
-
-_BFLOAT16_DIGITS = 8
-# TF32 has 11 digits, and some hardware cuts the others off instead of rounding.
-_TF32_DIGITS = 10
+SINGLE = Precision(24, -126, result_steps=16, inner=12, gradient_noise=64)
 
 
 def precision_of(dtypes: Iterable[DType], reduced: bool = False) -> Precision:
     """For a kernel that touches all of `dtypes`: the coarsest one decides."""
     digits = min((digits_of(dtype) for dtype in dtypes if is_inexact(dtype)), default=53)
     if digits > SINGLE.digits:
-        return DOUBLE
+        # The reference is no more exact than the kernel, so its last nine digits count for nothing.
+        return dataclasses.replace(SINGLE, digits=44, least_exponent=-1022)
     if digits == SINGLE.digits:
-        return dataclasses.replace(HALF, digits=_TF32_DIGITS) if reduced else SINGLE
+        # TF32 has 11 digits, and some hardware cuts the others off instead of rounding.
+        return dataclasses.replace(HALF, digits=10, least_exponent=-126) if reduced else SINGLE
     # No hardware computes in eight bits; it only stores in them.
-    return dataclasses.replace(HALF, digits=max(digits, _BFLOAT16_DIGITS) - reduced)
+    least = HALF.least_exponent if digits == HALF.digits else -126
+    return dataclasses.replace(HALF, digits=max(digits, 8) - reduced, least_exponent=least)
 
 
 def digits_of(dtype: DType) -> int:

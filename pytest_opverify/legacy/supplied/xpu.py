@@ -18,9 +18,10 @@ import numpy as np
 import paddle
 
 from pytest_opverify.backends.paddle import tensors
-from pytest_opverify.core.case import Case, Obstacle, Oracle
+from pytest_opverify.core.case import Case, Obstacle
 from pytest_opverify.core.dtypes import NUMPY_NAMES, Array, parse_dtype
 from pytest_opverify.core.names import PlaceName
+from pytest_opverify.core.oracle import Oracle
 from pytest_opverify.legacy import checking
 from pytest_opverify.legacy.ledger import current_ledger, open_ledger
 from pytest_opverify.legacy.places import xpu_version

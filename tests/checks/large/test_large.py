@@ -101,7 +101,7 @@ def test_the_verdict_and_its_text_are_those_of_the_ordinary_comparison(op, gen, 
 
 def off_in_some(x, percent):
     result = x * 3
-    steps_off(result, np.arange(x.size) % 100 < percent, 2)
+    steps_off(result, np.arange(x.size) % 100 < percent, 1)
     return result
 
 

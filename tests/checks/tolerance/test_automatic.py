@@ -197,7 +197,7 @@ def test_a_threshold_may_be_rounded_to_the_dtype(op):
     op.check(np.array([0.1, 0.3, 0.5]))
 
 
-@case(np.square, dtypes="float16")
+@case(lambda x: 256 * x, dtypes="float16")
 def test_the_edge_of_overflow(op):
     op.check(np.array([255.9]), by=lambda x: x * np.inf)
     with fails():

@@ -1,0 +1,214 @@
+"""Judges gradients by the reference's own backward, as outputs are judged by its forward."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from pytest_opverify.checks.compare import Pair, ValueMismatch, compare
+from pytest_opverify.checks.gradient.backward import (
+    Backward,
+    Incoming,
+    each_gradient,
+    wrong_gradient,
+)
+from pytest_opverify.checks.gradient.differences import Differences, Groups, find_groups
+from pytest_opverify.checks.reference import Probe, Reference, quietly
+from pytest_opverify.checks.tolerance.automatic import Deviation, Judgement
+from pytest_opverify.checks.tolerance.precision import typical
+from pytest_opverify.core.arguments import Arguments
+from pytest_opverify.core.arrays import rounded, same_bits
+from pytest_opverify.core.dtypes import Array, widened
+from pytest_opverify.core.errors import Unsupported
+from pytest_opverify.core.evidence import Match
+from pytest_opverify.core.progress import doing
+from pytest_opverify.core.trees import leaves
+
+
+class NoAutodiff(Unsupported):
+    """The reference has no backward, or none that is finite and not flat. Differences decide."""
+
+
+class Autodiff:
+    """The gradients of the float64 reference."""
+
+    def __init__(self, backward: Backward, sources: Sequence[int]) -> None:
+        """`sources` are the positions, among the reference's results, of the backward's outputs."""
+        self._backward, self._sources = backward, sources
+        own = backward.reference
+        assert own.place is not None
+        self._place = own.place
+        self._sizes: dict[int, Array] = {}
+        self._reference = Reference(self.gradients, own.title, (), own.name, own.place)
+
+    def gradients(self, args: tuple[Any, ...], attrs: dict[str, Any], incoming: list[Any]) -> Any:
+        """On tensors. As in torch, if they are complex."""
+        backward, conjugates = self._backward, self._place._backend.conjugates_gradients
+        forward, inputs = backward.forward_of(
+            backward.reference.function, args, attrs, self._sources
+        )
+        incoming = [tensor.conj() if conjugates else tensor for tensor in incoming]
+        found = self._place._backend.differentiate(forward, inputs, incoming, self._place)  # type: ignore[attr-defined]
+        return [
+            t * 0 if g is None else g.conj() if conjugates else g
+            for g, t in zip(found, inputs, strict=True)
+        ]
+
+    def probe(self, incoming: Sequence[Array]) -> Probe:
+        given, wanted = self._backward.arguments, self._backward.wanted
+        everything = Arguments((given.args, given.attrs, list(incoming)), {})
+        return Probe(self._reference, everything, [given.arrays[index] for index in wanted])
+
+    def truth(self, probe: Probe) -> list[Array]:
+        doing("running the backward of the reference")
+        truth = probe.once()
+        if truth is None or not all(np.isfinite(array).all() for array in truth):
+            raise NoAutodiff("the reference has no finite gradient of its own")
+        return truth
+
+    def is_under_test(self) -> bool:
+        """Whether the kernel is differentiated by the same rules, so that agreeing shows little."""
+        backward, backend = self._backward, self._place._backend
+        if backward.own is not None or backward.place._backend is not backend:
+            return False
+        steps: list[set[str]] = []
+
+        def noting(function: Any, sources: Any, args: Any, attrs: Any) -> list[Any]:
+            forward, inputs = backward.forward_of(function, args, attrs, sources)
+            steps.append(backend.backward_steps(forward, inputs))  # type: ignore[attr-defined]
+            return inputs[:1]
+
+        invoker, call = (
+            backward.subject.invoker,
+            Arguments((backward.arguments.args, backward.arguments.attrs), {}),
+        )
+        theirs = functools.partial(noting, backward.reference.function, self._sources)
+        if invoker.kernel.function is None or invoker.mode != backend.modes[0]:
+            return True
+        invoker.observe(
+            call, functools.partial(noting, invoker.bound(), backward.sources), copies=False
+        )
+        with backward.place._unwatched():
+            Probe(dataclasses.replace(self._reference, function=theirs), call, None).once()
+        return steps[0] <= steps[-1] or any(step[0] == "*" for step in steps[0] & steps[-1])
+
+    def judge(self, every: Sequence[Incoming]) -> list[Match]:
+        backward = self._backward
+        with backward.place._unwatched(), quietly():
+            truth = self.truth(probe := self.probe(every[0].arrays))
+        if not any(array.any() for array in truth):
+            raise NoAutodiff("the reference's own gradient is zero")
+        matches: list[Match] = []
+        plain: dict[int, Array | None] = {}
+        for incoming, gradients in each_gradient(backward, every):
+            is_known = all(map(same_bits, incoming.arrays, probe.arguments.args[-1]))
+            if is_known and plain and _is_same(gradients, plain):
+                continue  # Another layout of the same values, with the same result.
+            plain = gradients
+            with backward.place._unwatched(), quietly():
+                if not is_known:
+                    truth = self.truth(probe := self.probe(incoming.arrays))
+                for (index, found), true in zip(
+                    self._findings(probe, truth, gradients), truth, strict=True
+                ):
+                    if isinstance(found, ValueMismatch):
+                        raise wrong_gradient(
+                            backward, found, incoming, true, gradients[index] is None
+                        )
+                    matches.append(found)
+        return matches
+
+    def _findings(
+        self, probe: Probe, truth: list[Array], gradients: dict[int, Array | None]
+    ) -> Iterator[tuple[int, Any]]:
+        backward, given = self._backward, self._backward.arguments
+        pairs = []
+        for (index, gradient), true in zip(gradients.items(), truth, strict=True):
+            actual = np.zeros_like(given.arrays[index]) if gradient is None else gradient
+            pairs.append(
+                Pair(f"the gradient of {given.name(index)}", actual, rounded(true, actual.dtype))
+            )
+        if backward.tolerance is not None:
+            for index, pair in zip(gradients, pairs, strict=True):
+                yield from ((index, found) for found in compare(pair, backward.tolerance))
+            return
+        conditions = backward.subject.standard.conditions
+        judgement = Judgement(probe, truth, conditions, len(backward.outputs))
+        # A backward may start from an output, and then has only its digits.
+        dtypes = {output.dtype for output in backward.outputs}
+        model = functools.cache(functools.partial(conditions.model, probe.arguments, *dtypes))
+
+        def deviations(allowed: Sequence[Array]) -> list[Deviation]:
+            return [
+                Deviation(i, pair, allowed[i], model(pair.actual.dtype), plain=truth[i])
+                for i, pair in enumerate(pairs)
+            ]
+
+        outputs = deviations(truth)
+        judgement.settle(outputs)
+        if any(output.is_failing for output in outputs):
+            allowed = self._at_kinks(probe, truth, pairs)
+            if not all(map(same_bits, allowed, truth)):
+                judgement.settle(outputs := deviations(allowed))
+        for index, output, true in zip(gradients, outputs, truth, strict=True):
+            if output.is_failing:
+                # A backward may take another way, and subtract what it has summed for the others.
+                precision, sizes = (
+                    output.model.precision,
+                    self._groups(index).means(true.reshape(-1)),
+                )
+                self._sizes[index] = sizes = np.maximum(sizes, self._sizes.get(index, 0))
+                output.spread += (
+                    (2 if precision.is_half else 256) * precision.roundoff * output.pick(sizes)
+                )
+        yield from zip(gradients, (output.finding() for output in outputs), strict=True)
+
+    def _groups(self, index: int) -> Groups:
+        """The elements of an input that reach the same outputs."""
+        backward = self._backward
+        probe = Probe(backward.reference, backward.arguments, backward.result)
+        return find_groups(Differences(probe, None, backward.precision), index)
+
+    def _at_kinks(self, probe: Probe, truth: list[Array], pairs: Sequence[Pair]) -> list[Array]:
+        """At a kink any gradient between those of its sides is right, so take the nearest."""
+        backward, rng = self._backward, np.random.default_rng(0)
+        actual = [pair.actual.astype(widened(pair.actual.dtype)) for pair in pairs]
+        # Of several that tie for a maximum, the one that got more than its share is to win.
+        pulls = {
+            i: np.sign(np.abs(a) - np.abs(t))
+            for i, a, t in zip(backward.wanted, actual, truth, strict=True)
+        }
+        low, high = [t.real.copy() for t in truth], [t.real.copy() for t in truth]
+        for turn in range(12):
+            inputs = list(probe.inputs)
+            for index in backward.arguments.floating:
+                array = inputs[index]
+                way = (
+                    rng.uniform(-1, 1, array.shape)
+                    if turn % 2
+                    else rng.uniform(0.5, 1, array.shape)
+                )
+                way = (way + 2 * pulls.get(index, 0) * (turn < 8)) * (-1) ** (turn // 2)
+                inputs[index] = np.asarray(
+                    array + 2.0**-44 * way * (np.abs(array) + (array == 0) * (typical(array) or 1))
+                )
+            for least, most, side in zip(low, high, probe(inputs) or (), strict=False):
+                np.fmin(least, side.real, out=least)
+                np.fmax(most, side.real, out=most)
+        return [
+            np.where(
+                most - least > 2.0**-20 * (np.abs(most) + typical(t)),
+                t + np.clip(np.nan_to_num(a.real), least, most) - t.real,
+                t,
+            )
+            for a, t, least, most in zip(actual, truth, low, high, strict=True)
+        ]
+
+
+def _is_same(left: dict[int, Array | None], right: dict[int, Array | None]) -> bool:
+    pairs = zip(leaves(left), leaves(right), strict=True)
+    return all(a is b or (a is not None and b is not None and same_bits(a, b)) for a, b in pairs)

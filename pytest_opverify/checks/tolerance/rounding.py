@@ -1,0 +1,360 @@
+"""The error model: one run of a reference as a right kernel might have computed it.
+
+A backend shows a `Trial` each operation of the float64 reference. The trial moves the operands
+that would not have fitted the kernel's dtype, and lets each sum accumulate badly. The inputs fit,
+so they stay exact. Each move is several times what one rounding does, so that a few trials cover a
+kernel that takes other steps than its reference. docs/comparing.md gives the amounts.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections import deque
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pytest_opverify.checks.tolerance.precision import (
+    SINGLE,
+    Precision,
+    precision_of,
+    sample_of,
+    typical,
+)
+from pytest_opverify.core.arrays import same_bits
+from pytest_opverify.core.dtypes import Array, DType, is_inexact
+from pytest_opverify.core.references import Operation
+
+Function = Callable[[list[Array]], list[Array]]
+
+# No move is small, so that each crosses a jump that lies near. Only the first is none.
+_MOVES = np.append(0, np.linspace(0.5, 1, 255) * np.resize([1, -1], 255))
+# Even in float32 nothing is lost of a number so short, however a formula is rearranged.
+_SHORT_DIGITS = 12
+# No real kernel adds more terms than this one by one into a truncating accumulator.
+_LONGEST_RUN = 2048
+# Winograd's convolution, of nine terms and more, errs like a product of this many.
+_LEAST_PRODUCT = 256
+# Tensor cores add products of 8-bit numbers in 14 bits.
+_BYTE_ACCUMULATOR = 2.0**-14
+# Above this size, three trials in four leave out what seldom matters.
+_LARGE = 2**16
+_HAIR = 2.0**-30
+
+
+@dataclass(frozen=True)
+class Model:
+    """What is assumed of the kernel behind one output."""
+
+    precision: Precision
+    case: Precision
+    """That of the case's dtype, in which products take their operands."""
+    flushes: bool = False
+    has_bytes: bool = False
+    """An input has 8 bits or fewer."""
+    has_data: bool = True
+    wide: Collection[int] = ()
+
+
+class Trial:
+    def __init__(self, model: Model, seed: int, inputs: Sequence[Array] = ()) -> None:
+        self.model, self.seed, self.wide = model, seed, model.wide
+        self._inputs = {array.flat[:4].tobytes(): array for array in inputs}
+        self._rng = np.random.default_rng(seed)
+        self._key = self._rng.integers(2**64, dtype=np.uint64) | np.uint64(1)
+        self.truncates = False
+        """Some sum has drifted towards zero, which says nothing about errors the other way."""
+        self.kinds: set[str] = set()
+        self.names: set[str] = set()
+        """Of the operations so far."""
+
+    def apply(
+        self, operation: Operation, function: Function, operands: Sequence[Array]
+    ) -> list[Array]:
+        """The last call of `function` is the one on the operands as they were moved."""
+        kind, precision = operation.kind, self.model.precision
+        self.kinds.add(kind)
+        self.names.add(operation.name)
+        if operation.is_wide and self.model.has_data and precision.is_half:
+            precision = SINGLE
+        if kind == "opaque" and operation.terms != 1:
+            return self._opaque(operation, function, list(operands), precision)
+        if precision.digits > self.model.case.digits and not operation.is_wide:
+            operands = self._narrowed(operation, operands)
+        if kind in ("sum", "product"):
+            return self._summed(operation, function, list(operands), precision)
+        is_thorough = self.seed % 4 == 3 or all(array.size <= _LARGE for array in operands)
+        if kind == "jump":  # In float64 and TF32, only its values tell an input from a result.
+            return function(
+                [a if self._is_input(a) else self._stored(a, precision) for a in operands]
+            )
+        if kind == "opaque":  # A function that libraries compose, each in its own way.
+            operands = [self.moved(a, precision.inner * precision.roundoff) for a in operands]
+        if kind in ("function", "opaque") or any(array.dtype.kind == "c" for array in operands):
+            results = function([self._stored(a, precision, _SHORT_DIGITS) for a in operands])
+            # Libraries approximate, also where the true result is as plain as 1.
+            error = precision.inner * precision.roundoff * (0.75 if precision.is_half else 1)
+            return [self.moved(result, error) for result in results]
+        if kind == "arithmetic" and not (is_thorough or precision.is_half):
+            return function(list(operands))  # It magnifies nothing, and the next step moves more.
+        digits = _SHORT_DIGITS if kind == "addition" else precision.digits
+        moved = [self._stored(array, precision, digits) for array in operands]
+        results = function(moved)
+        if kind == "addition" and is_thorough and moved and len(results) == 1:
+            # 1 + 1e-20 only looks exact.
+            least = np.minimum(np.abs(moved[0]), np.abs(moved[-1]))
+            is_lost = (least > 0) & (least < 2.0**-52 * np.abs(results[0]))
+            return [np.asarray(results[0] * (1 + is_lost * 2.0**-50))] if is_lost.any() else results
+        return results
+
+    def _narrowed(self, operation: Operation, operands: Sequence[Array]) -> Sequence[Array]:
+        """Tensor cores take a product's operands in the case's dtype, also for a wider result."""
+        case, is_product = self.model.case, operation.kind == "product"
+        if operation.kind == "arithmetic" and len(operands) == 2:
+            is_product = np.broadcast(*operands).size > max(array.size for array in operands)
+        if is_product and operation.terms == 1 and "function" in self.kinds:
+            # A recurrence over outer products. A kernel takes it in chunks, and rounds the decay.
+            return [self.moved(array, case.inner * case.roundoff) for array in operands]
+        return [self._stored(array, case) for array in operands] if is_product else operands
+
+    def _is_input(self, values: Array) -> bool:
+        found = self._inputs.get(values.flat[:4].tobytes())
+        is_flushing = self.model.flushes and self.seed % 8 == 3
+        return found is not None and not is_flushing and same_bits(found, values)
+
+    def cast(self, values: Array, dtype: DType | None) -> Array:
+        precision = self.model.case if dtype is None else precision_of([dtype])
+        is_narrower = precision.digits < self.model.precision.digits
+        return self._stored(values, precision) if is_narrower else values
+
+    def moved(self, values: Array, share: float, drift: float = 0) -> Array:
+        """Each element by up to `share` of itself, and all of them by `drift`."""
+        if not is_inexact(values.dtype):
+            return values
+        choices = self._rng.integers(1, 256, values.shape, np.uint8)
+        return self._scaled(values, choices, share, drift)
+
+    def _scaled(self, values: Array, choices: Array, share: float, drift: float = 0) -> Array:
+        moves = (
+            _MOVES + 1j * _MOVES[np.arange(256) * 7 % 256] if values.dtype == complex else _MOVES
+        )
+        factors = np.asarray((1 + drift + share * moves).take(choices))
+        factors *= values
+        return factors
+
+    def _stored(self, values: Array, precision: Precision, digits: int = 53) -> Array:
+        """Moves what has too many digits. Equal values move alike, as they do in hardware."""
+        bits = values.real.view(np.uint64)
+        if values.dtype == complex:
+            bits = bits + np.uint64(3) * values.imag.view(np.uint64)
+        mixed = np.asarray(bits & np.uint64(2 ** (53 - min(digits, precision.digits)) - 1))
+        if mixed.any():
+            mixed *= self._key
+            mixed >>= np.uint64(56)
+            values = self._scaled(
+                values, mixed.view(np.int64), precision.inner * precision.roundoff
+            )
+        if self.seed % 4 == 3 and values.dtype == float:
+            is_tiny = np.abs(values) < 2.0**precision.least_exponent
+            if is_tiny.any():
+                step = 2.0 ** max(precision.least_exponent + 1 - precision.digits, -1074)
+                flushes = self.model.flushes and self.seed % 8 == 3 and step < 2.0**-100
+                cut = np.rint if self.seed == 3 else np.floor if self.seed == 7 else np.ceil
+                values = np.where(
+                    is_tiny, values * 0 if flushes else cut(values / step) * step, values
+                )
+        return values
+
+    def _summed(
+        self, operation: Operation, function: Function, operands: list[Array], precision: Precision
+    ) -> list[Array]:
+        """An accumulator scatters by a share of the terms, and drifts by one of the result."""
+        terms = operation.terms or _terms(function, operands)
+        unit = min(precision.roundoff, SINGLE.roundoff)
+        either_way = max(2.5 * math.sqrt(terms), _alike(operands, terms, unit))
+        run = max(min(terms, _LONGEST_RUN), either_way)
+        scatter, drift = 1.2 * (run + 4) * unit, 0.6 * run * unit
+        if operation.kind == "product":
+            scatter = max(scatter, (terms >= 9) * 1.2 * _LEAST_PRODUCT * unit)
+            if self.model.has_bytes:
+                scatter = max(terms / 12, 4 * math.sqrt(terms)) * _BYTE_ACCUMULATOR
+                drift = min(0.6 * terms * _BYTE_ACCUMULATOR, 0.25)
+        if precision.is_half:  # A short sum may be kept narrow, and a product round its terms.
+            scatter += (
+                3 if terms <= 32 else 1.5 * (operation.kind == "product")
+            ) * precision.roundoff
+        if precision.is_half or self.seed % 4 == 3:
+            operands = [self._stored(array, precision) for array in operands]
+        if self.seed % 4 == 1:
+            drift, self.truncates = -drift, True
+        else:
+            drift = (-1) ** self.seed * 0.6 * either_way * unit
+        count = math.sqrt(max(len(operands), 1))
+        return function([self.moved(a, scatter / count, drift / count**2) for a in operands])
+
+    def _opaque(
+        self, operation: Operation, function: Function, operands: list[Array], precision: Precision
+    ) -> list[Array]:
+        """Where we cannot see inside, the inputs move, and the results show what may cancel."""
+        exact = function(operands)
+        unit = min(precision.roundoff, SINGLE.roundoff)
+        longest = max((max(a.shape) for a in (*operands, *exact) if a.ndim), default=1)
+        terms = operation.terms or _opaque_terms(function, operands, exact, longest)
+        signs = [self.moved(np.ones_like(array), 1) - 1 for array in operands]
+
+        def at(share: float) -> list[Array]:
+            return function(
+                [np.asarray(a * (1 + share * s)) for a, s in zip(operands, signs, strict=True)]
+            )
+
+        # An input that lies exactly on a jump has crossed it after a hair: floor(3.0) is always 3.
+        hair = _HAIR if precision.digits <= SINGLE.digits else 2.0**-50
+        near = at(hair)
+        if self.seed % 4 == 3 and hair == _HAIR:
+            # What is not straight over so short a way is float64's own rounding, inside.
+            bends = (
+                b - a + b - c
+                for a, b, c in zip(near, at(2 * hair), at(3 * hair), strict=True)
+                if is_inexact(a.dtype)
+            )
+            scale = 2.0**53 * precision.roundoff / math.sqrt(max(longest / 32, 1))
+            floors = [np.minimum(scale * np.abs(bend), precision.roundoff * 64) for bend in bends]
+        else:
+            # With other signs nothing cancels but by chance, so these show the size of the terms.
+            others = function(
+                [np.asarray(a * np.sign(s.real)) for a, s in zip(operands, signs, strict=True)]
+            )
+            share = (1 if precision.is_half else 16) * precision.roundoff + terms * unit
+            floors = [
+                share
+                * (
+                    np.fmin(np.abs(other), typical(own))
+                    if operands
+                    else np.fmax(np.abs(own), typical(own) if own.size > 4 else 1)
+                )
+                for own, other in zip(exact, others, strict=True)
+                if is_inexact(own.dtype)
+            ]
+        far = at(1.33 * (precision.inner * precision.roundoff + 2 * math.sqrt(terms) * unit))
+        results = []
+        for own, first, last in zip(exact, near, far, strict=True):
+            if not is_inexact(own.dtype):
+                results.append(np.where(first != last, last, own))
+                continue
+            floor = self.moved(np.ones(own.shape), 1) - 1
+            change = floor * (floors.pop(0) + 0.6 * terms * unit * np.abs(own)) + (last - first)
+            results.append(np.asarray(own + np.where(np.isfinite(change), change, 0)))
+        return results
+
+
+def _terms(function: Function, operands: list[Array]) -> int:
+    counts = function([np.ones_like(array) for array in operands])
+    most = max(np.abs(np.nan_to_num(count, posinf=0)).max(initial=0) for count in counts)
+    largest = max((array.size for array in operands), default=1)
+    return int(max(min(most, largest), largest // max(counts[0].size, 1), 1))
+
+
+def _opaque_terms(
+    function: Function, operands: list[Array], results: list[Array], longest: int
+) -> int:
+    """What changes a shape may sum along any axis, or compute positions on it."""
+    largest = max(operands, key=np.size, default=np.empty(0))
+    if any(array.shape != largest.shape for array in results):
+        return min(max(8 * longest, largest.size // max(results[0].size, 1)), 2 * _LONGEST_RUN)
+    if longest <= 64:
+        return longest
+    # The largest value, since a softmax may silence any other.
+    moved = largest.copy()
+    moved.flat[np.argmax(np.nan_to_num(moved.real, posinf=0))] *= 63 / 64
+    others = function([moved if array is largest else array for array in operands])
+    reached = max(np.count_nonzero(a != b) for a, b in zip(results, others, strict=True))
+    return 3 * math.isqrt(int(reached)) + 1
+
+
+def _alike(operands: Sequence[Array], terms: int, unit: float) -> float:
+    """For how many terms a long sum errs one way, because they are alike."""
+    if terms <= _LONGEST_RUN:
+        return 0
+    values: Any = sample_of(max(operands, key=np.size)).real
+    values = values[np.isfinite(values)]
+    if values.size and np.ptp(values) < 8 * terms * unit * max(np.abs(values).max(), 1):
+        return terms
+    distinct = np.unique(values).size
+    return terms / math.sqrt(distinct) if 0 < distinct < values.size / 2 else 0
+
+
+class Crossed:
+    """Two runs, of which the second adds its own terms to the other's.
+
+    A backward may reach one value by two ways, as flash attention's does, so that their errors do
+    not cancel. In the reference it is often one array.
+    """
+
+    def __init__(self, model: Model, seed: int) -> None:
+        self._trials = [Trial(model, seed), Trial(model, seed)]
+        self._tape: deque[Array] = deque()
+        self.wide, self.cast, self.is_second = model.wide, self._trials[0].cast, False
+
+    def apply(
+        self, operation: Operation, function: Function, operands: Sequence[Array]
+    ) -> list[Array]:
+        if operation.kind == "addition" and len(operands) == 2:
+            if self.is_second:
+                operands = [operands[0], self._tape.popleft()]
+            else:
+                self._tape.append(operands[1].copy())
+        return self._trials[self.is_second].apply(operation, function, operands)
+
+
+class Tangents:
+    """One run, and then others a small step away that round as it did, and also move that step.
+
+    So their differences are slopes as a right backward might have computed them. The last operand
+    takes its step from the run before, for the reason that `Crossed` gives.
+    """
+
+    def __init__(self, precision: Precision, seed: int) -> None:
+        self._trial, self._precision = Trial(Model(precision, precision), seed), precision
+        self._tape: deque[list[list[Array]]] = deque()
+        self.wide, self.cast, self.is_second = self._trial.wide, self._trial.cast, False
+
+    def apply(
+        self, operation: Operation, function: Function, operands: Sequence[Array]
+    ) -> list[Array]:
+        if not self.is_second:
+            call: list[list[Array]] = []
+
+            def noting(moved: list[Array]) -> list[Array]:
+                call[:] = moved, function(moved)
+                return call[1]
+
+            # A drift would drown one wrong element among many. Each has its own allowance for it.
+            short = dataclasses.replace(
+                operation, terms=operation.terms and 1 + 2 * math.isqrt(operation.terms)
+            )
+            final = self._trial.apply(
+                short if operation.terms > 32 else operation, noting, operands
+            )
+            self._tape.append([[a.copy() for a in part] for part in (operands, *call, final, ())])
+            return final
+        before, moved, plain, final, earlier = self._tape[0]
+        self._tape.rotate(-1)
+        precision = self._precision
+        share = precision.inner * precision.roundoff + precision.sum_error(operation.terms)
+        steps = [
+            self._trial.moved(_step(*both), share) for both in zip(before, operands, strict=True)
+        ]
+        if len(steps) > 1:
+            steps[-1], earlier[:] = (earlier or steps)[-1], steps[-1:]
+        results = function([np.asarray(a + step) for a, step in zip(moved, steps, strict=True)])
+        return [
+            np.asarray(last + _step(first, result)) if is_inexact(last.dtype) else last
+            for first, last, result in zip(plain, final, results, strict=True)
+        ]
+
+
+def _step(start: Array, end: Array) -> Array:
+    return np.where(np.isfinite(start), end - start, 0)
