@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import re
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -177,7 +178,10 @@ def _role(op: Any, name: str, call: Any) -> Any:
 def _terms(name: str, args: Sequence[Any]) -> int:
     if name in ("mm", "bmm", "mv", "dot", "addmm", "baddbmm", "addmv"):
         return max(int(args[-2].shape[-1]) if len(args) < 4 else 0, 1)
-    return max(args[0].shape[args[1]], 1) if name == "cumprod" and args[0].ndim else 0
+    if name in ("cumprod", "cumsum", "mean", "prod", "sum") and args[0].ndim:
+        axes = np.ravel(args[1]) if args[1:] and args[1] not in (None, []) else range(args[0].ndim)
+        return max(math.prod(args[0].shape[axis] for axis in axes), 1)
+    return 0
 
 
 def _is_wide(value: Any) -> bool:

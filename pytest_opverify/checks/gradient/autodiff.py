@@ -16,9 +16,9 @@ from pytest_opverify.checks.gradient.backward import (
     each_gradient,
     wrong_gradient,
 )
-from pytest_opverify.checks.gradient.differences import Differences, Groups, find_groups
+from pytest_opverify.checks.gradient.differences import Differences, find_groups
 from pytest_opverify.checks.reference import Probe, Reference, quietly
-from pytest_opverify.checks.tolerance.automatic import Deviation, Judgement
+from pytest_opverify.checks.tolerance.automatic import TRIALS, Deviation, Judgement
 from pytest_opverify.checks.tolerance.precision import typical
 from pytest_opverify.core.arguments import Arguments
 from pytest_opverify.core.arrays import rounded, same_bits
@@ -42,7 +42,8 @@ class Autodiff:
         own = backward.reference
         assert own.place is not None
         self._place = own.place
-        self._sizes: dict[int, Array] = {}
+        self._spreads: list[Array] = []
+        self._floors: dict[int, Array] = {}
         self._reference = Reference(self.gradients, own.title, (), own.name, own.place)
 
     def gradients(self, args: tuple[Any, ...], attrs: dict[str, Any], incoming: list[Any]) -> Any:
@@ -82,10 +83,8 @@ class Autodiff:
             steps.append(backend.backward_steps(forward, inputs))  # type: ignore[attr-defined]
             return inputs[:1]
 
-        invoker, call = (
-            backward.subject.invoker,
-            Arguments((backward.arguments.args, backward.arguments.attrs), {}),
-        )
+        invoker, given = backward.subject.invoker, backward.arguments
+        call = Arguments((given.args, given.attrs), {})
         theirs = functools.partial(noting, backward.reference.function, self._sources)
         if invoker.kernel.function is None or invoker.mode != backend.modes[0]:
             return True
@@ -138,40 +137,45 @@ class Autodiff:
             return
         conditions = backward.subject.standard.conditions
         judgement = Judgement(probe, truth, conditions, len(backward.outputs))
+        if not self._spreads:  # Those of a random incoming gradient hold for the others too.
+            judgement.spreads = self._spreads = [np.zeros(()) for _ in truth]
         # A backward may start from an output, and then has only its digits.
         dtypes = {output.dtype for output in backward.outputs}
         model = functools.cache(functools.partial(conditions.model, probe.arguments, *dtypes))
 
-        def deviations(allowed: Sequence[Array]) -> list[Deviation]:
-            return [
-                Deviation(i, pair, allowed[i], model(pair.actual.dtype), plain=truth[i])
-                for i, pair in enumerate(pairs)
+        def settled(allowed: Sequence[Array], trials: range) -> list[Deviation]:
+            outputs = [
+                Deviation(i, p, allowed[i], model(p.actual.dtype), plain=truth[i])
+                for i, p in enumerate(pairs)
             ]
-
-        outputs = deviations(truth)
-        judgement.settle(outputs)
-        if any(output.is_failing for output in outputs):
-            allowed = self._at_kinks(probe, truth, pairs)
-            if not all(map(same_bits, allowed, truth)):
-                judgement.settle(outputs := deviations(allowed))
-        for index, output, true in zip(gradients, outputs, truth, strict=True):
-            if output.is_failing:
-                # A backward may take another way, and subtract what it has summed for the others.
-                precision, sizes = (
-                    output.model.precision,
-                    self._groups(index).means(true.reshape(-1)),
-                )
-                self._sizes[index] = sizes = np.maximum(sizes, self._sizes.get(index, 0))
+            for output, spread in zip(outputs, self._spreads, strict=True):
                 output.spread += (
-                    (2 if precision.is_half else 256) * precision.roundoff * output.pick(sizes)
+                    output.pick(spread) if spread.size == output.pair.actual.size else 0
                 )
+                output.floor = (
+                    output.pick(self._floors[output.index]) if output.index in self._floors else 0
+                )
+            judgement.settle(outputs, trials)
+            return outputs
+
+        outputs = settled(truth, range(4))
+        if failing := [output for output in outputs if output.is_failing]:
+            for output in failing:
+                self._raise_floor(output, truth[output.index])
+            if any(output.is_failing for output in failing):
+                outputs = settled(self._at_kinks(probe, truth, pairs), range(4, TRIALS))
         yield from zip(gradients, (output.finding() for output in outputs), strict=True)
 
-    def _groups(self, index: int) -> Groups:
-        """The elements of an input that reach the same outputs."""
-        backward = self._backward
+    def _raise_floor(self, output: Deviation, truth: Array) -> None:
+        """A backward may take another way, and subtract what it has summed for other elements."""
+        backward, precision = self._backward, output.model.precision
         probe = Probe(backward.reference, backward.arguments, backward.result)
-        return find_groups(Differences(probe, None, backward.precision), index)
+        groups = find_groups(Differences(probe, None, precision), backward.wanted[output.index])
+        floor = (
+            (2 if precision.is_half else 256) * precision.roundoff * groups.means(truth.reshape(-1))
+        )
+        self._floors[output.index] = np.maximum(floor, self._floors.get(output.index, 0))
+        output.floor = output.pick(self._floors[output.index])
 
     def _at_kinks(self, probe: Probe, truth: list[Array], pairs: Sequence[Pair]) -> list[Array]:
         """At a kink any gradient between those of its sides is right, so take the nearest."""
@@ -187,11 +191,7 @@ class Autodiff:
             inputs = list(probe.inputs)
             for index in backward.arguments.floating:
                 array = inputs[index]
-                way = (
-                    rng.uniform(-1, 1, array.shape)
-                    if turn % 2
-                    else rng.uniform(0.5, 1, array.shape)
-                )
+                way = rng.uniform(-1 if turn % 2 else 0.5, 1, array.shape)
                 way = (way + 2 * pulls.get(index, 0) * (turn < 8)) * (-1) ** (turn // 2)
                 inputs[index] = np.asarray(
                     array + 2.0**-44 * way * (np.abs(array) + (array == 0) * (typical(array) or 1))

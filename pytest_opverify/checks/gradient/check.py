@@ -33,6 +33,7 @@ from pytest_opverify.checks.gradient.backward import (
     stated_incoming,
     wrong_gradient,
 )
+from pytest_opverify.checks.gradient.blocks import in_blocks
 from pytest_opverify.checks.gradient.differences import Differences, Screen, flat
 from pytest_opverify.checks.gradient.search import Search, SearchResult
 from pytest_opverify.checks.reference import Probe, quietly
@@ -201,6 +202,12 @@ def against_differences(
     backward: Gradients, stated: Incoming | None = None, *, smooth_only: bool = False
 ) -> list[Match]:
     """With `smooth_only`, there is one run of the backward, and kinks are not judged."""
+    with backward.place._unwatched(), quietly():
+        parts = [backward] if stated else in_blocks(backward)
+    return [match for part in parts for match in _by_differences(part, stated, smooth_only)]
+
+
+def _by_differences(backward: Gradients, stated: Incoming | None, smooth_only: bool) -> list[Match]:
     arrays, place, tolerance = backward.arguments.arrays, backward.place, backward.tolerance
     with place._unwatched():
         differences = _differences(backward)
@@ -229,9 +236,8 @@ def against_differences(
             name = f"the gradient of {backward.arguments.name(index)}"
             if outcome.wrong:
                 truth = functools.partial(_true_gradient, search, outcome, gradient)
-                raise wrong_gradient(
-                    backward, _mismatch(name, outcome, gradient), incoming, truth, given is None
-                )
+                found = _mismatch(name, outcome, gradient)
+                raise wrong_gradient(backward, found, incoming, truth, given is None)
             if not outcome.covered:
                 raise Mendable(f"{name} is nowhere finite. {_INTO_THE_DOMAIN}")
             if outcome.unexplained and not incoming.meets_kinks:

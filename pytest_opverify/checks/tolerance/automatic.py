@@ -56,7 +56,7 @@ _CROWD = 16
 # On average, the errors in a half type may use this share of their steps, and of the trials' own.
 _MEAN_STEPS, _MEAN_SPREAD = 0.25, 0.65
 # So many that one element in millions is not unlucky.
-_TRIALS = 32
+TRIALS = 32
 # The chance that we take, of failing a right kernel by stopping before that.
 _RISK = 1e-9
 # This many elements that further trials have not explained are not going to be.
@@ -132,6 +132,7 @@ class Deviation:
         self.bound, self.spread, self._squares = np.zeros((3, self.positions.size))
         self.explained, self._trials = np.zeros(self.positions.size, bool), 0
         self.error = self._error() if is_inexact(self.dtype) else np.ones(self.positions.size)
+        self.floor: Array | float = 0
         self._has_specials = bool(np.isinf(self.error).any())
         if not self.is_exact:
             least = int(limits_of(self.dtype).minexp)
@@ -196,14 +197,14 @@ class Deviation:
 
     def judged(self) -> tuple[Array, Array, str]:
         """Each element's share of its bound, that bound, and the name of the rule."""
-        limits = self.bound + self.spread
+        limits = self.bound + self.spread + self.floor
         shares = self._shares(limits)
         if self.is_exact:
             reason = ", as it only moves or selects" if is_inexact(self.dtype) else ""
             return shares, limits, f"compared exactly{reason}"
         if self._has_mean and self.error.size >= _CROWD and (shares <= 1).all():
             spread = np.sqrt(self._squares / max(self._trials, 1))
-            usual = np.hypot(_MEAN_STEPS * self.bound, _MEAN_SPREAD * spread)
+            usual = np.hypot(_MEAN_STEPS * (self.bound + self.floor), _MEAN_SPREAD * spread)
             # Among subnormal numbers, every rounding is a whole step of the result's.
             usual = np.where(
                 np.abs(self.truth) < float(limits_of(self.dtype).smallest_normal), limits, usual
@@ -248,6 +249,8 @@ class Judgement:
         """For a backward, so many of the last inputs are `incoming` gradients."""
         self._probe, self._truth, self._conditions = probe, truth, conditions
         self._incoming, self._may_jump = incoming, False
+        self.spreads: list[Array] = []
+        """If it is given one for each output, it keeps them for all elements."""
 
     def findings(self, pairs: Sequence[Pair], wanted: Sequence[int]) -> list[Match | ValueMismatch]:
         with quietly():
@@ -279,17 +282,17 @@ class Judgement:
             return only_moves(self._probe, len(pairs))
         return [False] * len(pairs)
 
-    def settle(self, outputs: Sequence[Deviation]) -> None:
+    def settle(self, outputs: Sequence[Deviation], trials: range = range(TRIALS)) -> None:
         """Run trials for as long as any of `outputs` needs them."""
         failing = [output for output in outputs if output.is_failing]
-        if failing:
+        if failing and not self._incoming:
             self._require_repeatable()
         for output in failing:
             self._allow_flushing(output)
         for model in dict.fromkeys(output.model for output in failing):
             own, before = [output for output in failing if output.model == model], 0
             odds = sum(output.error.size for output in own) / _RISK
-            for seed in range(_TRIALS):
+            for seed in trials:
                 shares = np.concatenate([output.judged()[0] for output in own])
                 count = int(np.count_nonzero(shares > 1))
                 # At a jump, a trial that has explained nothing says little about the next.
@@ -301,9 +304,15 @@ class Judgement:
                 if not count or is_gross or (seed == 16 and count >= max(_HOPELESS, 0.9 * before)):
                     break
                 before = count if seed == 6 else before
-                doing(f"estimating the rounding error, trial {seed + 1} of at most {_TRIALS}")
+                doing(f"estimating the rounding error, trial {seed + 1} of at most {TRIALS}")
                 trial = Trial(model, seed, self._probe.inputs)
                 for results, base in self._try(trial, own):
+                    for i, spread in enumerate(
+                        self.spreads if results and base and not trial.truncates else ()
+                    ):
+                        self.spreads[i] = np.fmax(
+                            spread, np.nan_to_num(np.abs(results[i] - base[i]), False, posinf=0)
+                        )
                     for output in own if results and base else ():
                         i = output.index
                         output.learn(
