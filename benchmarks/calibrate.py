@@ -12,7 +12,7 @@ from parts import CALIBRATION, RIGHT, WRONG
 
 from pytest_opverify.checks.tolerance import precision
 
-CONSTANTS = ("result_steps", "inner_steps", "input_noise", "sum_growth", "floor", "mean_share")
+CONSTANTS = ("result_steps", "inner")
 
 
 def only_in(kernels: list[Kernel], dtypes: tuple[str, ...]) -> list[Kernel]:

@@ -75,11 +75,11 @@ _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
 
 def _elu(x: Array, alpha: float = 1) -> Array:
-    return np.asarray(np.maximum(x, 0) + alpha * np.expm1(np.minimum(x, 0)))
+    return np.asarray(np.maximum(x, 0) + alpha * (np.exp(np.minimum(x, 0)) - 1))
 
 
 def _gelu_tanh(x: Array) -> Array:
-    return np.asarray(x * special.expit(np.sqrt(8 / np.pi) * (x + 0.044715 * x**3)))
+    return np.asarray(x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))))
 
 
 def _hardsigmoid(x: Array) -> Array:

@@ -38,7 +38,7 @@ _HALF_SCAN = Difference(
 _HALF_SUM = Difference(
     "across memory, each partial sum is rounded to float16",
     "the notes in help(numpy.sum)",
-    skip="transposed",
+    skip="transposed, stride-0",
     dtypes="float16",
 )
 
@@ -52,7 +52,7 @@ SPELLINGS = {
     "bitwise_left_shift": "left_shift",
     "bitwise_right_shift": "right_shift",
     "clip": Spelling("clip", lambda f, x, min, max: f(x, min, max)),
-    **{name: Spelling(name, differs=_HALF_SUM) for name in ("sum", "nansum")},
+    **{name: Spelling(name, differs=_HALF_SUM) for name in ("sum", "nansum", "nanmean", "einsum")},
     "cumsum": Spelling("cumsum", differs=_HALF_SCAN),
     "vector_norm": "linalg.norm",
     "argsort": Spelling("argsort", having(kind="stable")),

@@ -32,6 +32,7 @@ Function = Callable[[list[Array]], list[Array]]
 
 # No move is small, so that each crosses a jump that lies near. Only the first is none.
 _MOVES = np.append(0, np.linspace(0.5, 1, 255) * np.resize([1, -1], 255))
+_COMPLEX_MOVES = _MOVES + 1j * _MOVES[np.arange(256) * 7 % 256]
 # Even in float32 nothing is lost of a number so short, however a formula is rearranged.
 _SHORT_DIGITS = 12
 # No real kernel adds more terms than this one by one into a truncating accumulator.
@@ -43,6 +44,7 @@ _BYTE_ACCUMULATOR = 2.0**-14
 # Above this size, three trials in four leave out what seldom matters.
 _LARGE = 2**16
 _HAIR = 2.0**-30
+_MULTIPLYING = ("cumprod", "multiply", "prod", "reduce_prod")
 
 
 @dataclass(frozen=True)
@@ -92,12 +94,14 @@ class Trial:
                 [a if self._is_input(a) else self._stored(a, precision) for a in operands]
             )
         if kind == "opaque":  # A function that libraries compose, each in its own way.
-            operands = [self.moved(a, precision.inner * precision.roundoff) for a in operands]
+            operands = [self._anyhow(a, precision.inner * precision.roundoff) for a in operands]
         if kind in ("function", "opaque") or any(array.dtype.kind == "c" for array in operands):
             results = function([self._stored(a, precision, _SHORT_DIGITS) for a in operands])
             # Libraries approximate, also where the true result is as plain as 1.
             error = precision.inner * precision.roundoff * (0.75 if precision.is_half else 1)
-            return [self.moved(result, error) for result in results]
+            if operation.name == "ndtr":  # It is (1 + erf) / 2 in every library of kernels.
+                return [self._anyhow(results[0] - 0.5, error) + 0.5]
+            return [self._anyhow(result, error) for result in results]
         if kind == "arithmetic" and not (is_thorough or precision.is_half):
             return function(list(operands))  # It magnifies nothing, and the next step moves more.
         digits = _SHORT_DIGITS if kind == "addition" else precision.digits
@@ -137,26 +141,32 @@ class Trial:
         choices = self._rng.integers(1, 256, values.shape, np.uint8)
         return self._scaled(values, choices, share, drift)
 
+    def _anyhow(self, values: Array, share: float) -> Array:
+        """Moves every element. Equal values move alike, as they do in hardware."""
+        is_wide = values.dtype in (float, complex)
+        return self._hashed(values, 64, share) if is_wide else values
+
+    def _hashed(self, values: Array, last_bits: int, share: float) -> Array:
+        bits = values.real.view(np.uint64)
+        if values.dtype == complex:
+            bits = bits + np.uint64(3) * values.imag.view(np.uint64)
+        mixed = np.asarray(bits & np.uint64(2**last_bits - 1))
+        if not mixed.any():
+            return values
+        mixed *= self._key
+        mixed >>= np.uint64(56)
+        return self._scaled(values, mixed.view(np.int64), share)
+
     def _scaled(self, values: Array, choices: Array, share: float, drift: float = 0) -> Array:
-        moves = (
-            _MOVES + 1j * _MOVES[np.arange(256) * 7 % 256] if values.dtype == complex else _MOVES
-        )
+        moves = _COMPLEX_MOVES if values.dtype == complex else _MOVES
         factors = np.asarray((1 + drift + share * moves).take(choices))
         factors *= values
         return factors
 
     def _stored(self, values: Array, precision: Precision, digits: int = 53) -> Array:
-        """Moves what has too many digits. Equal values move alike, as they do in hardware."""
-        bits = values.real.view(np.uint64)
-        if values.dtype == complex:
-            bits = bits + np.uint64(3) * values.imag.view(np.uint64)
-        mixed = np.asarray(bits & np.uint64(2 ** (53 - min(digits, precision.digits)) - 1))
-        if mixed.any():
-            mixed *= self._key
-            mixed >>= np.uint64(56)
-            values = self._scaled(
-                values, mixed.view(np.int64), precision.inner * precision.roundoff
-            )
+        """Moves what has more digits than fit, and in some trials what is subnormal."""
+        dropped = 53 - min(digits, precision.digits)
+        values = self._hashed(values, dropped, precision.inner * precision.roundoff)
         if self.seed % 4 == 3 and values.dtype == float:
             is_tiny = np.abs(values) < 2.0**precision.least_exponent
             if is_tiny.any():
@@ -182,10 +192,9 @@ class Trial:
             if self.model.has_bytes:
                 scatter = max(terms / 12, 4 * math.sqrt(terms)) * _BYTE_ACCUMULATOR
                 drift = min(0.6 * terms * _BYTE_ACCUMULATOR, 0.25)
-        if precision.is_half:  # A short sum may be kept narrow, and a product round its terms.
-            scatter += (
-                3 if terms <= 32 else 1.5 * (operation.kind == "product")
-            ) * precision.roundoff
+        if precision.is_half:  # A short sum may be kept narrow, and whatever multiplies may round.
+            multiplies = operation.kind == "product" or operation.name in _MULTIPLYING
+            scatter += (3 if terms <= 32 else 1.5 * multiplies) * precision.roundoff
         if precision.is_half or self.seed % 4 == 3:
             operands = [self._stored(array, precision) for array in operands]
         if self.seed % 4 == 1:
