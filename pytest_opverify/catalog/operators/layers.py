@@ -82,6 +82,10 @@ def _gelu_tanh(x: Array) -> Array:
     return np.asarray(x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))))
 
 
+def _softplus(x: Array) -> Array:
+    return np.asarray(np.maximum(x, 0) + np.log(1 + np.exp(-np.abs(x))))
+
+
 def _hardsigmoid(x: Array) -> Array:
     return np.asarray(np.clip(x + 3, 0, 6) / 6)
 
@@ -111,7 +115,8 @@ def _attention(query: Array, key: Array, value: Array, causal: bool) -> Array:
 _ROWS = [Call(X(4, 13, low=-3, high=3), axis=axis) for axis in (1, 0)]
 _KEYS = X(2, 7, 3, 8)
 
-# Activations, softmax and attention. Each reference keeps NaN, as IEEE 754 has it.
+# Activations, softmax and attention. Each reference keeps NaN, as IEEE 754 has it, and takes the
+# textbook's formula, so that a kernel may lose the digits of small results as that does.
 ACTIVATIONS = [
     unary("relu", lambda x: np.maximum(x, 0)),
     unary("relu6", lambda x: np.clip(x, 0, 6), high=9),
@@ -123,10 +128,10 @@ ACTIVATIONS = [
     unary("gelu", lambda x: x * special.ndtr(x)),
     unary("gelu_tanh", _gelu_tanh),
     unary("silu", lambda x: x * special.expit(x), aliases="swish"),
-    unary("mish", lambda x: x * np.tanh(np.logaddexp(x, 0))),
-    unary("softplus", lambda x: np.logaddexp(x, 0)),
+    unary("mish", lambda x: x * np.tanh(_softplus(x))),
+    unary("softplus", _softplus),
     unary("softsign", lambda x: x / (1 + np.abs(x))),
-    unary("log_sigmoid", special.log_expit, aliases="log_expit"),
+    unary("log_sigmoid", lambda x: -_softplus(-x), aliases="log_expit"),
     unary("hardsigmoid", _hardsigmoid, low=-5, high=5),
     unary("hardswish", lambda x: x * _hardsigmoid(x), low=-5, high=5),
     unary("hardtanh", lambda x: np.clip(x, -1, 1)),

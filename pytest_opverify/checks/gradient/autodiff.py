@@ -14,6 +14,7 @@ from pytest_opverify.checks.gradient.backward import (
     Backward,
     Incoming,
     each_gradient,
+    heeded,
     wrong_gradient,
 )
 from pytest_opverify.checks.gradient.differences import Differences, find_groups
@@ -70,6 +71,10 @@ class Autodiff:
         if truth is None or not all(np.isfinite(array).all() for array in truth):
             raise NoAutodiff("the reference has no finite gradient of its own")
         return truth
+
+    def run(self, incoming: Sequence[Array], layout: str) -> list[Array | None]:
+        """In place of the kernel's backward."""
+        return [*self.truth(self.probe(heeded(self._backward, incoming)))]
 
     def is_under_test(self) -> bool:
         """Whether the kernel is differentiated by the same rules, so that agreeing shows little."""

@@ -151,11 +151,13 @@ def each_gradient(
             yield from each_gradient(source, [incoming.otherwise] if incoming.otherwise else [])
             continue
         if source.silent:
-            arrays = [
-                np.zeros_like(a) if i in source.silent else a for i, a in enumerate(incoming.arrays)
-            ]
-            incoming = dataclasses.replace(incoming, arrays=arrays)
+            incoming = dataclasses.replace(incoming, arrays=heeded(source, incoming.arrays))
         yield incoming, dict(zip(source.wanted, gradients, strict=True))
+
+
+def heeded(source: Gradients, incoming: Sequence[Array]) -> list[Array]:
+    """With zeros for the outputs that have no gradient."""
+    return [np.zeros_like(a) if i in source.silent else a for i, a in enumerate(incoming)]
 
 
 def wrong_gradient(

@@ -145,7 +145,7 @@ def against_reference(
                 # The kernel agrees with that backward, and in float64 differences can verify it.
                 wide = copy.copy(backward)
                 wide.precision, wide.tolerance = SINGLE, None
-                wide.run = lambda incoming, layout: [*autodiff.truth(autodiff.probe(incoming))]  # type: ignore[method-assign]
+                wide.run = autodiff.run  # type: ignore[method-assign]
                 with backward.place._unwatched():
                     against_differences(wide, stated, smooth_only=True)
             return matches

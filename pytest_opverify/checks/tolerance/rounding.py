@@ -2,7 +2,8 @@
 
 A backend shows a `Trial` each operation of the float64 reference. The trial moves the operands
 that would not have fitted the kernel's dtype, and lets each sum accumulate badly. The inputs fit,
-so they stay exact. Each move is several times what one rounding does, so that a few trials cover a
+so they stay exact, but for float32's last digits where a kernel may have rearranged a formula or
+reduced an argument. Each move is several times what one rounding does, so that a few trials cover a
 kernel that takes other steps than its reference. docs/comparing.md gives the amounts.
 """
 

@@ -151,6 +151,11 @@ def test_a_backward_is_not_verified_by_itself(op, gen):
         op.check_grad(gen(20), 1.01)
 
 
+@on_torch(lambda x: (x * x, x.exp().detach()), ref=lambda x: (x * x, x.exp()), ref_backend="torch")
+def test_an_output_without_a_gradient_beside_a_shared_backward(op, gen):
+    op.check_grad(gen(30))
+
+
 @on_torch("remainder", ref=np.remainder)
 @pytest.mark.parametrize("divisor", [3e-4, 3e-5, 3e-6])
 def test_jumps_closer_than_a_step_convict_nobody(op, gen, divisor):
