@@ -25,7 +25,7 @@ from pytest_opverify.core.errors import Mendable, Unsupported, UsageError, type_
 from pytest_opverify.core.invoke import Invoker
 from pytest_opverify.core.modules import with_modules
 from pytest_opverify.core.oracle import JUDGING, Oracle, parse_oracle
-from pytest_opverify.core.run import CaseRun, dtypes_in
+from pytest_opverify.core.run import CaseRun
 from pytest_opverify.core.scope import Scope, TensorArray
 from pytest_opverify.core.slots import Binding, check_call, parse_binding, run_function
 from pytest_opverify.core.tolerance import Tolerance
@@ -91,8 +91,8 @@ class Op:
         with self._run.checking():
             arguments = self._arguments(args, attrs)
             result = self._invoker.invoke(arguments)
-            inputs = (arguments.args, arguments.attrs)
-            self._run.computed([result, self._written(arguments)], dtypes_in(inputs), inputs)
+            inputs, dtypes = (arguments.args, arguments.attrs), self._invoker.dtypes_of(arguments)
+            self._run.computed([result, self._written(arguments)], dtypes, inputs)
             return result
 
     def check(self, /, *args: Any, expect: Any = None, **attrs: Any) -> None:

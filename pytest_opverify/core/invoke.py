@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -14,8 +15,8 @@ from pytest_opverify.core.arguments import Arguments
 from pytest_opverify.core.arrays import View, poison
 from pytest_opverify.core.backend import Place
 from pytest_opverify.core.case import Case
-from pytest_opverify.core.dtypes import Array
-from pytest_opverify.core.errors import Unsupported, WrongPlaceError, type_name
+from pytest_opverify.core.dtypes import Array, DType, parse_dtype
+from pytest_opverify.core.errors import Unsupported, UsageError, WrongPlaceError, type_name
 from pytest_opverify.core.run import CaseRun, dtypes_in
 from pytest_opverify.core.slots import slot_call
 from pytest_opverify.core.trees import leaves, with_leaves
@@ -71,12 +72,21 @@ class Invoker:
         run.calls += 1
         return result
 
+    def dtypes_of(self, arguments: Arguments) -> set[DType]:
+        """Of the arrays, and of the tensors that the test has made itself."""
+        values = leaves((arguments.args, arguments.attrs))
+        found = dtypes_in(values)
+        for tensor in () if arguments.is_plain else filter(self.place._backend.is_tensor, values):
+            with contextlib.suppress(AttributeError, UsageError):  # A vendor's may not tell.
+                found.add(parse_dtype(tensor.dtype))
+        return found
+
     def invoke(self, arguments: Arguments) -> Any:
         if self.kernel.function is None:
             result = self.counted(self._run_slots, arguments)
         else:
             result = self.counted(self.call, self.bound(), arguments.args, arguments.attrs)
-        self.run.dtypes |= dtypes_in((arguments.args, arguments.attrs, result))
+        self.run.dtypes |= self.dtypes_of(arguments) | dtypes_in(result)
         return result
 
     def observe(
@@ -101,7 +111,7 @@ class Invoker:
             raise Unsupported("an operator that runs by slots takes no views")
         else:
             seen = self.counted(self._observe_slots, arguments, expected)
-        self.run.dtypes |= dtypes_in((arguments.args, arguments.attrs, seen.result))
+        self.run.dtypes |= self.dtypes_of(arguments) | dtypes_in(seen.result)
         return seen
 
     def _observe(
