@@ -164,7 +164,7 @@ class PaddleBackend(
     def run_reference(
         self, function: Callable[..., Any], arrays: Sequence[Array], rounding: Rounding | None
     ) -> tuple[Any, bool]:
-        with self.activate(Place(self.name, "cpu", 0, self.device("cpu", 0), self), EAGER):
+        with self._runtime.in_float64(Place(self.name, "cpu", 0, self.device("cpu", 0), self)):
             return self._reference.run(function, arrays), False
 
     def backward_steps(self, forward: Callable[..., list[Any]], inputs: list[Any]) -> set[str]:

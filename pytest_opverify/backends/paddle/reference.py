@@ -42,14 +42,17 @@ _WRAPPING = threading.RLock()
 
 
 def run(function: Callable[..., Any], arrays: Sequence[Array]) -> Any:
-    """For eager mode on the CPU, in a context that restores the default dtype."""
-    paddle.set_default_dtype("float64")
+    """For eager mode on the CPU, with float64 as the default dtype."""
     inputs = [tensors.to_eager(array, core.CPUPlace()) for array in arrays]
-    with _WRAPPING, _uncompiled(), contextlib.ExitStack() as undo:
-        for owner, name, wrap in _wrapped():
-            undo.callback(setattr, owner, name, original := vars(owner)[name])
-            setattr(owner, name, wrap(original))
-        result = function(*inputs)
+    with _WRAPPING, _uncompiled():
+        originals = [vars(owner)[name] for owner, name, _ in _wrapped()]
+        try:
+            for (owner, name, wrap), original in zip(_wrapped(), originals, strict=True):
+                setattr(owner, name, wrap(original))
+            result = function(*inputs)
+        finally:
+            for (owner, name, _), original in zip(_wrapped(), originals, strict=True):
+                setattr(owner, name, original)
     return map_leaves(result, lambda x: tensors.to_array(x) if isinstance(x, paddle.Tensor) else x)
 
 

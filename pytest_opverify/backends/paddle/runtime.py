@@ -118,6 +118,17 @@ class Runtime:
             yield
 
     @contextlib.contextmanager
+    def in_float64(self, cpu: Place) -> Iterator[None]:
+        """For a reference. It runs too often to save every flag, as `activate` does."""
+        dtype = paddle.get_default_dtype()
+        paddle.set_default_dtype("float64")
+        try:
+            with self._entered(cpu, EAGER), paddle.set_grad_enabled(paddle.is_grad_enabled()):
+                yield
+        finally:
+            paddle.set_default_dtype(dtype)
+
+    @contextlib.contextmanager
     def _entered(self, place: Place, mode: str) -> Iterator[None]:
         outer = self._graph
         with state.switched_to(place, mode):
