@@ -5,6 +5,7 @@ So each is sent to the place, widened for the reference, watched and differentia
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -20,7 +21,7 @@ from pytest_opverify.core.backend import Backend, Place
 from pytest_opverify.core.case import Case, Kernel
 from pytest_opverify.core.current import current
 from pytest_opverify.core.dtypes import Array, DType, in_precision_of, is_inexact, widened
-from pytest_opverify.core.errors import ReferenceFault
+from pytest_opverify.core.errors import ReferenceFault, UsageError, describe
 from pytest_opverify.core.references import ModuleState, SupportsModules
 
 __tracebackhide__ = True
@@ -56,14 +57,16 @@ def with_modules(case: Case, home: Place) -> tuple[Case, State]:
         def send(array: Array) -> Any:
             return backend.to_tensor(array, current().place)  # type: ignore[union-attr]
 
-        kernel = Kernel(_caller(function, backend), None, functools.partial(_call, arrays, send))
+        kernel = Kernel(
+            _caller(function, backend, case), None, functools.partial(_call, arrays, send)
+        )
     if theirs:
         own = {name: arrays.get(name, array) for name, array in theirs.arrays.items()}
 
         def send_wide(array: Array) -> Any:
             return home._backend.to_tensor(array.astype(widened(array.dtype)), home)
 
-        call = functools.partial(_call, own, send_wide, _caller(ref, home._backend))
+        call = functools.partial(_call, own, send_wide, _caller(ref, home._backend, case))
         oracle = dataclasses.replace(oracle, ref=call)
     elif ref is not None:
         call = functools.partial(_call, {}, print, lambda _, args, attrs: ref(*args, **attrs))
@@ -83,9 +86,19 @@ def _state_of(candidate: object, backend: Backend) -> ModuleState | None:
     return None
 
 
-def _caller(module: Any, backend: Any) -> Callable[..., Any]:
+def _caller(module: Any, backend: Any, case: Case) -> Callable[..., Any]:
     """Of a copy, since a forward may also keep things in attributes."""
-    return functools.partial(backend.call_module, copy.deepcopy(module))
+    with contextlib.ExitStack() as stack:
+        # A static program cannot copy a parameter.
+        if case.place and case.place._backend is backend and case.mode != backend.modes[0]:
+            stack.enter_context(backend.activate(case.place, backend.modes[0]))
+        try:
+            return functools.partial(backend.call_module, copy.deepcopy(module))
+        except Exception as error:
+            raise UsageError(
+                f"{case.title}: checks work on a copy of a module, and copy.deepcopy raised "
+                f"{describe(error)}. Test a function that takes its tensors as arguments."
+            ) from error
 
 
 def _call(

@@ -46,7 +46,7 @@ from pytest_opverify.plugin.options import Selection
 T = TypeVar("T")
 Options = dict[str, Any]
 
-_LENT = ("op", "ref", "ref_backend", "ties", "backends", "out_dtype", "inplace")
+_LENT = ("op", "ref", "ref_backend", "ties", "grad_order", "backends", "out_dtype", "inplace")
 
 
 @dataclass(frozen=True)

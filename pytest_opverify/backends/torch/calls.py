@@ -19,7 +19,7 @@ from pytest_opverify.backends.lookup import find_function, function_names
 from pytest_opverify.backends.torch.devices import is_tensor, to_array, torch_dtype
 from pytest_opverify.core.backend import Place
 from pytest_opverify.core.dtypes import is_dtype
-from pytest_opverify.core.errors import WrongPlaceError
+from pytest_opverify.core.errors import Unsupported, WrongPlaceError
 from pytest_opverify.core.names import EAGER
 from pytest_opverify.core.references import ModuleState
 from pytest_opverify.core.trees import leaves, map_leaves
@@ -77,10 +77,15 @@ def differentiate(
             return [None] * len(inputs)
         outputs, seeds = zip(*pairs, strict=True)
         # A compiled function's backward is compiled here.
-        with _quiet_compiler():
-            found = torch.autograd.grad(
-                outputs, sources, seeds, allow_unused=True, create_graph=is_nested
-            )
+        try:
+            with _quiet_compiler():
+                found = torch.autograd.grad(
+                    outputs, sources, seeds, allow_unused=True, create_graph=is_nested
+                )
+        except RuntimeError as error:
+            if re.search("aot_autograd does not .*double backward|non-empty donated", str(error)):
+                raise Unsupported("torch.compile has no second gradient") from error
+            raise
         return list(found)
 
 

@@ -28,12 +28,13 @@ from pytest_opverify.checks.explore.samples import (
 )
 from pytest_opverify.checks.explore.shrink import Shrinker, as_code
 from pytest_opverify.checks.explore.trial import GradientTrial, Trial
-from pytest_opverify.checks.failure import Exhibit, failure, require_agreement
+from pytest_opverify.checks.failure import Exhibit, exhibits_of, failure, require_agreement
 from pytest_opverify.checks.forward import Subject
+from pytest_opverify.checks.gradient.check import check_gradient
 from pytest_opverify.checks.reference import Probe, quietly
 from pytest_opverify.checks.tolerance.exact import only_moves
 from pytest_opverify.core.arguments import Arguments, Key
-from pytest_opverify.core.errors import UsageError, counted
+from pytest_opverify.core.errors import ReferenceFault, Unsupported, UsageError, counted
 from pytest_opverify.core.evidence import GRADIENT, RESULT
 from pytest_opverify.core.names import COMPILED
 
@@ -84,7 +85,7 @@ def _only_moves(probe: Probe) -> bool:
 class _Exploration:
     def __init__(self, gradients: GradientTrial, example: Example, trial: Trial) -> None:
         self._subject, self._backward = gradients.subject, gradients.own
-        self._example, self._trial = example, trial
+        self._example, self._trial, self._no_grad = example, trial, gradients.no_grad
         self._run = self._subject.run
         self._fates: Counter[str] = Counter()
         self._checked: Counter[str] = Counter()
@@ -184,12 +185,31 @@ class _Exploration:
         if "gradients" not in options.families or (is_compiled and options.is_hasty):
             return False
         verdict = self._trial(Sample("gradients", call))
-        if verdict.raised and self._backward is None:
+        is_right = verdict.fate == CHECKED and not verdict.problem
+        if is_right or not call.floating:
+            verdict = self._whole_gradient(call)
+        elif verdict.raised and self._backward is None:
             self._fates["dropped, as the operator has no gradient"] += 1
-        elif verdict.problem:
+            return False
+        if verdict.problem:
             self._checked["gradients"] += 1
             self._failures["gradients"].append((Sample("gradients", call), verdict))
-        return verdict.fate == CHECKED and not verdict.problem
+        return is_right
+
+    def _whole_gradient(self, call: Arguments) -> SampleResult:
+        """Samples leave out a module's parameters and the second order, so those get one check."""
+        subject = self._subject
+        try:
+            if subject.state.trainable or subject.invoker.case.oracle.grad_order == 2:
+                check_gradient(subject, call, self._no_grad, self._backward, None, None)
+        except (Unsupported, ReferenceFault):
+            self._fates[trial.NO_GRADIENT] += 1
+        except AssertionError as error:
+            problem = str(error).removeprefix(subject.title).lstrip(",: ")
+            return SampleResult(problem=problem, exhibit=next(iter(exhibits_of(error)), None))
+        except Exception as error:
+            return derive.raising("the backward", error)
+        return SampleResult()
 
     def _plain_call(self, length: int) -> Arguments | None:
         """Ordinary values at another size, for the other families to build on, if they pass."""

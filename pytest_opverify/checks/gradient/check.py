@@ -76,14 +76,10 @@ def check_gradient(
         given = subject.with_state(given)
         no_grad = [*no_grad, *(name for name in state.arrays if name not in state.trainable)]
     # A function as the reference has no parameters, so the module in float64 judges theirs.
-    is_apart = (
-        oracle.ref
-        and not state.is_shared
-        and set(state.trainable) & set(given.attrs) - set(no_grad)
-    )
-    has_inputs = not is_apart or any(
-        given.keys[index] not in state.arrays for index in given.floating
-    )
+    wanted = set(given.floating).difference(*map(given.find, no_grad))
+    keys = {given.keys[index] for index in wanted}
+    is_apart = oracle.ref and not state.is_shared and keys & set(state.trainable)
+    has_inputs = not is_apart or keys - set(state.trainable)
     left_out = [*no_grad, *(state.trainable if is_apart and has_inputs else ())]
     backward = Backward(subject, given, left_out, own)
     with Exhibit(given, backward.result) as call:
@@ -157,6 +153,9 @@ def _second_order(first: Backward, expected: Any, stated: Incoming | None) -> Ba
     subject, kernel, given = first.subject, first.subject.invoker.kernel, first.arguments
     if first.own is None and kernel.function is None:
         raise Unsupported("an operator that runs by slots has no second gradient")
+    if not isinstance(first.place._backend, SupportsGradients):
+        lack = Unsupported if subject.invoker.case.has_other_backends else Mendable
+        raise lack(f"{first.place.backend} cannot differentiate a backward. Use grad_order=1")
 
     def adapt(function: Callable[..., Any], /, *args: Any, **attrs: Any) -> Any:
         incoming, place = attrs.pop(INCOMING), current().place  # type: ignore[union-attr]
