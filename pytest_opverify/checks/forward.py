@@ -194,7 +194,7 @@ class Subject:
                 return
             else:
                 call.expected = self._on_cpu(host) if expect is None else self.to_host(expect)
-                findings = self.standard.judge(call.actual, call.expected)
+                findings = self.standard.judge(call.actual, call.expected, given=host)
             matches = require_agreement(findings, self.title)
         if expect is None:
             self.agreed(call, matches)

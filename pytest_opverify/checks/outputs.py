@@ -43,8 +43,11 @@ class Standard:
     name: str = "output"
     any_ties: bool = False
 
-    def judge(self, actual: Any, expected: Any, probe: Probe | None = None) -> list[Finding]:
+    def judge(
+        self, actual: Any, expected: Any, probe: Probe | None = None, given: Arguments | None = None
+    ) -> list[Finding]:
         """With a probe of the reference, the tolerance is automatic unless one is stated."""
+        given = probe.arguments if probe else given
         pairs = self.pairs(actual, expected)
         whole = [pair for pair in pairs if isinstance(pair, Pair)]
         if len(whole) < len(pairs):
@@ -65,13 +68,15 @@ class Standard:
             found = Judgement(probe, truth, self.conditions).findings(whole, automatic)
             judged.update(zip(automatic, found, strict=True))
         return [
-            self._at_ties(found, probe) if probe and isinstance(found, ValueMismatch) else found
+            self._at_ties(found, given, probe)
+            if given and isinstance(found, ValueMismatch)
+            else found
             for index, pair in enumerate(whole)
             for found in ([judged[index]] if index in judged else compare(pair, stated[index]))
         ]
 
-    def _at_ties(self, found: ValueMismatch, probe: Probe) -> Finding:
-        if not differs_only_at_ties(found.pair, probe):
+    def _at_ties(self, found: ValueMismatch, given: Arguments, probe: Probe | None) -> Finding:
+        if not differs_only_at_ties(found.pair, given, probe):
             return found
         hint = 'only at ties: if equal values may come in any order, say ties="any"'
         return _exact_match(found.pair.actual) if self.any_ties else replace(found, rule=hint)
