@@ -186,6 +186,7 @@ def centred(x, fault=False):
 @op_case(centred, ref=lambda x, fault: (x * x - x.mean(), x.mean()), backends=FRAMEWORKS)
 def test_an_output_without_a_gradient(op, gen):
     op.check_grad(gen(7), fault=False)
+    op.using(ref_backend=op.place.backend).check_grad(gen(7), fault=False)
     with fails("is wrong"):
         op.check_grad(gen(7), fault=True)
 
