@@ -23,6 +23,8 @@ from pytest_opverify.core.trees import map_leaves
 
 __tracebackhide__ = True
 
+_FRAMEWORKS = ("numpy", "torch", "jax", "paddle")
+
 
 @dataclass(frozen=True)
 class Reference:
@@ -71,8 +73,8 @@ class Reference:
         given = "NumPy arrays" if name == "numpy" else f"{name} tensors"
         return (
             f"A reference takes the operator's arguments, here with {given} in float64 on the CPU. "
-            "If it is written in another framework, name that, as in "
-            f"op_case(ref_backend={'torch' if name == 'numpy' else 'numpy'!r})."
+            "If it is written in another framework, name that: "
+            f"op_case(ref_backend={' or '.join(repr(x) for x in _FRAMEWORKS if x != name)})."
         )
 
     def run(self, arguments: Arguments) -> Any:
