@@ -28,15 +28,17 @@ _NAMES: dict[str, str] = {
         sliding_window_view stack take_along_axis tile tril triu vstack where zeros_like""",
     "addition": "add subtract",
     "arithmetic": "divide true_divide multiply reciprocal sqrt square ldexp",
-    "jump": """argmax argmin argpartition argsort around ceil digitize divmod equal floor
-        floor_divide fmod frexp greater greater_equal heaviside isnan less less_equal lexsort modf
-        not_equal remainder rint round searchsorted sign trunc""",
+    "jump": """argmax argmin argpartition argsort around ceil digitize equal floor frexp greater
+        greater_equal heaviside isnan less less_equal lexsort modf not_equal rint round
+        searchsorted sign trunc""",
     "function": """arccos arccosh arcsin arcsinh arctan arctan2 arctanh cbrt cos cosh erf erfc exp
         expit expm1 float_power hypot log log10 log1p log2 power sin sinh tan tanh""",
     "sum": "bincount norm trace vector_norm",
     "product": "convolve correlate dot einsum inner kron matmul matvec outer tensordot vdot vecdot",
 }
 _ROLES = {name: role for role, names in _NAMES.items() for name in names.split()}
+# These jump at a quotient, which a kernel may have rounded.
+_DIVIDING = ("divmod", "floor_divide", "fmod", "remainder")
 # A position that comes from these is rounded in a kernel too.
 _COUNTERS = ("arange", "linspace")
 
@@ -46,7 +48,7 @@ class _Sized(np.ndarray[Any, Any]):
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         role, terms, out = _ROLES.get(ufunc.__name__, "opaque"), 1, options.get("out")
-        if method == "at" or ufunc.signature:
+        if method == "at" or ufunc.signature or ufunc.__name__ in _DIVIDING:
             role, terms = (
                 ("product", np.shape(inputs[0])[-1]) if role == "product" else ("opaque", 0)
             )

@@ -41,8 +41,8 @@ _NAMES: dict[str, str] = {
     "addition": "add rsub sub",
     "arithmetic": "div mul reciprocal sqrt",
     "jump": """_to_copy convert_element_type adaptive_max_pool2d argmax argmin bucketize ceil cummax
-        cummin eq floor floor_divide fmod ge gt histc isnan kthvalue le lt max median min mode
-        max_pool2d_with_indices max_pool3d_with_indices nanmedian ne remainder round searchsorted
+        cummin eq floor ge gt histc isnan kthvalue le lt max median min mode
+        max_pool2d_with_indices max_pool3d_with_indices nanmedian ne round searchsorted
         sgn sign sort topk trunc""",
     "function": """acos acosh asin asinh atan atan2 atanh cos cosh erf erfc erfinv exp exp2 expm1
         hypot log log10 log1p log2 pow rsqrt sigmoid sin sinh tan tanh""",
@@ -100,7 +100,11 @@ class _InFloat64(TorchDispatchMode):  # type: ignore[misc]
         elif role or (result := self._decomposed(op, call)) is NotImplemented:
             is_pointwise = torch.Tag.pointwise in op.tags
             kind: Any = role or ("function" if is_pointwise else "opaque")
-            terms = 1 if is_pointwise or role == "jump" else _terms(name, call[0])
+            terms = (
+                1
+                if (is_pointwise and kind != "opaque") or role == "jump"
+                else _terms(name, call[0])
+            )
             operation = Operation(kind, terms, origin == _SIZES, name)
             result = self._shown(op, operation, call, target, is_pointwise and name != "pow")
         for leaf in filter(_is_wide, leaves(result)):
@@ -165,8 +169,8 @@ def _role(op: Any, name: str, call: Any) -> Any:
     elif name in ("index_put", "_unsafe_index_put", "scatter"):
         is_sum = args[-1] is True or kwargs.get("accumulate") or kwargs.get("reduce")
         return "sum" if is_sum else "move"
-    elif kwargs.get("rounding_mode"):
-        return "jump"
+    elif kwargs.get("rounding_mode") or name in ("floor_divide", "fmod", "remainder"):
+        return "opaque" if any(map(_is_wide, args)) else "move"  # A kernel rounds the quotient.
     elif name == "pow" and type(args[1]) in (int, float) and args[1] in (1, 2, 3, 0.5, -1):
         return "arithmetic"
     role = _ROLES.get(name, "")

@@ -45,6 +45,7 @@ _BYTE_ACCUMULATOR = 2.0**-14
 # Above this size, three trials in four leave out what seldom matters.
 _LARGE = 2**16
 _HAIR = 2.0**-30
+_SINGLE_ERROR = SINGLE.inner * SINGLE.roundoff
 _MULTIPLYING = ("cumprod", "multiply", "prod", "reduce_prod")
 
 
@@ -102,6 +103,8 @@ class Trial:
             error = precision.inner * precision.roundoff * (0.75 if precision.is_half else 1)
             if operation.name == "ndtr":  # It is (1 + erf) / 2 in every library of kernels.
                 return [self._anyhow(results[0] - 0.5, error) + 0.5]
+            if operation.name == "erf":  # Its usual approximation is 1 minus something.
+                results = [self._anyhow(results[0] + 2, min(error, _SINGLE_ERROR) / 2) - 2]
             return [self._anyhow(result, error) for result in results]
         if kind == "arithmetic" and not (is_thorough or precision.is_half):
             return function(list(operands))  # It magnifies nothing, and the next step moves more.
