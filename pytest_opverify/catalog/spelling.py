@@ -113,7 +113,7 @@ def signed_total(source: str) -> Difference:
 
 def linear_softplus(source: str) -> Difference:
     def ref(x: Array) -> Array:
-        return np.where(x > 20, x, np.logaddexp(x, 0))
+        return np.where(x > 20, x, np.log(1 + np.exp(np.minimum(x, 20))))
 
     # No narrower type shows it.
     return Difference("above 20 it is its input", source, ref=ref, dtypes="float64")

@@ -165,7 +165,7 @@ class PaddleBackend(
         self, function: Callable[..., Any], arrays: Sequence[Array], rounding: Rounding | None
     ) -> tuple[Any, bool]:
         with self._runtime.in_float64(Place(self.name, "cpu", 0, self.device("cpu", 0), self)):
-            return self._reference.run(function, arrays), False
+            return self._reference.run(function, arrays, rounding), False
 
     def backward_steps(self, forward: Callable[..., list[Any]], inputs: list[Any]) -> set[str]:
         return self._reference.backward_steps(forward, inputs)

@@ -15,6 +15,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle.base import core
 from paddle.jit.dy2static.program_translator import ProgramTranslator
@@ -23,7 +24,7 @@ from pytest_opverify.backends.paddle import tensors
 from pytest_opverify.backends.paddle.runtime import is_symbol
 from pytest_opverify.core.dtypes import Array, is_dtype, parse_dtype, widened
 from pytest_opverify.core.errors import UsageError
-from pytest_opverify.core.references import ModuleState
+from pytest_opverify.core.references import ModuleState, Operation, Rounding
 from pytest_opverify.core.trees import map_leaves
 
 __tracebackhide__ = True
@@ -41,17 +42,20 @@ _MOVES = re.compile(
 _WRAPPING = threading.RLock()
 
 
-def run(function: Callable[..., Any], arrays: Sequence[Array]) -> Any:
+def run(function: Callable[..., Any], arrays: Sequence[Array], rounding: Rounding | None) -> Any:
     """For eager mode on the CPU, with float64 as the default dtype."""
     inputs = [tensors.to_eager(array, core.CPUPlace()) for array in arrays]
     with _WRAPPING, _uncompiled():
-        originals = [vars(owner)[name] for owner, name, _ in _wrapped()]
+        angle = functools.partial(_rounded_angle, rounding)
+        angles = [(owner, name, angle) for owner in _OWNERS[:2] for name in ("cos", "sin")]
+        wrapped = [*_wrapped(), *(angles if rounding else ())]
+        originals = [vars(owner)[name] for owner, name, _ in wrapped]
         try:
-            for (owner, name, wrap), original in zip(_wrapped(), originals, strict=True):
+            for (owner, name, wrap), original in zip(wrapped, originals, strict=True):
                 setattr(owner, name, wrap(original))
             result = function(*inputs)
         finally:
-            for (owner, name, _), original in zip(_wrapped(), originals, strict=True):
+            for (owner, name, _), original in zip(wrapped, originals, strict=True):
                 setattr(owner, name, original)
     return map_leaves(result, lambda x: tensors.to_array(x) if isinstance(x, paddle.Tensor) else x)
 
@@ -104,6 +108,19 @@ def _wide_maker(function: Callable[..., Any]) -> Callable[..., Any]:
         return result if dtype == result.dtype else result.astype(dtype)
 
     return maker
+
+
+def _rounded_angle(rounding: Any, function: Callable[..., Any]) -> Callable[..., Any]:
+    """An angle that is made from positions is no input, so moving the inputs does not reach it."""
+
+    def periodic(x: Any, *args: Any, **kwargs: Any) -> Any:
+        if x.dtype == paddle.float64:
+            angles = tensors.to_array(x)
+            (moved,) = rounding.apply(Operation("addition", is_wide=True), list, [angles])
+            x = x + tensors.to_eager(np.asarray(moved - angles), core.CPUPlace())
+        return function(x, *args, **kwargs)
+
+    return periodic
 
 
 def _wide_cast(method: Callable[..., Any]) -> Callable[..., Any]:

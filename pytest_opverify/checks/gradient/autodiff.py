@@ -175,10 +175,12 @@ class Autodiff:
         """A backward may take another way, and subtract what it has summed for other elements."""
         backward, precision = self._backward, output.model.precision
         probe = Probe(backward.reference, backward.arguments, backward.result)
-        groups = find_groups(Differences(probe, None, precision), backward.wanted[output.index])
-        floor = (
-            (2 if precision.is_half else 256) * precision.roundoff * groups.means(truth.reshape(-1))
-        )
+        differences = Differences(probe, None, precision)
+        groups = find_groups(differences, backward.wanted[output.index])
+        sizes = groups.means(truth.reshape(-1))
+        if groups.count < truth.size and not differences.is_seen:  # Nothing shows what cancels.
+            sizes = np.maximum(sizes, typical(truth))
+        floor = (2 if precision.is_half else 256) * precision.roundoff * sizes
         self._floors[output.index] = np.maximum(floor, self._floors.get(output.index, 0))
         output.floor = output.pick(self._floors[output.index])
 

@@ -54,7 +54,7 @@ __tracebackhide__ = True
 # With fewer different values than this, all may be rounded alike.
 _CROWD = 16
 # On average, the errors in a half type may use this share of their steps, and of the trials' own.
-_MEAN_STEPS, _MEAN_SPREAD = 0.25, 0.65
+_MEAN_STEPS, _MEAN_SPREAD = 0.25, 0.8
 # So many that one element in millions is not unlucky.
 TRIALS = 32
 # The chance that we take, of failing a right kernel by stopping before that.

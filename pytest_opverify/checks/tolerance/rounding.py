@@ -44,9 +44,12 @@ _LEAST_PRODUCT = 256
 _BYTE_ACCUMULATOR = 2.0**-14
 # Above this size, three trials in four leave out what seldom matters.
 _LARGE = 2**16
+# Attention on half types takes a short polynomial for exp, also for its float32 statistic.
+_QUICK_EXP = 2.0**-13
 _HAIR = 2.0**-30
 _SINGLE_ERROR = SINGLE.inner * SINGLE.roundoff
-_MULTIPLYING = ("cumprod", "multiply", "prod", "reduce_prod")
+# Reductions whose steps are no additions, so that a kernel has no wide accumulator for them.
+_MULTIPLYING = ("cumprod", "logaddexp", "multiply", "prod", "reduce_prod")
 
 
 @dataclass(frozen=True)
@@ -85,7 +88,7 @@ class Trial:
         if operation.is_wide and self.model.has_data and precision.is_half:
             precision = SINGLE
         if kind == "opaque" and operation.terms != 1:
-            return self._opaque(operation, function, list(operands), precision)
+            return self._opaque(function, list(operands), precision)
         if precision.digits > self.model.case.digits and not operation.is_wide:
             operands = self._narrowed(operation, operands)
         if kind in ("sum", "product"):
@@ -99,13 +102,7 @@ class Trial:
             operands = [self._anyhow(a, precision.inner * precision.roundoff) for a in operands]
         if kind in ("function", "opaque") or any(array.dtype.kind == "c" for array in operands):
             results = function([self._stored(a, precision, _SHORT_DIGITS) for a in operands])
-            # Libraries approximate, also where the true result is as plain as 1.
-            error = precision.inner * precision.roundoff * (0.75 if precision.is_half else 1)
-            if operation.name == "ndtr":  # It is (1 + erf) / 2 in every library of kernels.
-                return [self._anyhow(results[0] - 0.5, error) + 0.5]
-            if operation.name == "erf":  # Its usual approximation is 1 minus something.
-                results = [self._anyhow(results[0] + 2, min(error, _SINGLE_ERROR) / 2) - 2]
-            return [self._anyhow(result, error) for result in results]
+            return [self._approximated(operation, result, precision) for result in results]
         if kind == "arithmetic" and not (is_thorough or precision.is_half):
             return function(list(operands))  # It magnifies nothing, and the next step moves more.
         digits = _SHORT_DIGITS if kind == "addition" else precision.digits
@@ -117,6 +114,17 @@ class Trial:
             is_lost = (least > 0) & (least < 2.0**-52 * np.abs(results[0]))
             return [np.asarray(results[0] * (1 + is_lost * 2.0**-50))] if is_lost.any() else results
         return results
+
+    def _approximated(self, operation: Operation, values: Array, precision: Precision) -> Array:
+        """Libraries approximate, also where the true result is as plain as 1."""
+        error = precision.inner * precision.roundoff * (0.75 if precision.is_half else 1)
+        if operation.name == "ndtr":  # It is (1 + erf) / 2 in every library of kernels.
+            return self._anyhow(values - 0.5, error) + 0.5
+        if operation.name == "erf":  # Its usual approximation is 1 minus something.
+            values = self._anyhow(values + 2, min(error, _SINGLE_ERROR) / 2) - 2
+        if operation.name in ("exp", "exp2") and self.model.case.is_half and not operation.is_wide:
+            error = max(error, _QUICK_EXP)
+        return self._anyhow(values, error)
 
     def _narrowed(self, operation: Operation, operands: Sequence[Array]) -> Sequence[Array]:
         """Tensor cores take a product's operands in the case's dtype, also for a wider result."""
@@ -194,8 +202,7 @@ class Trial:
         if operation.kind == "product":
             scatter = max(scatter, (terms >= 9) * 1.2 * _LEAST_PRODUCT * unit)
             if self.model.has_bytes:
-                scatter = max(terms / 12, 4 * math.sqrt(terms)) * _BYTE_ACCUMULATOR
-                drift = min(0.6 * terms * _BYTE_ACCUMULATOR, 0.25)
+                scatter, drift = _byte_errors(terms)
         if precision.is_half:  # A short sum may be kept narrow, and whatever multiplies may round.
             multiplies = operation.kind == "product" or operation.name in _MULTIPLYING
             scatter += (3 if terms <= 32 else 1.5 * multiplies) * precision.roundoff
@@ -209,58 +216,56 @@ class Trial:
         return function([self.moved(a, scatter / count, drift / count**2) for a in operands])
 
     def _opaque(
-        self, operation: Operation, function: Function, operands: list[Array], precision: Precision
+        self, function: Function, operands: list[Array], precision: Precision
     ) -> list[Array]:
         """Where we cannot see inside, the inputs move, and the results show what may cancel."""
-        exact = function(operands)
-        unit = min(precision.roundoff, SINGLE.roundoff)
+        exact, roundoff = function(operands), precision.roundoff
         longest = max((max(a.shape) for a in (*operands, *exact) if a.ndim), default=1)
-        terms = operation.terms or _opaque_terms(function, operands, exact, longest)
+        terms = _opaque_terms(function, operands, exact, longest)
+        unit = min(roundoff, SINGLE.roundoff)
+        scatter, drift = (
+            (1 if precision.is_half else 16) * roundoff + terms * unit,
+            0.6 * terms * unit,
+        )
+        if self.model.has_bytes and terms >= longest:
+            scatter, drift = np.maximum((scatter, drift), _byte_errors(longest))
         signs = [self.moved(np.ones_like(array), 1) - 1 for array in operands]
 
-        def at(share: float) -> list[Array]:
+        def times(factor: Callable[[Array], Array]) -> list[Array]:
             return function(
-                [np.asarray(a * (1 + share * s)) for a, s in zip(operands, signs, strict=True)]
+                [np.asarray(a * factor(s)) for a, s in zip(operands, signs, strict=True)]
             )
 
         # An input that lies exactly on a jump has crossed it after a hair: floor(3.0) is always 3.
         hair = _HAIR if precision.digits <= SINGLE.digits else 2.0**-50
-        near = at(hair)
-        if self.seed % 4 == 3 and hair == _HAIR:
-            # What is not straight over so short a way is float64's own rounding, inside.
-            bends = (
-                b - a + b - c
-                for a, b, c in zip(near, at(2 * hair), at(3 * hair), strict=True)
-                if is_inexact(a.dtype)
-            )
-            scale = 2.0**53 * precision.roundoff / math.sqrt(max(longest / 32, 1))
-            floors = [np.minimum(scale * np.abs(bend), precision.roundoff * 64) for bend in bends]
-        else:
-            # With other signs nothing cancels but by chance, so these show the size of the terms.
-            others = function(
-                [np.asarray(a * np.sign(s.real)) for a, s in zip(operands, signs, strict=True)]
-            )
-            share = (1 if precision.is_half else 16) * precision.roundoff + terms * unit
-            floors = [
-                share
-                * (
-                    np.fmin(np.abs(other), typical(own))
-                    if operands
-                    else np.fmax(np.abs(own), typical(own) if own.size > 4 else 1)
-                )
-                for own, other in zip(exact, others, strict=True)
-                if is_inexact(own.dtype)
-            ]
-        far = at(1.33 * (precision.inner * precision.roundoff + 2 * math.sqrt(terms) * unit))
-        results = []
-        for own, first, last in zip(exact, near, far, strict=True):
+        share = 1.33 * (precision.inner * roundoff + 2 * math.sqrt(terms) * unit)
+        bends = self.seed % 4 == 3 and hair == _HAIR
+        near, results = times(lambda s: 1 + hair * s), []
+        others = times(lambda s: 1 + 2 * hair * s if bends else np.sign(s.real))
+        thirds = times(lambda s: 1 + 3 * hair * s) if bends else others
+        far = times(lambda s: 1 + share * s)
+        for own, first, second, third, last in zip(exact, near, others, thirds, far, strict=True):
             if not is_inexact(own.dtype):
                 results.append(np.where(first != last, last, own))
                 continue
-            floor = self.moved(np.ones(own.shape), 1) - 1
-            change = floor * (floors.pop(0) + 0.6 * terms * unit * np.abs(own)) + (last - first)
+            usual = typical(own)
+            if not operands:
+                floor = scatter * np.fmax(np.abs(own), usual if own.size > 4 else 1)
+            elif bends:  # What is not straight over so short a way is float64's rounding, inside.
+                bend = np.abs(2 * second - first - third) / math.sqrt(max(longest / 32, 1))
+                floor = roundoff * np.minimum(2.0**53 * bend, 64 * max(usual, 1))
+            else:  # With other signs nothing cancels but by chance, so that shows the terms' size.
+                floor = scatter * np.fmin(np.abs(second), usual if terms > 1 else min(usual, 1))
+            change = (self.moved(np.ones(own.shape), 1) - 1) * (floor + drift * np.abs(own))
+            change = change + (last - first)
             results.append(np.asarray(own + np.where(np.isfinite(change), change, 0)))
         return results
+
+
+def _byte_errors(terms: int) -> tuple[float, float]:
+    """The scatter and the drift of a product of 8-bit numbers."""
+    scatter = max(terms / 12, 4 * math.sqrt(terms)) * _BYTE_ACCUMULATOR
+    return scatter, min(0.6 * terms * _BYTE_ACCUMULATOR, 0.25)
 
 
 def _terms(function: Function, operands: list[Array]) -> int:
@@ -277,14 +282,14 @@ def _opaque_terms(
     largest = max(operands, key=np.size, default=np.empty(0))
     if any(array.shape != largest.shape for array in results):
         return min(max(8 * longest, largest.size // max(results[0].size, 1)), 2 * _LONGEST_RUN)
-    if longest <= 64:
-        return longest
+    if not largest.size:
+        return 1
     # The largest value, since a softmax may silence any other.
     moved = largest.copy()
     moved.flat[np.argmax(np.nan_to_num(moved.real, posinf=0))] *= 63 / 64
     others = function([moved if array is largest else array for array in operands])
     reached = max(np.count_nonzero(a != b) for a, b in zip(results, others, strict=True))
-    return 3 * math.isqrt(int(reached)) + 1
+    return min(longest, max(3 * math.isqrt(int(reached)), 16)) if reached != 1 else 1
 
 
 def _alike(operands: Sequence[Array], terms: int, unit: float) -> float:

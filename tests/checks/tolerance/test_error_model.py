@@ -155,6 +155,22 @@ def test_an_operator_without_tensors_rounds_too(op):
         op.check(300, by=lambda n: window(n, n))
 
 
+@case(lambda x: np.log(np.exp(x).sum(-1)), dtypes="float16", out_dtype="float32")
+def test_a_float32_statistic_may_come_from_a_quick_exp(op, gen):
+    x = gen((50, 64), -4, 4)
+    op.check(x, by=lambda x: np.float32(np.log(chopped(np.exp(np.float64(x)), 15).sum(-1))))
+    with fails():
+        op.check(x, by=lambda x: np.float32(np.float16(np.log(np.exp(np.float32(x)).sum(-1)))))
+
+
+@case(lambda x: np.exp(np.asarray(x)))
+def test_a_reference_that_cannot_be_seen_into_gives_no_floor_from_large_results(op, gen):
+    x = gen(500, -30, 30)
+    op.check(x, by=np.exp)
+    with fails():
+        op.check(x, by=lambda x: np.exp(x) * (x > -12))
+
+
 def test_a_gross_error_ends_the_trials_early(project):
     run = project.write(
         """
