@@ -56,7 +56,8 @@ class _Sized(np.ndarray[Any, Any]):
             shape, axis = np.shape(inputs[0]), options.get("axis", 0)
             lengths = shape if axis is None or not shape else [shape[a] for a in np.ravel(axis)]
             role, terms = "sum", max(math.prod(lengths), 1)
-        out = inputs[:1] if method == "at" else out
+        if method == "at":
+            out, role = inputs[:1], "sum" if ufunc is np.add else role
 
         def compute(*operands: Any) -> Any:
             if method == "at":
@@ -65,7 +66,7 @@ class _Sized(np.ndarray[Any, Any]):
             own = map_leaves(options, _plain) | ({"out": tuple(map(np.array, out))} if out else {})
             return getattr(ufunc, method)(*operands, **own)
 
-        result = _shown(ufunc.__name__, role, terms, compute, inputs)
+        result = _shown("at" if method == "at" else ufunc.__name__, role, terms, compute, inputs)
         for target, values in zip(out or (), leaves(result), strict=False):
             np.copyto(_plain(target), _plain(values))
         if not out or method == "at":

@@ -41,11 +41,12 @@ _NAMES: dict[str, str] = {
     "addition": "add rsub sub",
     "arithmetic": "div mul reciprocal sqrt",
     "jump": """_to_copy convert_element_type adaptive_max_pool2d argmax argmin bucketize ceil cummax
-        cummin eq floor ge gt histc isnan kthvalue le lt max median min mode
+        cummin eq floor ge gt isnan kthvalue le lt max median min mode
         max_pool2d_with_indices max_pool3d_with_indices nanmedian ne round searchsorted
         sgn sign sort topk trunc""",
     "function": """acos acosh asin asinh atan atan2 atanh cos cosh erf erfc erfinv exp exp2 expm1
-        hypot log log10 log1p log2 pow rsqrt sigmoid sin sinh tan tanh""",
+        hypot log log10 log1p log2 pow rsqrt sigmoid sin sinh tan tanh digamma i0 lgamma
+        special_erfcx special_i0e special_i1 special_i1e special_ndtri""",
     "sum": """_adaptive_avg_pool2d avg_pool2d avg_pool2d_backward avg_pool3d col2im cumprod cumsum
         embedding_dense_backward index_add mean nansum prod scatter_add sum trace""",
     "product": "addbmm addmm addmv baddbmm bmm convolution convolution_backward dot mm mv vdot",
@@ -86,6 +87,9 @@ class _InFloat64(TorchDispatchMode):  # type: ignore[misc]
         origin = max(
             (self.origins.get(t.untyped_storage(), self._usual) for t in tensors), default=_SIZES
         )
+        if name == "grid_sampler_3d":  # It has no decomposition to show that it shifts the grid.
+            with self:
+                call = (call[0][0], (call[0][1] + 1) * 1 - 1, *call[0][2:]), call[1]
         role = _role(op, name, call)
         if role == "cast":
             result = op(*call[0], **call[1])

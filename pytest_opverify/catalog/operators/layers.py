@@ -75,7 +75,7 @@ _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
 
 def _elu(x: Array, alpha: float = 1) -> Array:
-    return np.asarray(np.maximum(x, 0) + alpha * (np.exp(np.minimum(x, 0)) - 1))
+    return np.asarray(np.maximum(x, 0) + alpha * np.expm1(np.minimum(x, 0)))
 
 
 def _gelu_tanh(x: Array) -> Array:
@@ -83,6 +83,7 @@ def _gelu_tanh(x: Array) -> Array:
 
 
 def _softplus(x: Array) -> Array:
+    """With the textbook's logarithm, so that a kernel may lose small results as that does."""
     return np.asarray(np.maximum(x, 0) + np.log(1 + np.exp(-np.abs(x))))
 
 
@@ -115,8 +116,7 @@ def _attention(query: Array, key: Array, value: Array, causal: bool) -> Array:
 _ROWS = [Call(X(4, 13, low=-3, high=3), axis=axis) for axis in (1, 0)]
 _KEYS = X(2, 7, 3, 8)
 
-# Activations, softmax and attention. Each reference keeps NaN, as IEEE 754 has it, and takes the
-# textbook's formula, so that a kernel may lose the digits of small results as that does.
+# Activations, softmax and attention. Each reference keeps NaN, as IEEE 754 has it.
 ACTIVATIONS = [
     unary("relu", lambda x: np.maximum(x, 0)),
     unary("relu6", lambda x: np.clip(x, 0, 6), high=9),

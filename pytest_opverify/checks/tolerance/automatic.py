@@ -178,7 +178,12 @@ class Deviation:
         values = self.pick(values)
         if base is None and (self.is_exact or self._has_specials):
             self.accept(values)
-        if not self.is_exact:
+        if self.is_exact and is_inexact(self.dtype):
+            # It may select by a rounded position. The trial's value then also carries some noise.
+            least = max(8 * self.model.precision.inner * self.model.precision.roundoff, 2.0**-8)
+            is_other = self.error > least * (np.abs(self.truth) + typical(self.pair.expected))
+            self.explained |= is_other & (distance(self.actual, values) < self.error / 16)
+        elif not self.is_exact:
             change = values - (self._plain if base is None else self.pick(base))
             if is_one_way and not (self._has_mean or change.dtype.kind == "c"):
                 change *= (change > 0) == (self.actual > self.truth)
@@ -311,7 +316,7 @@ class Judgement:
                         self.spreads if results and base and not trial.truncates else ()
                     ):
                         self.spreads[i] = np.fmax(
-                            spread, np.nan_to_num(np.abs(results[i] - base[i]), False, posinf=0)
+                            spread, np.nan_to_num(np.abs(results[i] - base[i]), posinf=0)
                         )
                     for output in own if results and base else ():
                         i = output.index
@@ -337,8 +342,7 @@ class Judgement:
         results, is_seen = probe.rounded(inputs, trial)
         if trial.kinds:
             yield results, base
-        is_moved = all(output.is_exact and is_inexact(output.dtype) for output in outputs)
-        if not ((is_seen and trial.kinds) or is_moved):
+        if not (is_seen and trial.kinds):
             yield probe.as_one(inputs, trial, Operation("opaque", 0)), base
         self._may_jump |= bool(trial.kinds & {"jump", "opaque"})
 

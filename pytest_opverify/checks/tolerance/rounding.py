@@ -48,6 +48,8 @@ _LARGE = 2**16
 _QUICK_EXP = 2.0**-13
 _HAIR = 2.0**-30
 _SINGLE_ERROR = SINGLE.inner * SINGLE.roundoff
+# These add into their result, atomically and so in its own dtype.
+_SCATTERING = ("at", "index_add", "index_put", "_unsafe_index_put", "scatter_add", "scatter-add")
 # Reductions whose steps are no additions, so that a kernel has no wide accumulator for them.
 _MULTIPLYING = ("cumprod", "logaddexp", "multiply", "prod", "reduce_prod")
 
@@ -205,7 +207,8 @@ class Trial:
                 scatter, drift = _byte_errors(terms)
         if precision.is_half:  # A short sum may be kept narrow, and whatever multiplies may round.
             multiplies = operation.kind == "product" or operation.name in _MULTIPLYING
-            scatter += (3 if terms <= 32 else 1.5 * multiplies) * precision.roundoff
+            narrow = math.sqrt(terms) * (operation.name in _SCATTERING)
+            scatter += max(3 if terms <= 32 else 1.5 * multiplies, narrow) * precision.roundoff
         if precision.is_half or self.seed % 4 == 3:
             operands = [self._stored(array, precision) for array in operands]
         if self.seed % 4 == 1:
