@@ -153,22 +153,21 @@ class Autodiff:
                 Deviation(i, p, allowed[i], model(p.actual.dtype), plain=truth[i])
                 for i, p in enumerate(pairs)
             ]
-            for output, spread in zip(outputs, self._spreads, strict=True):
-                output.spread += (
-                    output.pick(spread) if spread.size == output.pair.actual.size else 0
-                )
-                output.floor = (
-                    output.pick(self._floors[output.index]) if output.index in self._floors else 0
-                )
+            for i, output in enumerate(outputs):
+                if self._spreads[i].shape == output.pair.actual.shape:
+                    output.spread += output.pick(self._spreads[i])
+                if i in self._floors:
+                    output.floor = output.pick(self._floors[i])
             judgement.settle(outputs, trials)
             return outputs
 
-        outputs = settled(truth, range(4))
+        outputs = settled(truth, range(1))
         if failing := [output for output in outputs if output.is_failing]:
             for output in failing:
                 self._raise_floor(output, truth[output.index])
+            judgement.settle(outputs, range(1, 8))
             if any(output.is_failing for output in failing):
-                outputs = settled(self._at_kinks(probe, truth, pairs), range(4, TRIALS))
+                outputs = settled(self._at_kinks(probe, truth, pairs), range(1, TRIALS))
         yield from zip(gradients, (output.finding() for output in outputs), strict=True)
 
     def _raise_floor(self, output: Deviation, truth: Array) -> None:

@@ -14,7 +14,7 @@ from pytest_opverify.core.dtypes import Array
 from pytest_opverify.core.trees import map_leaves
 
 # Differences hold about 35 float64 arrays. Each block costs the kernel's backward again.
-_LEAST_SIZE, _MOST_BLOCKS = 2**17, 8
+_LEAST_SIZE, _MOST_BLOCKS = 2**17, 12
 
 
 def in_blocks(whole: Gradients) -> list[Gradients]:

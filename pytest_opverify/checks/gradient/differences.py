@@ -49,6 +49,7 @@ class Differences:
         """`outputs` are the positions of those of the probe's outputs that have a gradient."""
         self.probe, self.precision, self._outputs = probe, precision, outputs
         self._scales: dict[int, Array] = {}
+        self._nudges: dict[int, Array] = {}
         self.rng = np.random.default_rng(0)
         # The longer step loses fewer digits, which float64 needs. The shorter meets fewer kinks.
         self.step = 2.0**-17 if precision.digits > SINGLE.digits else 2.0**-20
@@ -83,6 +84,12 @@ class Differences:
         array = self.probe.inputs[index]
         lengths = self.scale(index) * self.rng.uniform(0.5, 1, array.shape)
         return np.asarray(lengths * random_signs(self.rng, array))
+
+    def nudge(self, index: int) -> Array:
+        """A short step, the same at each call."""
+        if index not in self._nudges:
+            self._nudges = {index: self.direction(index) / 4096}
+        return self._nudges[index]
 
     def along(self, index: int, direction: Array) -> Slopes:
         """From five points, which tell a kink from mere curvature."""
@@ -232,7 +239,7 @@ def _changes(differences: Differences, index: int, axis: int, part: Array) -> li
     """Which elements of each output change when `part` of the input's slices do."""
     inputs, base = list(differences.probe.inputs), differences.outputs
     mask = part.reshape([-1 if other == axis else 1 for other in range(inputs[index].ndim)])
-    inputs[index] = inputs[index] + mask * differences.direction(index) / 4096
+    inputs[index] = inputs[index] + mask * differences.nudge(index)
     moved = differences.outputs_at(inputs)
     if moved is None:
         return [np.ones(output.shape, bool) for output in base]
