@@ -21,7 +21,7 @@ from pytest_opverify.core.dtypes import Array, widened
 # A bound is several times the usual error, so a sum of many errors stays far below that of bounds.
 _IN_A_CROWD = 0.5
 # Of the error model, for a screen and for one element.
-_SCREEN_TRIALS, _ELEMENT_TRIALS = 3, 16
+_SCREEN_TRIALS, _ELEMENT_TRIALS = 4, 16
 _MOST_SEARCHES = 8
 # Where tanh, erf and their like reach their limits. Far beyond, slopes shrink with the scale.
 _SATURATES = 8
@@ -184,7 +184,7 @@ class Search:
             # Their sum may be small by chance, where that of another order of work is not.
             sizes = np.abs(groups.sum_outputs(errors)), np.sqrt(groups.sum_outputs(errors**2))
             spread = np.max([spread, *sizes], axis=0)
-        return 2 * spread
+        return 1.25 * spread
 
     def _search(self, suspects: Sequence[int]) -> tuple[list[WrongElement], list[int], list[int]]:
         """The wrong elements, the groups that proved innocent, and those that are left."""

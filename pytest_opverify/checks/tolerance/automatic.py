@@ -173,19 +173,22 @@ class Deviation:
     def accept(self, values: Array) -> None:
         self.explained |= identical(self.actual, rounded(values, self.dtype))
 
-    def learn(self, values: Array, base: Array | None, is_one_way: bool) -> None:
+    def learn(self, values: Array, base: Array | None, trial: Trial) -> None:
         """From one trial. One that began with other inputs brings its own `base`."""
         values = self.pick(values)
-        if base is None and (self.is_exact or self._has_specials):
+        is_moved = self.is_exact and is_inexact(self.dtype)
+        if base is None and self.is_exact and not (is_moved and "opaque" in trial.kinds):
             self.accept(values)
-        if self.is_exact and is_inexact(self.dtype):
+        elif base is None and self._has_specials:  # The edge of a domain, but no overflow.
+            self.explained |= np.isnan(values) & np.isnan(self.actual) & (trial.seed % 8 != 3)
+        if is_moved:
             # It may select by a rounded position. The trial's value then also carries some noise.
             least = max(8 * self.model.precision.inner * self.model.precision.roundoff, 2.0**-8)
             is_other = self.error > least * (np.abs(self.truth) + typical(self.pair.expected))
             self.explained |= is_other & (distance(self.actual, values) < self.error / 16)
         elif not self.is_exact:
             change = values - (self._plain if base is None else self.pick(base))
-            if is_one_way and not (self._has_mean or change.dtype.kind == "c"):
+            if trial.truncates and not (self._has_mean or change.dtype.kind == "c"):
                 change *= (change > 0) == (self.actual > self.truth)
             change = np.abs(change)
             change[~np.isfinite(change)] = 0
@@ -320,9 +323,7 @@ class Judgement:
                         )
                     for output in own if results and base else ():
                         i = output.index
-                        output.learn(
-                            results[i], None if base is self._truth else base[i], trial.truncates
-                        )
+                        output.learn(results[i], None if base is self._truth else base[i], trial)
 
     def _try(self, trial: Trial, outputs: list[Deviation]) -> Iterator[tuple[Any, Any]]:
         """Results with rounding, each beside those without."""

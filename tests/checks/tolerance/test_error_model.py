@@ -171,6 +171,27 @@ def test_a_reference_that_cannot_be_seen_into_gives_no_floor_from_large_results(
         op.check(x, by=lambda x: np.exp(x) * (x > -12))
 
 
+@case(lambda x: x / (1 + np.exp(-x)), dtypes="float16")
+def test_a_sigmoid_may_vanish_where_float16_overflows(op, gen):
+    x = gen(300, -16, 16)
+    with np.errstate(over="ignore", invalid="ignore"):
+        op.check(x, by=lambda x: x / (1 + np.exp(-x)))
+        with fails():
+            op.check(x, by=lambda x: x * (np.exp(x) / (1 + np.exp(x))))
+
+
+@case(lambda x: np.asarray(x).T, dtypes="float16")
+def test_moved_inputs_excuse_no_last_bit_of_a_copy(op, gen):
+    def last_bit_lost(x):
+        result = x.T.copy()
+        result.view("uint16")[0, 0] ^= 1
+        return result
+
+    for _ in range(20):
+        with fails("compared exactly"):
+            op.check(gen((3, 4)), by=last_bit_lost)
+
+
 def test_a_gross_error_ends_the_trials_early(project):
     run = project.write(
         """
