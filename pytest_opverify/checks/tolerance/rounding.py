@@ -47,6 +47,8 @@ _BYTE_ACCUMULATOR = 2.0**-14
 _LARGE = 2**16
 # Attention on half types takes a short polynomial for exp, also for its float32 statistic.
 _QUICK_EXP = 2.0**-13
+# A longer sum is shared among threads, and torch rounds the part of each to the half type.
+_ONE_THREAD = 2**15
 _HAIR = 2.0**-30
 _LARGEST_HALF = 65504
 _SINGLE_ERROR = SINGLE.inner * SINGLE.roundoff
@@ -215,10 +217,13 @@ class Trial:
             scatter = max(scatter, (terms >= 9) * 1.2 * _LEAST_PRODUCT * unit)
             if self.model.has_bytes:
                 scatter, drift = _byte_errors(terms)
-        if precision.is_half:  # A short sum may be kept narrow, and whatever multiplies may round.
-            multiplies = operation.kind == "product" or operation.name in _MULTIPLYING
+        if (
+            precision.is_half
+        ):  # A short sum may be kept narrow, and whatever rounds_terms may round.
+            rounds_terms = operation.kind == "product" or operation.name in _MULTIPLYING
+            rounds_terms |= terms > _ONE_THREAD
             narrow = math.sqrt(terms) * (operation.name in _SCATTERING)
-            scatter += max(3 if terms <= 32 else 1.5 * multiplies, narrow) * precision.roundoff
+            scatter += max(3 if terms <= 32 else 1.5 * rounds_terms, narrow) * precision.roundoff
         if precision.is_half or self.seed % 4 == 3:
             operands = [self._stored(array, precision) for array in operands]
         if self.seed % 4 == 1:
