@@ -15,9 +15,10 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from pytest_opverify.checks.compare import Pair, ValueMismatch, element_at, identical
 from pytest_opverify.checks.outputs import Standard
-from pytest_opverify.checks.reference import Probe, Reference, widen
+from pytest_opverify.checks.reference import Probe, Reference, quietly, widen
 from pytest_opverify.checks.tolerance.automatic import Judgement
 from pytest_opverify.checks.tolerance.precision import limits_of
+from pytest_opverify.checks.tolerance.rounding import Trial
 from pytest_opverify.core.arguments import Arguments
 from pytest_opverify.core.arrays import CHUNK, chunks
 from pytest_opverify.core.dtypes import Array, kind_of
@@ -103,7 +104,8 @@ class _Sweep:
             self._inputs = [np.broadcast_to(a, actual.shape) for a in arguments.arrays if a.ndim]
         except ValueError:  # The reference ignores an argument of another shape.
             raise _NoShortcut from None
-        self._precision = standard.conditions.model(arguments, actual.dtype).precision
+        self._model = standard.conditions.model(arguments, actual.dtype)
+        self._precision = self._model.precision
         self._steps = self._precision.result_steps * 2 * self._precision.roundoff
         """The least bound, as a share of the power of two below a value."""
         self._share = 0.0
@@ -129,6 +131,10 @@ class _Sweep:
             if differs.any():
                 kept = np.flatnonzero(differs)
                 kept = kept[~identical(actual[kept], expected[kept])]
+                if has_settled and kept.size:
+                    kept = kept[
+                        self._is_beyond_a_trial(*(a[kept] for a in (actual, truth, *inputs)))
+                    ]
                 left.append([start + kept, *(array[kept] for array in (actual, *inputs))])
                 count += kept.size
                 if count > size // 2:
@@ -181,6 +187,14 @@ class _Sweep:
         shares[is_unsettled] = 0
         self._share = max(self._share, float(shares.max()))
         return is_unsettled
+
+    def _is_beyond_a_trial(self, actual: Array, truth: Array, *inputs: Array) -> Array:
+        """The first trial explains most of what cancels, while the chunk is still in the cache."""
+        probe = Probe(self._reference, self._call_on(inputs), actual)
+        with quietly():
+            results = probe.rounded(probe.inputs, Trial(self._model, 0, probe.inputs))[0]
+            change = np.abs((results or [truth])[0] - truth)
+            return np.asarray(~((np.abs(actual - truth) <= change) & np.isfinite(change)))
 
     def _judge(
         self, actual: Array, inputs: Sequence[Array], has_settled: bool

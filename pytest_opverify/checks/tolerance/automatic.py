@@ -262,19 +262,11 @@ class Judgement:
 
     def findings(self, pairs: Sequence[Pair], wanted: Sequence[int]) -> list[Match | ValueMismatch]:
         with quietly():
-            exact, whole = self._exact(pairs, wanted), self._conditions.whole
-            model = functools.cache(
-                functools.partial(self._conditions.model, self._probe.arguments)
-            )
+            exact, size = self._exact(pairs, wanted), (self._conditions.whole or [0])[0]
+            model_of = functools.partial(self._conditions.model, self._probe.arguments)
+            model = functools.cache(model_of)
             self.outputs = [
-                Deviation(
-                    i,
-                    pairs[i],
-                    self._truth[i],
-                    model(pairs[i].actual.dtype),
-                    exact[i],
-                    whole[0] if whole else 0,
-                )
+                Deviation(i, pairs[i], self._truth[i], model(pairs[i].actual.dtype), exact[i], size)
                 for i in wanted
             ]
             self.settle(self.outputs)
@@ -315,15 +307,15 @@ class Judgement:
                 doing(f"estimating the rounding error, trial {seed + 1} of at most {TRIALS}")
                 trial = Trial(model, seed, self._probe.inputs)
                 for results, base in self._try(trial, own):
-                    for i, spread in enumerate(
-                        self.spreads if results and base and not trial.truncates else ()
-                    ):
-                        self.spreads[i] = np.fmax(
-                            spread, np.nan_to_num(np.abs(results[i] - base[i]), posinf=0)
-                        )
-                    for output in own if results and base else ():
-                        i = output.index
-                        output.learn(results[i], None if base is self._truth else base[i], trial)
+                    if results and base:
+                        self._learn(own, trial, results, base)
+
+    def _learn(self, outputs: list[Deviation], trial: Trial, results: Any, base: Any) -> None:
+        for i, spread in enumerate(() if trial.truncates else self.spreads):
+            self.spreads[i] = np.fmax(spread, np.nan_to_num(np.abs(results[i] - base[i]), posinf=0))
+        for output in outputs:
+            i = output.index
+            output.learn(results[i], None if base is self._truth else base[i], trial)
 
     def _try(self, trial: Trial, outputs: list[Deviation]) -> Iterator[tuple[Any, Any]]:
         """Results with rounding, each beside those without."""
