@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pytest_opverify.checks.compare import Pair, ValueMismatch, compare
+from pytest_opverify.checks.compare import Pair, ValueMismatch, compare, pair_up
 from pytest_opverify.checks.gradient.backward import (
     Backward,
     Incoming,
@@ -23,6 +23,7 @@ from pytest_opverify.checks.tolerance.automatic import TRIALS, Deviation, Judgem
 from pytest_opverify.checks.tolerance.precision import typical
 from pytest_opverify.core.arguments import Arguments
 from pytest_opverify.core.arrays import rounded, same_bits
+from pytest_opverify.core.backend import SupportsGradients
 from pytest_opverify.core.dtypes import Array, widened
 from pytest_opverify.core.errors import Unsupported
 from pytest_opverify.core.evidence import Match
@@ -213,6 +214,21 @@ class Autodiff:
             )
             for a, t, least, most in zip(actual, truth, low, high, strict=True)
         ]
+
+
+def autodiff_of(backward: Backward, expected: Any) -> Autodiff | None:
+    """`expected` is the reference's result, if that is known."""
+    place = backward.reference.place
+    if place is None or not isinstance(place._backend, SupportsGradients):
+        return None
+    if expected is None:
+        with backward.place._unwatched():
+            expected = backward.reference(backward.arguments)
+    positions = {id(leaf): position for position, leaf in enumerate(leaves(expected))}
+    pairs = (pair for pair in pair_up(backward.result, expected, "") if isinstance(pair, Pair))
+    sources = {id(pair.actual): positions.get(id(pair.expected), -1) for pair in pairs}
+    order = [sources.get(id(output), -1) for output in backward.outputs]
+    return None if -1 in order else Autodiff(backward, order)
 
 
 def _is_same(left: dict[int, Array | None], right: dict[int, Array | None]) -> bool:

@@ -108,6 +108,12 @@ def random_incoming(
     return [*every, by_row, dataclasses.replace(uniform, otherwise=packed)]
 
 
+def smooth_incoming(outputs: Sequence[Array], seed: int = 0) -> list[Incoming]:
+    """For a check that need not keep kinks apart."""
+    nowhere = np.zeros(sum(output.size for output in outputs), bool)
+    return random_incoming(outputs, nowhere, nowhere, np.random.default_rng(seed))
+
+
 def _like(arrays: Sequence[Array], outputs: Sequence[Array]) -> list[Array]:
     return [
         rounded(array if kind_of(o.dtype) == "complex" else array.real, o.dtype).reshape(o.shape)

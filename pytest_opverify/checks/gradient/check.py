@@ -22,7 +22,7 @@ from pytest_opverify.checks.compare import (
 )
 from pytest_opverify.checks.failure import Exhibit, require_agreement
 from pytest_opverify.checks.forward import Subject
-from pytest_opverify.checks.gradient.autodiff import Autodiff, NoAutodiff
+from pytest_opverify.checks.gradient.autodiff import NoAutodiff, autodiff_of
 from pytest_opverify.checks.gradient.backward import (
     Backward,
     Gradients,
@@ -30,25 +30,22 @@ from pytest_opverify.checks.gradient.backward import (
     by_input,
     each_gradient,
     random_incoming,
+    smooth_incoming,
     stated_incoming,
     wrong_gradient,
 )
 from pytest_opverify.checks.gradient.blocks import in_blocks
 from pytest_opverify.checks.gradient.differences import Differences, Screen, flat
 from pytest_opverify.checks.gradient.search import Search, SearchResult
+from pytest_opverify.checks.gradient.second import second_order
 from pytest_opverify.checks.reference import Probe, quietly
 from pytest_opverify.checks.tolerance.precision import SINGLE, element_bounds, typical
 from pytest_opverify.core.arguments import Arguments, Key, arrays_in
 from pytest_opverify.core.arrays import rounded, same_bits
-from pytest_opverify.core.backend import SupportsGradients
-from pytest_opverify.core.case import Kernel
-from pytest_opverify.core.current import current
 from pytest_opverify.core.dtypes import Array, widened
 from pytest_opverify.core.errors import Mendable, Unsupported, UsageError
 from pytest_opverify.core.evidence import GRADIENT, ZEROS, Match
-from pytest_opverify.core.oracle import INCOMING
 from pytest_opverify.core.tolerance import Tolerance
-from pytest_opverify.core.trees import leaves
 
 __tracebackhide__ = True
 
@@ -98,7 +95,7 @@ def check_gradient(
             )
             matches += against_differences(backward, stated)
         if oracle.grad_order == 2:
-            second = _second_order(backward, None if is_apart else call.expected, stated)
+            second = second_order(backward, None if is_apart else call.expected, stated)
             # That of a linear operator is zero.
             matches += (
                 dataclasses.replace(m, constant="")
@@ -109,92 +106,26 @@ def check_gradient(
             run.agreed(matches, GRADIENT)
 
 
-def _autodiff(backward: Backward, expected: Any) -> Autodiff | None:
-    place = backward.reference.place
-    if place is None or not isinstance(place._backend, SupportsGradients):
-        return None
-    if expected is None:
-        with backward.place._unwatched():
-            expected = backward.reference(backward.arguments)
-    positions = {id(leaf): position for position, leaf in enumerate(leaves(expected))}
-    pairs = (pair for pair in pair_up(backward.result, expected, "") if isinstance(pair, Pair))
-    sources = {id(pair.actual): positions.get(id(pair.expected), -1) for pair in pairs}
-    order = [sources.get(id(output), -1) for output in backward.outputs]
-    return None if -1 in order else Autodiff(backward, order)
-
-
 def against_reference(
     backward: Backward, expected: Any, stated: Incoming | None = None, *, smooth_only: bool = False
 ) -> list[Match]:
-    """By the reference's own backward if it has one. `expected` is its result, if that is known."""
-    if autodiff := _autodiff(backward, expected):
-        nowhere = np.zeros(sum(output.size for output in backward.outputs), bool)
-        rng = np.random.default_rng(0)
-        every = (
-            stated.in_layouts()
-            if stated
-            else random_incoming(backward.outputs, nowhere, nowhere, rng)
-        )
+    """By the reference's own backward if it has one, and else by differences."""
+    if autodiff := autodiff_of(backward, expected):
+        every = stated.in_layouts() if stated else smooth_incoming(backward.outputs)
         with contextlib.suppress(NoAutodiff):
             matches = autodiff.judge(every[: 1 if smooth_only else None])
             if autodiff.is_under_test():
                 # The kernel agrees with that backward, and in float64 differences can verify it.
                 wide = copy.copy(backward)
-                wide.precision, wide.tolerance = SINGLE, None
+                wide.precision, wide.tolerance = (
+                    SINGLE if wide.precision.is_half else wide.precision,
+                    None,
+                )
                 wide.run = autodiff.run  # type: ignore[method-assign]
                 with backward.place._unwatched():
                     against_differences(wide, stated, smooth_only=True)
             return matches
     return against_differences(backward, stated, smooth_only=smooth_only)
-
-
-def _second_order(first: Backward, expected: Any, stated: Incoming | None) -> Backward:
-    """The backward as a kernel of its own, which also takes the incoming gradient."""
-    subject, kernel, given = first.subject, first.subject.invoker.kernel, first.arguments
-    if first.own is None and kernel.function is None:
-        raise Unsupported("an operator that runs by slots has no second gradient")
-    if not isinstance(first.place._backend, SupportsGradients):
-        lack = Unsupported if subject.invoker.case.has_other_backends else Mendable
-        raise lack(f"{first.place.backend} cannot differentiate a backward. Use grad_order=1")
-
-    def adapt(function: Callable[..., Any], /, *args: Any, **attrs: Any) -> Any:
-        incoming, place = attrs.pop(INCOMING), current().place  # type: ignore[union-attr]
-        if kernel.adapt and not first.own:
-            function = functools.partial(kernel.adapt, function)
-        inputs = first.forward_of(function, args, attrs, ())[1]
-        found = first.on_tensors(function, place, args, attrs, incoming)
-        return [
-            t * 0 if gradient is None else gradient
-            for gradient, t in zip(found, inputs, strict=True)
-        ]
-
-    def ref(*args: Any, **attrs: Any) -> Any:
-        return autodiff.gradients(args, attrs, attrs.pop(INCOMING))  # type: ignore[union-attr]
-
-    nowhere, rng = (
-        np.zeros(sum(output.size for output in first.outputs), bool),
-        np.random.default_rng(1),
-    )
-    incoming = (stated or random_incoming(first.outputs, nowhere, nowhere, rng)[0]).arrays
-    incoming = [np.zeros_like(a) if i in first.silent else a for i, a in enumerate(incoming)]
-    autodiff = None if expected is None else _autodiff(first, expected)
-    has_own = (
-        autodiff
-        and autodiff.probe(incoming).once()
-        and not any(a.dtype.kind == "c" for a in incoming)
-    )
-    # Else differences of the kernel's own backward in float64, which has just been verified.
-    in_place = tuple({INCOMING} & set(subject.invoker.case.oracle.in_place or ()))
-    derived = subject.derived(
-        Kernel(first.own or kernel.function, None, adapt),
-        ref=ref if has_own else None,
-        in_place=in_place,
-    )
-    arguments = dataclasses.replace(given, attrs={**given.attrs, INCOMING: incoming})
-    left_out = {given.keys[index] for index in set(given.floating) - set(first.wanted)}
-    second = Backward(derived, arguments, [*left_out], None)
-    second.title, second.may_be_silent = f"{subject.title}, second order", False
-    return second
 
 
 def against_differences(
