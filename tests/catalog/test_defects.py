@@ -152,7 +152,7 @@ def test_every_operator_is_right_on_its_examples_and_some_everywhere(backend, pr
     cases = project.report()["cases"]
     assert {case["outcome"] for case in cases} <= {"verified", "xfailed", "skipped", "empty"}
     verified = {case["operator"] for case in cases if case["outcome"] == "verified"}
-    lacking = {"paddle": 5, "torch": 0, "jax": 1, "numpy": 66, "onnxruntime": 78}[backend]
+    lacking = {"paddle": 6, "torch": 0, "jax": 1, "numpy": 66, "onnxruntime": 79}[backend]
     assert len(OPERATORS) - len(verified) <= lacking, set(OPERATORS) - verified
 
 

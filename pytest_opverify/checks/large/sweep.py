@@ -17,7 +17,7 @@ from pytest_opverify.checks.compare import Pair, ValueMismatch, element_at, iden
 from pytest_opverify.checks.outputs import Standard
 from pytest_opverify.checks.reference import Probe, Reference, quietly, widen
 from pytest_opverify.checks.tolerance.automatic import Judgement
-from pytest_opverify.checks.tolerance.precision import limits_of
+from pytest_opverify.checks.tolerance.precision import limits_of, power_below
 from pytest_opverify.checks.tolerance.rounding import Trial
 from pytest_opverify.core.arguments import Arguments
 from pytest_opverify.core.arrays import CHUNK, chunks
@@ -73,7 +73,6 @@ LARGE = 8 * CHUNK
 
 # This many inexact elements are always judged, since they show whether the operator only moves.
 _WITNESSES = 1024
-_EXPONENT_BITS = np.uint64(0x7FF << 52)
 
 
 class _NoShortcut(Exception):
@@ -171,7 +170,7 @@ class _Sweep:
     def _is_within_steps(self, actual: Array, truth: Array) -> bool:
         """The usual case of `_is_unsettled`, in half of its operations."""
         shares = actual - truth
-        shares /= _power_below(truth)
+        shares /= power_below(truth)
         share = np.maximum(shares.max(), -shares.min()) / self._steps
         if share <= 1:
             self._share = max(self._share, float(share))
@@ -179,7 +178,7 @@ class _Sweep:
 
     def _is_unsettled(self, actual: Array, truth: Array) -> Array:
         """Where the error exceeds the steps of the last operation."""
-        bound = _power_below(truth)
+        bound = power_below(truth)
         shares = np.abs(actual - truth) / (bound * self._steps)
         is_unsettled: Array = ~(shares <= 1) | (
             bound < float(limits_of(actual.dtype).smallest_normal)
@@ -219,8 +218,3 @@ class _Sweep:
         worst = tuple(element_at(pair, positions[e.index], e.bound) for e in found.worst)
         wrong = [positions[batch] for batch in found.positions()]
         return dataclasses.replace(found, pair=pair, worst=worst, positions=lambda: wrong)
-
-
-def _power_below(values: Array) -> Array:
-    """The largest power of two within each magnitude, for normal float64 values."""
-    return (values.view(np.uint64) & _EXPONENT_BITS).view(np.float64)

@@ -35,6 +35,7 @@ from pytest_opverify.checks.tolerance.precision import (
     digits_of,
     has_wide_range,
     limits_of,
+    power_below,
     precision_of,
     step_at,
     typical,
@@ -146,12 +147,15 @@ class Deviation:
             self.accept(rounded(self.truth, np.dtype("float32")))
 
     def _doubted(self, truth: Array, precision: Precision) -> Iterator[Array]:
-        is_quick = not (self.is_exact or precision.is_half) and self.dtype.kind == "f"
+        is_quick = (
+            not (self.is_exact or precision.is_half) and self.dtype.kind == truth.dtype.kind == "f"
+        )
         for start, (actual, expected, true) in chunks(self.pair.actual, self.pair.expected, truth):
             if not is_quick:
                 yield start + np.flatnonzero(~identical(actual, expected))
                 continue
-            shares = np.abs((actual - true) / true) / (precision.result_steps * precision.roundoff)
+            shares = np.abs(actual - true) / power_below(true)
+            shares /= 2 * precision.result_steps * precision.roundoff
             far = np.flatnonzero(~(shares <= 1))
             shares[far] = 0
             self._share = max(self._share, float(shares.max()))

@@ -81,6 +81,12 @@ def step_at(values: Array, digits: int, least_exponent: int) -> Array:
     return np.asarray(np.ldexp(1.0, np.maximum(exponents, least_exponent) + 1 - digits))
 
 
+def power_below(values: Array) -> Array:
+    """The largest power of two within each magnitude. Zero for a subnormal float64."""
+    bits = values.astype(np.float64, copy=False).view(np.uint64)
+    return (bits & np.uint64(0x7FF << 52)).view(np.float64)
+
+
 def sample_of(array: Array) -> Array:
     """Flat, with some thousands of evenly spaced elements."""
     # An odd stride keeps clear of the powers of two that shapes are made of.
