@@ -108,10 +108,8 @@ def same_bits(left: Array, right: Array) -> bool:
 
 def poison(shape: tuple[int, ...], dtype: DType) -> Array:
     """Values that spoil any result which reads them."""
-    if is_inexact(dtype):
-        return rounded(np.full(shape, np.nan), dtype)
-    # Small, in case a kernel takes it for an index.
-    return np.full(shape, 91).astype(dtype)
+    # The integer is small, in case a kernel takes it for an index.
+    return np.full(shape, rounded(np.array(np.nan if is_inexact(dtype) else 91), dtype))
 
 
 TRANSPOSED, SLICED, OFFSET, STRIDE_0 = LAYOUTS = ("transposed", "sliced", "offset", "stride-0")

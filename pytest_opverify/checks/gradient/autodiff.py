@@ -17,7 +17,7 @@ from pytest_opverify.checks.gradient.backward import (
     heeded,
     wrong_gradient,
 )
-from pytest_opverify.checks.gradient.differences import Differences, find_groups
+from pytest_opverify.checks.gradient.differences import Differences, find_groups, is_seen
 from pytest_opverify.checks.reference import Probe, Reference, quietly
 from pytest_opverify.checks.tolerance.automatic import TRIALS, Deviation, Judgement
 from pytest_opverify.checks.tolerance.precision import typical
@@ -175,14 +175,14 @@ class Autodiff:
         """A backward may take another way, and subtract what it has summed for other elements."""
         backward, precision = self._backward, output.model.precision
         probe = Probe(backward.reference, backward.arguments, backward.result)
-        differences = Differences(probe, None, precision)
-        groups = find_groups(differences, backward.wanted[output.index])
-        sizes = groups.means(truth.reshape(-1))
-        if groups.count < truth.size and not differences.is_seen:  # Nothing shows what cancels.
-            sizes = np.maximum(sizes, typical(truth))
-        floor = (2 if precision.is_half else 256) * precision.roundoff * sizes
-        self._floors[output.index] = np.maximum(floor, self._floors.get(output.index, 0))
-        output.floor = output.pick(self._floors[output.index])
+        groups = find_groups(Differences(probe, None, precision), backward.wanted[output.index])
+        floor, is_grouped = groups.means(truth.reshape(-1)), groups.count < truth.size
+        del groups  # A trial is about to need the memory.
+        if is_grouped and not is_seen(probe, precision):  # Nothing shows what cancels.
+            np.maximum(floor, typical(truth), out=floor)
+        floor *= (2 if precision.is_half else 256) * precision.roundoff
+        self._floors[output.index] = np.maximum(floor, self._floors.get(output.index, 0), out=floor)
+        output.floor = output.pick(floor)
 
     def _at_kinks(self, probe: Probe, truth: list[Array], pairs: Sequence[Pair]) -> list[Array]:
         """At a kink any gradient between those of its sides is right, so take the nearest."""

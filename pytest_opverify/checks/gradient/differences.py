@@ -56,9 +56,15 @@ class Differences:
         center = self.outputs_at(probe.inputs)
         assert center is not None
         self.outputs, self.center = center, flat(center)
-        self._rounding = 2.0**-51 * (np.abs(self.center) + typical(self.center)) / self.step
-        self.resolution = typical(self._rounding)
+
+    @functools.cached_property
+    def _rounding(self) -> Array:
+        return 2.0**-51 * (np.abs(self.center) + typical(self.center)) / self.step
+
+    @functools.cached_property
+    def resolution(self) -> float:
         """A slope below this may not move the reference at all."""
+        return typical(self._rounding)
 
     def outputs_at(self, inputs: Sequence[Array]) -> list[Array] | None:
         return self._chosen(self.probe(inputs))
@@ -111,9 +117,7 @@ class Differences:
 
     @functools.cached_property
     def is_seen(self) -> bool:
-        """Whether the error model is shown every operation of the reference."""
-        trial = Trial(Model(self.precision, self.precision), 0)
-        return self.probe.rounded(self.probe.inputs, trial)[1] and "opaque" not in trial.kinds
+        return is_seen(self.probe, self.precision)
 
     def errors(self, index: int, direction: Array, trials: int, terms: int) -> Iterator[Array]:
         """How far from the true slopes those of a right backward lie, in trials of the model."""
@@ -150,6 +154,12 @@ class Differences:
         moved = np.asarray(inputs[index] + steps * self.step * direction)
         outputs = self.outputs_at([*inputs[:index], moved, *inputs[index + 1 :]])
         return np.full(self.center.shape, np.nan) if outputs is None else flat(outputs)
+
+
+def is_seen(probe: Probe, precision: Precision) -> bool:
+    """Whether the error model is shown every operation of the reference."""
+    trial = Trial(Model(precision, precision), 0)
+    return probe.rounded(probe.inputs, trial)[1] and "opaque" not in trial.kinds
 
 
 def flat(arrays: Sequence[Array]) -> Array:

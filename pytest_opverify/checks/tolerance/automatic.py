@@ -316,7 +316,9 @@ class Judgement:
 
     def _learn(self, outputs: list[Deviation], trial: Trial, results: Any, base: Any) -> None:
         for i, spread in enumerate(() if trial.truncates else self.spreads):
-            self.spreads[i] = np.fmax(spread, np.nan_to_num(np.abs(results[i] - base[i]), posinf=0))
+            change = np.asarray(np.abs(results[i] - base[i]))
+            change[~np.isfinite(change)] = 0
+            self.spreads[i] = np.maximum(spread, change, out=change)
         for output in outputs:
             i = output.index
             output.learn(results[i], None if base is self._truth else base[i], trial)
