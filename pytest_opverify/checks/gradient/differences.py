@@ -119,7 +119,9 @@ class Differences:
     def is_seen(self) -> bool:
         return is_seen(self.probe, self.precision)
 
-    def errors(self, index: int, direction: Array, trials: int, terms: int) -> Iterator[Array]:
+    def errors(
+        self, index: int, direction: Array, trials: int, terms: int, drift: float
+    ) -> Iterator[Array]:
         """How far from the true slopes those of a right backward lie, in trials of the model."""
         probe, inputs = self.probe, self.probe.inputs
         ahead = [
@@ -131,7 +133,7 @@ class Differences:
         whole = Operation("sum", terms)
         for seed in range(trials):
             doing(f"estimating the rounding error of a gradient, trial {seed + 1} of {trials}")
-            rounding, ends = Tangents(self.precision, seed), []
+            rounding, ends = Tangents(self.precision, seed, drift), []
             for arrays in (inputs, ahead, ahead):
                 results = (
                     probe.rounded(arrays, rounding)[0]

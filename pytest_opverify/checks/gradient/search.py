@@ -177,8 +177,10 @@ class Search:
     def _spread(self, slopes: Slopes, groups: Groups, trials: int) -> Array:
         """By group, how far a right gradient may lie from the true slope."""
         screen, spread = self._screen, np.zeros(groups.count)
+        # Among many elements, a drift would drown the wrong one.
+        drift = screen.drift * (screen.is_elementwise or groups is screen.whole)
         for errors in self._differences.errors(
-            screen.index, slopes.direction, trials, screen.terms
+            screen.index, slopes.direction, trials, screen.terms, drift
         ):
             errors = inner(self._incoming, errors)
             # Their sum may be small by chance, where that of another order of work is not.

@@ -49,11 +49,14 @@ _LARGE = 2**16
 _QUICK_EXP = 2.0**-13
 # A longer sum is shared among threads, and torch rounds the part of each to the half type.
 _ONE_THREAD = 2**15
+# Beyond this error, a sum that is kept in a half type has begun to lose whole terms.
+_MOST_NARROW_DRIFT = 1 / 8
 _HAIR = 2.0**-30
 _LARGEST_HALF = 65504
 _SINGLE_ERROR = SINGLE.inner * SINGLE.roundoff
 # These add into their result, atomically and so in its own dtype.
-_SCATTERING = ("at", "index_add", "index_put", "_unsafe_index_put", "scatter_add", "scatter-add")
+_SCATTERING = {"at", "index_add", "index_put", "_unsafe_index_put", "scatter_add", "scatter-add"}
+_SCATTERING.add("embedding_dense_backward")
 # Reductions whose steps are no additions, so that a kernel has no wide accumulator for them.
 _MULTIPLYING = ("cumprod", "logaddexp", "multiply", "prod", "reduce_prod")
 
@@ -208,7 +211,7 @@ class Trial:
         self, operation: Operation, function: Function, operands: list[Array], precision: Precision
     ) -> list[Array]:
         """An accumulator scatters by a share of the terms, and drifts by one of the result."""
-        terms = operation.terms or _terms(function, operands)
+        terms = operation.terms or _terms(function, operands, operation.name != "trace")
         unit = min(precision.roundoff, SINGLE.roundoff)
         either_way = max(2.5 * math.sqrt(terms), _alike(operands, terms, unit))
         run = max(min(terms, _LONGEST_RUN), either_way)
@@ -217,9 +220,7 @@ class Trial:
             scatter = max(scatter, (terms >= 9) * 1.2 * _LEAST_PRODUCT * unit)
             if self.model.has_bytes:
                 scatter, drift = _byte_errors(terms)
-        if (
-            precision.is_half
-        ):  # A short sum may be kept narrow, and whatever rounds_terms may round.
+        if precision.is_half:  # A short sum may be kept narrow, and a product's terms rounded.
             rounds_terms = operation.kind == "product" or operation.name in _MULTIPLYING
             rounds_terms |= terms > _ONE_THREAD
             narrow = math.sqrt(terms) * (operation.name in _SCATTERING)
@@ -230,8 +231,26 @@ class Trial:
             drift, self.truncates = -drift, True
         else:
             drift = (-1) ** self.seed * 0.6 * either_way * unit
-        count = math.sqrt(max(len(operands), 1))
-        return function([self.moved(a, scatter / count, drift / count**2) for a in operands])
+        count, extra = math.sqrt(max(len(operands), 1)), 0
+        if precision.is_half and operation.name in _SCATTERING:
+            extra = self._narrow_drift(function, operands, precision)
+        results = function([self.moved(a, scatter / count, drift / count**2) for a in operands])
+        return [np.asarray(results[0] + extra)] if np.any(extra) else results
+
+    def _narrow_drift(self, function: Function, operands: list[Array], precision: Precision) -> Any:
+        """A narrow sum rounds at each step, and always the same way if its terms are equal."""
+        terms, total, squares = (
+            function([np.asarray(np.where(a == 0, 0, a**power)) for a in operands])[0]
+            for power in (0, 1, 2)
+        )
+        value = total / terms
+        is_one_value = np.abs(squares - total * value) < precision.roundoff * np.abs(squares)
+        # Short numbers, such as ones, add up exactly.
+        spare = min(int(np.nanmax(terms.real, initial=1)).bit_length(), precision.digits)
+        sign = self._hashed(value, 53 - precision.digits + spare, 1) - value
+        steps = np.where(is_one_value, terms.real / 3, np.sqrt(terms.real) / 2)
+        drift = sign * terms * np.minimum(steps * precision.roundoff, _MOST_NARROW_DRIFT)
+        return np.where(np.isfinite(drift), drift, 0)
 
     def _opaque(
         self, function: Function, operands: list[Array], precision: Precision
@@ -257,7 +276,8 @@ class Trial:
         # An input that lies exactly on a jump has crossed it after a hair: floor(3.0) is always 3.
         hair = _HAIR if precision.digits <= SINGLE.digits else 2.0**-50
         share = 1.33 * (precision.inner * roundoff + 2 * math.sqrt(terms) * unit)
-        bends = self.seed % 4 == 3 and hair == _HAIR
+        if bends := self.seed % 4 == 3 and hair == _HAIR:  # Equal terms stay so, and drift.
+            signs = [np.nan_to_num(self._anyhow(a, 1) / a - 1) for a in operands]
         near, results = times(lambda s: 1 + hair * s), []
         others = times(lambda s: 1 + 2 * hair * s if bends else np.sign(s.real))
         thirds = times(lambda s: 1 + 3 * hair * s) if bends else others
@@ -270,8 +290,12 @@ class Trial:
             if not operands:
                 floor = scatter * np.fmax(np.abs(own), usual if own.size > 4 else 1)
             elif bends:  # What is not straight over so short a way is float64's rounding, inside.
-                bend = np.abs(2 * second - first - third) / math.sqrt(max(longest / 32, 1))
-                floor = roundoff * np.minimum(2.0**53 * bend, 64 * max(usual, 1))
+                bend = np.abs(2 * second - first - third)
+                size = 2.0**53 * bend / math.sqrt(max(longest / 32, 1))
+                # Where it is plainly no pole, float32 may round as badly, in its own digits.
+                is_noise = bend < np.where(np.abs(first) < 64 * bend, _HAIR, 2.0**-41 * usual)
+                floor = roundoff * np.minimum(size, 64 * max(usual, 1))
+                floor = np.where(is_noise, np.maximum(floor, 2.0**55 * unit * bend), floor)
             else:  # With other signs nothing cancels but by chance, so that shows the terms' size.
                 floor = scatter * np.fmin(np.abs(second), usual if terms > 1 else min(usual, 1))
             change = (self.moved(np.ones(own.shape), 1) - 1) * (floor + drift * np.abs(own))
@@ -286,11 +310,11 @@ def _byte_errors(terms: int) -> tuple[float, float]:
     return scatter, min(0.6 * terms * _BYTE_ACCUMULATOR, 0.25)
 
 
-def _terms(function: Function, operands: list[Array]) -> int:
+def _terms(function: Function, operands: list[Array], reads_all: bool) -> int:
     counts = function([np.ones_like(array) for array in operands])
     most = max(np.abs(np.nan_to_num(count, posinf=0)).max(initial=0) for count in counts)
     largest = max((array.size for array in operands), default=1)
-    return int(max(min(most, largest), largest // max(counts[0].size, 1), 1))
+    return int(max(min(most, largest), reads_all * largest // max(counts[0].size, 1), 1))
 
 
 def _opaque_terms(
@@ -352,8 +376,10 @@ class Tangents:
     takes its step from the run before, for the reason that `Crossed` gives.
     """
 
-    def __init__(self, precision: Precision, seed: int) -> None:
+    def __init__(self, precision: Precision, seed: int, drift: float) -> None:
+        """All steps of a long sum may move together by `drift`."""
         self._trial, self._precision = Trial(Model(precision, precision), seed), precision
+        self._drift = drift * (-1) ** seed
         self._tape: deque[list[list[Array]]] = deque()
         self.wide, self.cast, self.is_second = self._trial.wide, self._trial.cast, False
 
@@ -380,8 +406,10 @@ class Tangents:
         self._tape.rotate(-1)
         precision = self._precision
         share = precision.inner * precision.roundoff + precision.sum_error(operation.terms)
+        drift = self._drift * (operation.terms > 32)
         steps = [
-            self._trial.moved(_step(*both), share) for both in zip(before, operands, strict=True)
+            self._trial.moved(_step(*both), share, drift)
+            for both in zip(before, operands, strict=True)
         ]
         if len(steps) > 1:
             steps[-1], earlier[:] = (earlier or steps)[-1], steps[-1:]

@@ -192,6 +192,62 @@ def test_moved_inputs_excuse_no_last_bit_of_a_copy(op, gen):
             op.check(gen((3, 4)), by=last_bit_lost)
 
 
+def in_order(x):
+    return np.cumsum(x, 0, x.dtype)[-1]
+
+
+def normalized(x, bias):
+    centred = x + bias - in_order(x + bias) / len(x)
+    return centred / np.sqrt(in_order(centred**2) / len(x))
+
+
+def normalized_backward(grad, x, bias):
+    unit, scale = normalized(x, bias), 1 / (x + bias).std(0)
+    own = scale * (grad - in_order(grad) / len(x) - unit * in_order(grad * unit) / len(x))
+    return own, in_order(own)
+
+
+@case(lambda x, bias: normalized(np.asarray(x), np.asarray(bias)))
+def test_what_cancels_inside_an_opaque_reference_is_allowed_for(op, gen):
+    x, bias = gen.normal((400, 8)), gen(8, 2, 4)
+    op.check(x, bias, by=normalized)
+    with fails():
+        op.check(x, bias, by=lambda *args: normalized(*args) + np.float32(2e-4))
+
+
+@op_case(lambda *args: normalized(*args), ref=normalized, places="cpu", dtypes="float32")
+def test_a_gradient_may_be_nothing_but_rounding(op, gen):
+    def leaking(*args):
+        own, of_bias = normalized_backward(*args)
+        return own, of_bias + np.float32(0.01)
+
+    x, bias = gen.normal((400, 8)), gen.normal(8)
+    op.check_grad(x, bias, backward=normalized_backward)
+    with fails(r"argument 1 \(bias\) is wrong"):
+        op.check_grad(x, bias, backward=leaking)
+
+
+def scattered(index, values):
+    np.add.at(total := np.zeros_like(values[:10]), index, values)
+    return total
+
+
+@case(scattered, dtypes="float16, bfloat16")
+def test_a_scattered_sum_of_equal_terms_may_drift_in_a_half_type(op, gen):
+    index = np.arange(400) % 10
+    op.check(index, np.tile(gen(16, 0.5, 1), (400, 1)), by=scattered)
+    for values in (gen((400, 16)), np.ones((400, 16), op.dtype)):
+        with fails():
+            op.check(index, values, by=lambda i, v: scattered(i[10:], v[10:]))
+
+
+@case(np.trace, dtypes="float16")
+def test_a_trace_has_only_the_terms_of_its_diagonal(op):
+    x = np.ones((3, 11), "float16")
+    x[range(3), range(3)] = 0.5, 0.1, -0.5
+    op.check(x, by=lambda x: in_order(x.diagonal()))
+
+
 def test_a_gross_error_ends_the_trials_early(project):
     run = project.write(
         """
