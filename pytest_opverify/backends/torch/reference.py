@@ -37,7 +37,7 @@ _NAMES: dict[str, str] = {
         repeat replication_pad1d replication_pad2d resize roll scalar_tensor
         select_backward select_scatter set signbit slice_backward slice_scatter stack take tril
         triu where zero zeros zeros_like _local_scalar_dense _unsafe_index _unsafe_view
-        as_strided_scatter im2col max_pool2d_with_indices_backward""",
+        as_strided_scatter im2col""",
     "addition": "add rsub sub",
     "arithmetic": "div mul reciprocal sqrt",
     "jump": """_to_copy convert_element_type adaptive_max_pool2d argmax argmin bucketize ceil cummax
@@ -48,7 +48,8 @@ _NAMES: dict[str, str] = {
         hypot log log10 log1p log2 pow rsqrt sigmoid sin sinh tan tanh digamma i0 lgamma
         special_erfcx special_i0e special_i1 special_i1e special_ndtri""",
     "sum": """_adaptive_avg_pool2d avg_pool2d avg_pool2d_backward avg_pool3d col2im cumprod cumsum
-        embedding_dense_backward index_add mean nansum prod scatter_add sum trace""",
+        embedding_dense_backward index_add max_pool2d_with_indices_backward mean nansum prod
+        scatter_add sum trace""",
     "product": "addbmm addmm addmv baddbmm bmm convolution convolution_backward dot mm mv vdot",
 }
 _ROLES = {name: role for role, names in _NAMES.items() for name in names.split()}
@@ -189,6 +190,8 @@ def _terms(name: str, args: Sequence[Any]) -> int:
     if name in ("cumprod", "cumsum", "mean", "prod", "sum") and args[0].ndim:
         axes = np.ravel(args[1]) if args[1:] and args[1] not in (None, []) else range(args[0].ndim)
         return max(math.prod(args[0].shape[axis] for axis in axes), 1)
+    if name == "avg_pool2d_backward":
+        return int(np.broadcast_to(args[2], 2).prod())
     return 0
 
 

@@ -164,22 +164,25 @@ class Autodiff:
 
         outputs = settled(truth, range(1))
         if failing := [output for output in outputs if output.is_failing]:
+            weight = max(map(typical, probe.arguments.args[-1]))
             for output in failing:
-                self._raise_floor(output, truth[output.index])
+                self._raise_floor(output, truth[output.index], weight)
             judgement.settle(outputs, range(1, 8))
             if any(output.is_failing for output in failing):
                 outputs = settled(self._at_kinks(probe, truth, pairs), range(1, TRIALS))
         yield from zip(gradients, (output.finding() for output in outputs), strict=True)
 
-    def _raise_floor(self, output: Deviation, truth: Array) -> None:
+    def _raise_floor(self, output: Deviation, truth: Array, weight: float) -> None:
         """A backward may take another way, and subtract what it has summed for other elements."""
         backward, precision = self._backward, output.model.precision
         probe = Probe(backward.reference, backward.arguments, backward.result)
-        groups = find_groups(Differences(probe, None, precision), backward.wanted[output.index])
-        floor, is_grouped = groups.means(truth.reshape(-1)), groups.count < truth.size
-        del groups  # A trial is about to need the memory.
-        if is_grouped and not is_seen(probe, precision):  # Nothing shows what cancels.
-            np.maximum(floor, typical(truth), out=floor)
+        is_opaque, index = not is_seen(probe, precision), backward.wanted[output.index]
+        groups = find_groups(differences := Differences(probe, None, precision), index)
+        floor = groups.means(truth.reshape(-1))
+        if is_opaque:  # Nothing shows what cancels.
+            saturated = differences.saturation(index, groups, weight)
+            np.maximum(floor, saturated / (1 if precision.is_half else 16), out=floor)
+            np.maximum(floor, typical(truth) * (groups.count < truth.size), out=floor)
         floor *= (2 if precision.is_half else 256) * precision.roundoff
         self._floors[output.index] = np.maximum(floor, self._floors.get(output.index, 0), out=floor)
         output.floor = output.pick(floor)

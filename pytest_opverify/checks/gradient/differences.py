@@ -27,6 +27,8 @@ from pytest_opverify.core.tolerance import Tolerance
 
 # A slope that is less certain than this share of its size lies at a kink.
 _KINK = 1e-3
+# Where tanh, erf and their like reach their limits. Far beyond, slopes shrink with the scale.
+SATURATES = 8
 
 
 @dataclass(frozen=True)
@@ -146,6 +148,13 @@ class Differences:
                 rounding.is_second = True
             for end in ends[1:]:
                 yield np.nan_to_num((end - ends[0] - true) / self.step, posinf=0, neginf=0)
+
+    def saturation(self, index: int, groups: Groups, weights: Array | float) -> Array:
+        """A backward that starts from the output, as `1 - y * y` does, rounds at this size."""
+        outputs = np.nan_to_num(np.abs(self.center), posinf=0)
+        inputs = np.fmax(np.abs(self.probe.inputs[index]) / SATURATES, 1)
+        squares = groups.sum_outputs((weights * np.minimum(outputs, 1)) ** 2)
+        return np.asarray((np.sqrt(squares) / groups.sum_inputs(inputs))[groups.of_input])
 
     def roughly(self, inputs: Sequence[Array], index: int, direction: Array) -> Array:
         """From two points, around other inputs. NaN where the reference is not defined."""

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from pytest_opverify.checks.compare import WORST_KEPT
-from pytest_opverify.checks.gradient.differences import Groups, Screen, Slopes, inner
+from pytest_opverify.checks.gradient.differences import SATURATES, Groups, Screen, Slopes, inner
 from pytest_opverify.checks.tolerance.precision import SINGLE, element_bounds, sample_of, typical
 from pytest_opverify.core.dtypes import Array, widened
 
@@ -23,8 +23,6 @@ _IN_A_CROWD = 0.5
 # Of the error model, for a screen and for one element.
 _SCREEN_TRIALS, _ELEMENT_TRIALS = 4, 16
 _MOST_SEARCHES = 8
-# Where tanh, erf and their like reach their limits. Far beyond, slopes shrink with the scale.
-_SATURATES = 8
 # A suspicion this many times its limit, with no element to blame, is no pass.
 _UNEXPLAINED = 4
 _INNER_ROUNDOFFS = 64
@@ -89,7 +87,7 @@ class Search:
         differences = self._differences
         inputs = (differences.probe.inputs[i] for i in differences.probe.arguments.floating)
         sizes = sorted(typical(array) for array in inputs)[-2:]
-        if len(sizes) < 2 or sizes[0] < _SATURATES:
+        if len(sizes) < 2 or sizes[0] < SATURATES:
             return 0
         roundoff = min(differences.precision.roundoff, SINGLE.roundoff)
         rounding = roundoff * typical(differences.center)
@@ -100,16 +98,10 @@ class Search:
         return _INNER_ROUNDOFFS * rounding * sizes[0] * sizes[1]
 
     def _saturation(self) -> Array:
-        """A backward that starts from the output, as `1 - y * y` does, inherits its rounding."""
-        groups, weights = self._screen.groups, np.abs(self._incoming)
-        outputs = np.nan_to_num(np.abs(self._differences.center), posinf=0)
-        inputs = np.fmax(np.abs(self._differences.probe.inputs[self._screen.index]) / _SATURATES, 1)
-        squares = groups.sum_outputs((weights * np.minimum(outputs, 1)) ** 2)
-        # But an operator that is nowhere steep, such as `1 + x / 1000`, has not saturated.
-        most = 2 * self._screen.unsaturated * self._weight
-        return np.asarray(
-            np.minimum(np.sqrt(squares) / groups.sum_inputs(inputs), most)[groups.of_input]
-        )
+        """An operator that is nowhere steep, such as `1 + x / 1000`, has not saturated."""
+        screen = self._screen
+        sizes = self._differences.saturation(screen.index, screen.groups, np.abs(self._incoming))
+        return np.minimum(sizes, 2 * screen.unsaturated * self._weight)
 
     def _allowed(self, values: Array, floor: Array) -> Array:
         screen, precision = self._screen, self._differences.precision

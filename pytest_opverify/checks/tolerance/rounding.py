@@ -56,7 +56,7 @@ _LARGEST_HALF = 65504
 _SINGLE_ERROR = SINGLE.inner * SINGLE.roundoff
 # These add into their result, atomically and so in its own dtype.
 _SCATTERING = {"at", "index_add", "index_put", "_unsafe_index_put", "scatter_add", "scatter-add"}
-_SCATTERING.add("embedding_dense_backward")
+_SCATTERING |= {"col2im"}
 # Reductions whose steps are no additions, so that a kernel has no wide accumulator for them.
 _MULTIPLYING = ("cumprod", "logaddexp", "multiply", "prod", "reduce_prod")
 
@@ -220,10 +220,13 @@ class Trial:
             scatter = max(scatter, (terms >= 9) * 1.2 * _LEAST_PRODUCT * unit)
             if self.model.has_bytes:
                 scatter, drift = _byte_errors(terms)
+        scatters = operation.kind == "sum" and (
+            operation.name in _SCATTERING or operation.name.endswith("_backward")
+        )
         if precision.is_half:  # A short sum may be kept narrow, and a product's terms rounded.
             rounds_terms = operation.kind == "product" or operation.name in _MULTIPLYING
             rounds_terms |= terms > _ONE_THREAD
-            narrow = math.sqrt(terms) * (operation.name in _SCATTERING)
+            narrow = math.sqrt(terms) * scatters
             scatter += max(3 if terms <= 32 else 1.5 * rounds_terms, narrow) * precision.roundoff
         if precision.is_half or self.seed % 4 == 3:
             operands = [self._stored(array, precision) for array in operands]
@@ -231,13 +234,15 @@ class Trial:
             drift, self.truncates = -drift, True
         else:
             drift = (-1) ** self.seed * 0.6 * either_way * unit
-        count, extra = math.sqrt(max(len(operands), 1)), 0
-        if precision.is_half and operation.name in _SCATTERING:
-            extra = self._narrow_drift(function, operands, precision)
+        count, extra = math.sqrt(max(len(operands), 1)), np.zeros(())
+        if precision.is_half and scatters:
+            extra = self._narrow_drift(function, operands, precision, operation.terms)
         results = function([self.moved(a, scatter / count, drift / count**2) for a in operands])
-        return [np.asarray(results[0] + extra)] if np.any(extra) else results
+        return [np.asarray(results[0] + extra)] if extra.any() else results
 
-    def _narrow_drift(self, function: Function, operands: list[Array], precision: Precision) -> Any:
+    def _narrow_drift(
+        self, function: Function, operands: list[Array], precision: Precision, least: int
+    ) -> Array:
         """A narrow sum rounds at each step, and always the same way if its terms are equal."""
         terms, total, squares = (
             function([np.asarray(np.where(a == 0, 0, a**power)) for a in operands])[0]
@@ -248,7 +253,8 @@ class Trial:
         # Short numbers, such as ones, add up exactly.
         spare = min(int(np.nanmax(terms.real, initial=1)).bit_length(), precision.digits)
         sign = self._hashed(value, 53 - precision.digits + spare, 1) - value
-        steps = np.where(is_one_value, terms.real / 3, np.sqrt(terms.real) / 2)
+        count = np.maximum(terms.real, least)  # Those of an average count for one.
+        steps = np.where(is_one_value, count / 3, np.sqrt(count) / 2)
         drift = sign * terms * np.minimum(steps * precision.roundoff, _MOST_NARROW_DRIFT)
         return np.where(np.isfinite(drift), drift, 0)
 
@@ -293,7 +299,8 @@ class Trial:
                 bend = np.abs(2 * second - first - third)
                 size = 2.0**53 * bend / math.sqrt(max(longest / 32, 1))
                 # Where it is plainly no pole, float32 may round as badly, in its own digits.
-                is_noise = bend < np.where(np.abs(first) < 64 * bend, _HAIR, 2.0**-41 * usual)
+                most = 2.0**-41 * np.maximum(np.abs(own), usual)
+                is_noise = bend < np.where(np.abs(first) < 64 * bend, _HAIR, most)
                 floor = roundoff * np.minimum(size, 64 * max(usual, 1))
                 floor = np.where(is_noise, np.maximum(floor, 2.0**55 * unit * bend), floor)
             else:  # With other signs nothing cancels but by chance, so that shows the terms' size.
