@@ -185,3 +185,47 @@ def test_a_ref_backend_that_is_not_installed(project):
     run = project.spawn()
     assert list(run.rows.values()) == ["bad reference float32"], run.text
     assert "the reference needs torch on the CPU, but torch is not installed" in run.text
+
+
+def capped(x, factor=1):
+    y = 30 * (x / 30).tanh() if hasattr(x, "tanh") else 30 * sys.modules["jax"].nn.tanh(x / 30)
+    return y + (factor - 1) * (y - detached(y))
+
+
+@in_each(capped, lambda x, factor: capped(x))
+def test_a_backward_may_start_from_a_saturated_output(op, gen):
+    x = gen.normal((20, 100), std=150)
+    op.check_grad(x, factor=1)
+    with fails("the gradient of .* is wrong"):
+        op.check_grad(x, factor=1.001)
+
+
+def centred(x, bias):
+    y = x + bias - (x + bias).mean(0)
+    return y / (y * y).mean(0) ** 0.5
+
+
+@in_each(lambda *args: centred(*args), centred)
+def test_the_bias_before_a_norm_has_no_gradient_but_rounding(op, gen):
+    op.check_grad(gen.normal((400, 8)), gen.normal(8))
+
+
+def windows(x, name):
+    return getattr(sys.modules["torch.nn.functional"], name)(x, 5, stride=1)
+
+
+@pytest.mark.parametrize("name", ["avg_pool2d", "max_pool2d", "unfold"])
+@op_case(windows, ref=windows, backends="torch", ref_backend="torch", dtypes="bfloat16, float16")
+def test_a_backward_may_add_overlapping_windows_in_a_half_type(op, gen, name):
+    op.check_grad(gen.normal((1, 2, 12, 12)), name=name)
+
+
+def weighted(x, w):
+    return x * detached(w)
+
+
+@in_each(weighted, weighted)
+def test_a_gradient_that_both_lack_is_named(op, gen):
+    hint = "" if op.place.backend == "jax" else "(?s:.*)gives it none"
+    with fails(rf"argument 1 \(w\) is wrong{hint}"):
+        op.check_grad(gen(9), gen(9))

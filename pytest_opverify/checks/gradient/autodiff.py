@@ -46,6 +46,8 @@ class Autodiff:
         self._place = own.place
         self._spreads: list[Array] = []
         self._floors: dict[int, Array] = {}
+        self._plain: dict[int, Array | None] = {}
+        """The kernel's gradients that were judged last."""
         self._reference = Reference(self.gradients, own.title, (), own.name, own.place)
 
     def gradients(self, args: tuple[Any, ...], attrs: dict[str, Any], incoming: list[Any]) -> Any:
@@ -75,7 +77,9 @@ class Autodiff:
 
     def run(self, incoming: Sequence[Array], layout: str) -> list[Array | None]:
         """In place of the kernel's backward."""
-        return [*self.truth(self.probe(heeded(self._backward, incoming)))]
+        truth = self.truth(self.probe(heeded(self._backward, incoming)))
+        pairs = zip(self._plain.values(), truth, strict=True)
+        return [None if own is None and not true.any() else true for own, true in pairs]
 
     def is_under_test(self) -> bool:
         """Whether the kernel is differentiated by the same rules, so that agreeing shows little."""
@@ -108,12 +112,11 @@ class Autodiff:
         if not any(array.any() for array in truth):
             raise NoAutodiff("the reference's own gradient is zero")
         matches: list[Match] = []
-        plain: dict[int, Array | None] = {}
         for incoming, gradients in each_gradient(backward, every):
             is_known = all(map(same_bits, incoming.arrays, probe.arguments.args[-1]))
-            if is_known and plain and _is_same(gradients, plain):
+            if is_known and self._plain and _is_same(gradients, self._plain):
                 continue  # Another layout of the same values, with the same result.
-            plain = gradients
+            self._plain = gradients
             with backward.place._unwatched(), quietly():
                 if not is_known:
                     truth = self.truth(probe := self.probe(incoming.arrays))

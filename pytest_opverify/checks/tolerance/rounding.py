@@ -52,6 +52,8 @@ _ONE_THREAD = 2**15
 # Beyond this error, a sum that is kept in a half type has begun to lose whole terms.
 _MOST_NARROW_DRIFT = 1 / 8
 _HAIR = 2.0**-30
+# Three points at even distances would often round alike, and look straight.
+_UNEVEN = 0.382
 _LARGEST_HALF = 65504
 _SINGLE_ERROR = SINGLE.inner * SINGLE.roundoff
 # These add into their result, atomically and so in its own dtype.
@@ -274,21 +276,20 @@ class Trial:
             scatter, drift = np.maximum((scatter, drift), _byte_errors(longest))
         signs = [self.moved(np.ones_like(array), 1) - 1 for array in operands]
 
-        def times(factor: Callable[[Array], Array]) -> list[Array]:
-            return function(
-                [np.asarray(a * factor(s)) for a, s in zip(operands, signs, strict=True)]
-            )
+        def along(ways: Sequence[Array], length: float) -> list[Array]:
+            pairs = zip(operands, ways, strict=True)
+            return function([np.asarray(a * (1 + length * way)) for a, way in pairs])
 
         # An input that lies exactly on a jump has crossed it after a hair: floor(3.0) is always 3.
         hair = _HAIR if precision.digits <= SINGLE.digits else 2.0**-50
         share = 1.33 * (precision.inner * roundoff + 2 * math.sqrt(terms) * unit)
-        if bends := self.seed % 4 == 3 and hair == _HAIR:  # Equal terms stay so, and drift.
-            signs = [np.nan_to_num(self._anyhow(a, 1) / a - 1) for a in operands]
-        near, results = times(lambda s: 1 + hair * s), []
-        others = times(lambda s: 1 + 2 * hair * s if bends else np.sign(s.real))
-        thirds = times(lambda s: 1 + 3 * hair * s) if bends else others
-        far = times(lambda s: 1 + share * s)
-        for own, first, second, third, last in zip(exact, near, others, thirds, far, strict=True):
+        near, results = along(signs, hair), []
+        if bends := self.seed % 4 == 3 and hair == _HAIR:  # Equal terms stay so, and may drift.
+            alike = [np.nan_to_num(self._anyhow(a, 1) / a - 1) for a in operands]
+            others = [along(alike, hair * (1 + 2 * part)) for part in (0, _UNEVEN, 1)]
+        else:
+            others = [along([np.sign(way.real) - 1 for way in signs], 1)]
+        for own, first, last, *other in zip(exact, near, along(signs, share), *others, strict=True):
             if not is_inexact(own.dtype):
                 results.append(np.where(first != last, last, own))
                 continue
@@ -296,19 +297,26 @@ class Trial:
             if not operands:
                 floor = scatter * np.fmax(np.abs(own), usual if own.size > 4 else 1)
             elif bends:  # What is not straight over so short a way is float64's rounding, inside.
-                bend = np.abs(2 * second - first - third)
-                size = 2.0**53 * bend / math.sqrt(max(longest / 32, 1))
-                # Where it is plainly no pole, float32 may round as badly, in its own digits.
-                most = 2.0**-41 * np.maximum(np.abs(own), usual)
-                is_noise = bend < np.where(np.abs(first) < 64 * bend, _HAIR, most)
-                floor = roundoff * np.minimum(size, 64 * max(usual, 1))
-                floor = np.where(is_noise, np.maximum(floor, 2.0**55 * unit * bend), floor)
+                bend = 2 * np.abs(other[1] - other[0] - _UNEVEN * (other[2] - other[0]))
+                floor = _scaled_up(bend, np.abs(other[0]), usual, longest, roundoff)
             else:  # With other signs nothing cancels but by chance, so that shows the terms' size.
-                floor = scatter * np.fmin(np.abs(second), usual if terms > 1 else min(usual, 1))
+                floor = scatter * np.fmin(np.abs(other[0]), usual if terms > 1 else min(usual, 1))
             change = (self.moved(np.ones(own.shape), 1) - 1) * (floor + drift * np.abs(own))
             change = change + (last - first)
             results.append(np.asarray(own + np.where(np.isfinite(change), change, 0)))
         return results
+
+
+def _scaled_up(bend: Array, sizes: Array, usual: float, longest: int, roundoff: float) -> Array:
+    """What float64's rounding inside an operation says about that of a narrower dtype."""
+    steps = 2.0**53 * bend
+    # Most of that may come from a long sum, which a kernel accumulates in float32.
+    steps = np.maximum(steps / math.sqrt(max(longest / 32, 1)), np.minimum(steps, 2 * sizes))
+    # More than this is a pole, or a step that the reference takes in float32.
+    most = 2.0**-41 * np.maximum(np.maximum(sizes, usual), np.minimum(2**15 * sizes, 1))
+    is_rounding = bend < np.where(sizes < 64 * bend, _HAIR, most)
+    in_single = np.where(is_rounding, 16 * 2.0**53 * SINGLE.roundoff * bend, 0)
+    return np.asarray(np.maximum(roundoff * np.minimum(steps, 64 * max(usual, 1)), in_single))
 
 
 def _byte_errors(terms: int) -> tuple[float, float]:
