@@ -200,6 +200,26 @@ def test_a_backward_may_start_from_a_saturated_output(op, gen):
         op.check_grad(x, factor=1.001)
 
 
+def logistic(x, scale, factor=None):
+    y = scale * (1 / (1 + (-x).exp()) if factor is None else x.sigmoid())
+    return 1 + y + ((factor or 1) - 1) * (y - y.detach())
+
+
+@op_case(
+    logistic,
+    ref=lambda x, scale, factor: logistic(x, scale),
+    backends="torch",
+    ref_backend="torch",
+    dtypes="float32, bfloat16, float16",
+)
+@pytest.mark.parametrize("scale", [1, 2**-10])
+def test_also_where_the_reference_s_backward_does_not(op, gen, scale):
+    x = gen.normal(3000, std=4)
+    op.check_grad(x, scale=scale, factor=1)
+    with fails("the gradient of .* is wrong"):
+        op.check_grad(x, scale=scale, factor=1.25)
+
+
 def centred(x, bias):
     y = x + bias - (x + bias).mean(0)
     return y / (y * y).mean(0) ** 0.5

@@ -17,10 +17,10 @@ from pytest_opverify.checks.gradient.backward import (
     heeded,
     wrong_gradient,
 )
-from pytest_opverify.checks.gradient.differences import Differences, find_groups, is_seen
+from pytest_opverify.checks.gradient.differences import Differences, find_groups
 from pytest_opverify.checks.reference import Probe, Reference, quietly
 from pytest_opverify.checks.tolerance.automatic import TRIALS, Deviation, Judgement
-from pytest_opverify.checks.tolerance.precision import typical
+from pytest_opverify.checks.tolerance.precision import Precision, typical
 from pytest_opverify.core.arguments import Arguments
 from pytest_opverify.core.arrays import rounded, same_bits
 from pytest_opverify.core.backend import SupportsGradients
@@ -166,29 +166,42 @@ class Autodiff:
             return outputs
 
         outputs = settled(truth, range(1))
-        if failing := [output for output in outputs if output.is_failing]:
-            weight = max(map(typical, probe.arguments.args[-1]))
-            for output in failing:
-                self._raise_floor(output, truth[output.index], weight)
-            judgement.settle(outputs, range(1, 8))
-            if any(output.is_failing for output in failing):
-                outputs = settled(self._at_kinks(probe, truth, pairs), range(1, TRIALS))
+        for floor_of, trials in ((self._cancelling, range(1, 4)), (self._saturated, range(4, 8))):
+            for output in (output for output in outputs if output.is_failing):
+                floor = floor_of(probe, output, truth[output.index])
+                floor = np.maximum(floor, self._floors.get(output.index, 0), out=floor)
+                self._floors[output.index], output.floor = floor, output.pick(floor)
+            judgement.settle(outputs, trials)
+        if any(output.is_failing for output in outputs):
+            outputs = settled(self._at_kinks(probe, truth, pairs), range(1, TRIALS))
         yield from zip(gradients, (output.finding() for output in outputs), strict=True)
 
-    def _raise_floor(self, output: Deviation, truth: Array, weight: float) -> None:
-        """A backward may take another way, and subtract what it has summed for other elements."""
-        backward, precision = self._backward, output.model.precision
+    def _forward(self, precision: Precision) -> Differences:
+        backward = self._backward
         probe = Probe(backward.reference, backward.arguments, backward.result)
-        is_opaque, index = not is_seen(probe, precision), backward.wanted[output.index]
-        groups = find_groups(differences := Differences(probe, None, precision), index)
-        floor = groups.means(truth.reshape(-1))
-        if is_opaque:  # Nothing shows what cancels.
-            saturated = differences.saturation(index, groups, weight)
-            np.maximum(floor, saturated / (1 if precision.is_half else 16), out=floor)
-            np.maximum(floor, typical(truth) * (groups.count < truth.size), out=floor)
-        floor *= (2 if precision.is_half else 256) * precision.roundoff
-        self._floors[output.index] = np.maximum(floor, self._floors.get(output.index, 0), out=floor)
-        output.floor = output.pick(floor)
+        return Differences(probe, None, precision)
+
+    def _cancelling(self, probe: Probe, output: Deviation, truth: Array) -> Array:
+        """A backward may take another way, and subtract what it has summed for other elements."""
+        forward = self._forward(precision := output.model.precision)
+        is_seen = forward.is_seen
+        groups = find_groups(forward, self._backward.wanted[output.index])
+        sizes = groups.means(truth.reshape(-1))
+        if groups.count < truth.size and not is_seen:  # Nothing shows what cancels.
+            np.maximum(sizes, typical(truth), out=sizes)
+        sizes *= (2 if precision.is_half else 256) * precision.roundoff
+        return sizes
+
+    def _saturated(self, probe: Probe, output: Deviation, truth: Array) -> Array:
+        """It may start from an output, unless it is nowhere steep, like `1 + x / 1000`."""
+        forward = self._forward(precision := output.model.precision)
+        index, inputs = self._backward.wanted[output.index], list(probe.inputs)
+        inputs[index] = np.asarray(inputs[index] / max(2 * typical(inputs[index]), 1))
+        near_zero = probe(inputs)
+        most = 2 * typical(near_zero[output.index] if near_zero else truth)
+        weight = max(map(typical, probe.arguments.args[-1]))
+        sizes = np.minimum(forward.saturation(index, find_groups(forward, index), weight), most)
+        return np.asarray((4 if precision.is_half else 16) * precision.roundoff * sizes)
 
     def _at_kinks(self, probe: Probe, truth: list[Array], pairs: Sequence[Pair]) -> list[Array]:
         """At a kink any gradient between those of its sides is right, so take the nearest."""

@@ -119,7 +119,9 @@ class Differences:
 
     @functools.cached_property
     def is_seen(self) -> bool:
-        return is_seen(self.probe, self.precision)
+        """Whether the error model is shown every operation of the reference."""
+        trial = Trial(Model(self.precision, self.precision), 0)
+        return self.probe.rounded(self.probe.inputs, trial)[1] and "opaque" not in trial.kinds
 
     def errors(
         self, index: int, direction: Array, trials: int, terms: int, drift: float
@@ -165,12 +167,6 @@ class Differences:
         moved = np.asarray(inputs[index] + steps * self.step * direction)
         outputs = self.outputs_at([*inputs[:index], moved, *inputs[index + 1 :]])
         return np.full(self.center.shape, np.nan) if outputs is None else flat(outputs)
-
-
-def is_seen(probe: Probe, precision: Precision) -> bool:
-    """Whether the error model is shown every operation of the reference."""
-    trial = Trial(Model(precision, precision), 0)
-    return probe.rounded(probe.inputs, trial)[1] and "opaque" not in trial.kinds
 
 
 def flat(arrays: Sequence[Array]) -> Array:
