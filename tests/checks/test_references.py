@@ -240,6 +240,35 @@ def test_a_backward_may_add_overlapping_windows_in_a_half_type(op, gen, name):
     op.check_grad(gen.normal((1, 2, 12, 12)), name=name)
 
 
+def shifted_norm(x, bias):
+    return sys.modules["torch.nn.functional"].layer_norm(x, bias.shape, None, bias)
+
+
+@op_case(shifted_norm, ref=shifted_norm, backends="torch", ref_backend="torch", dtypes="bfloat16")
+def test_and_so_may_it_add_a_few_rows(op, gen):
+    op.check_grad(gen((30, 64)), gen(64))
+
+
+def rectified(x, a, b, factor=1):
+    y = (x @ a).relu() @ b
+    return (y + (factor - 1) * (y - y.detach())).relu()
+
+
+@op_case(
+    rectified,
+    ref=lambda *args, factor: rectified(*args),
+    backends="torch",
+    ref_backend="torch",
+    dtypes="bfloat16",
+)
+def test_one_value_across_a_kink_may_shift_a_whole_gradient(op):
+    rng = np.random.default_rng(34)  # One draw in dozens has such a value.
+    arrays = [rng.normal(size=shape).astype(op.dtype) for shape in ((40, 16), (16, 32), (32, 8))]
+    op.check_grad(*arrays, factor=1)
+    with fails("the gradient of .* is wrong"):
+        op.check_grad(*arrays, factor=1.25)
+
+
 def weighted(x, w):
     return x * detached(w)
 

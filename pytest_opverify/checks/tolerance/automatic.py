@@ -121,7 +121,7 @@ class Deviation:
         self.model, precision = model, model.precision
         self.is_exact, self._share = is_exact or not is_inexact(self.dtype), 0.0
         # In TF32 the inputs may be cut off, which is an error of all elements in one direction.
-        self._has_mean = (
+        self.has_mean = (
             not self.is_exact and precision.is_half and digits_of(self.dtype) == precision.digits
         )
         self.positions = np.concatenate([np.empty(0, int), *self._doubted(truth, precision)])
@@ -192,12 +192,12 @@ class Deviation:
             self.explained |= is_other & (distance(self.actual, values) < self.error / 16)
         elif not self.is_exact:
             change = values - (self._plain if base is None else self.pick(base))
-            if trial.truncates and not (self._has_mean or change.dtype.kind == "c"):
+            if trial.truncates and not (self.has_mean or change.dtype.kind == "c"):
                 change *= (change > 0) == (self.actual > self.truth)
             change = np.abs(change)
             change[~np.isfinite(change)] = 0
             np.maximum(self.spread, change, out=self.spread)
-            if self._has_mean:
+            if self.has_mean:
                 self._squares += change**2
                 self._trials += 1
 
@@ -214,7 +214,7 @@ class Deviation:
         if self.is_exact:
             reason = ", as it only moves or selects" if is_inexact(self.dtype) else ""
             return shares, limits, f"compared exactly{reason}"
-        if self._has_mean and self.error.size >= _CROWD and (shares <= 1).all():
+        if self.has_mean and self.error.size >= _CROWD and (shares <= 1).all():
             spread = np.sqrt(self._squares / max(self._trials, 1))
             usual = np.hypot(_MEAN_STEPS * (self.bound + self.floor), _MEAN_SPREAD * spread)
             # Among subnormal numbers, every rounding is a whole step of the result's.
@@ -321,6 +321,8 @@ class Judgement:
             self.spreads[i] = np.maximum(spread, change, out=change)
         for output in outputs:
             i = output.index
+            # One value across a jump shifts many gradients at once, which no average allows for.
+            output.has_mean &= not (self._incoming and trial.may_cross)
             output.learn(results[i], None if base is self._truth else base[i], trial)
 
     def _try(self, trial: Trial, outputs: list[Deviation]) -> Iterator[tuple[Any, Any]]:

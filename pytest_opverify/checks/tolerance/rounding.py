@@ -57,8 +57,8 @@ _UNEVEN = 0.382
 _LARGEST_HALF = 65504
 _SINGLE_ERROR = SINGLE.inner * SINGLE.roundoff
 # These add into their result, atomically and so in its own dtype.
-_SCATTERING = {"at", "index_add", "index_put", "_unsafe_index_put", "scatter_add", "scatter-add"}
-_SCATTERING |= {"col2im"}
+_SCATTERING = {"at", "col2im", "index_add", "index_put", "_unsafe_index_put"}
+_SCATTERING |= {"scatter_add", "scatter-add"}
 # Reductions whose steps are no additions, so that a kernel has no wide accumulator for them.
 _MULTIPLYING = ("cumprod", "logaddexp", "multiply", "prod", "reduce_prod")
 
@@ -85,6 +85,8 @@ class Trial:
         self._key = self._rng.integers(2**64, dtype=np.uint64) | np.uint64(1)
         self.truncates = False
         """Some sum has drifted towards zero, which says nothing about errors the other way."""
+        self.may_cross = False
+        """A jump has been given rounded values."""
         self.kinds: set[str] = set()
         self.names: set[str] = set()
         """Of the operations so far."""
@@ -106,9 +108,11 @@ class Trial:
             return self._summed(operation, function, list(operands), precision)
         is_thorough = self.seed % 4 == 3 or all(array.size <= _LARGE for array in operands)
         if kind == "jump":  # In float64 and TF32, only its values tell an input from a result.
-            return function(
-                [a if self._is_input(a) else self._stored(a, precision) for a in operands]
+            moved = [a if self._is_input(a) else self._stored(a, precision) for a in operands]
+            self.may_cross |= any(
+                a.ndim and a is not b for a, b in zip(moved, operands, strict=True)
             )
+            return function(moved)
         if kind == "opaque":  # A function that libraries compose, each in its own way.
             operands = [self._anyhow(a, precision.inner * precision.roundoff) for a in operands]
         if kind in ("function", "opaque") or any(array.dtype.kind == "c" for array in operands):
@@ -222,9 +226,8 @@ class Trial:
             scatter = max(scatter, (terms >= 9) * 1.2 * _LEAST_PRODUCT * unit)
             if self.model.has_bytes:
                 scatter, drift = _byte_errors(terms)
-        scatters = operation.kind == "sum" and (
-            operation.name in _SCATTERING or operation.name.endswith("_backward")
-        )
+        scatters = operation.kind == "sum" and operation.name.endswith("_backward")
+        scatters |= operation.name in _SCATTERING
         if precision.is_half:  # A short sum may be kept narrow, and a product's terms rounded.
             rounds_terms = operation.kind == "product" or operation.name in _MULTIPLYING
             rounds_terms |= terms > _ONE_THREAD
@@ -237,13 +240,19 @@ class Trial:
         else:
             drift = (-1) ** self.seed * 0.6 * either_way * unit
         count, extra = math.sqrt(max(len(operands), 1)), np.zeros(())
-        if precision.is_half and scatters:
-            extra = self._narrow_drift(function, operands, precision, operation.terms)
+        is_plain = operation.kind == "sum" and operation.name not in _MULTIPLYING
+        if precision.is_half and is_plain and (scatters or 4 < terms <= 32):
+            extra = self._narrow_drift(function, operands, precision, operation.terms, scatters)
         results = function([self.moved(a, scatter / count, drift / count**2) for a in operands])
         return [np.asarray(results[0] + extra)] if extra.any() else results
 
     def _narrow_drift(
-        self, function: Function, operands: list[Array], precision: Precision, least: int
+        self,
+        function: Function,
+        operands: list[Array],
+        precision: Precision,
+        least: int,
+        is_long: bool,
     ) -> Array:
         """A narrow sum rounds at each step, and always the same way if its terms are equal."""
         terms, total, squares = (
@@ -256,7 +265,7 @@ class Trial:
         spare = min(int(np.nanmax(terms.real, initial=1)).bit_length(), precision.digits)
         sign = self._hashed(value, 53 - precision.digits + spare, 1) - value
         count = np.maximum(terms.real, least)  # Those of an average count for one.
-        steps = np.where(is_one_value, count / 3, np.sqrt(count) / 2)
+        steps = np.where(is_one_value, count / 3, is_long * np.sqrt(count) / 2)
         drift = sign * terms * np.minimum(steps * precision.roundoff, _MOST_NARROW_DRIFT)
         return np.where(np.isfinite(drift), drift, 0)
 
