@@ -17,7 +17,7 @@ from pytest_opverify.checks.gradient.backward import (
     heeded,
     wrong_gradient,
 )
-from pytest_opverify.checks.gradient.differences import Differences, find_groups
+from pytest_opverify.checks.gradient.differences import Differences, find_groups, shrunk
 from pytest_opverify.checks.reference import Probe, Reference, quietly
 from pytest_opverify.checks.tolerance.automatic import TRIALS, Deviation, Judgement
 from pytest_opverify.checks.tolerance.precision import Precision, typical
@@ -167,12 +167,14 @@ class Autodiff:
 
         outputs = settled(truth, range(1))
         for floor_of, trials in ((self._cancelling, range(1, 4)), (self._saturated, range(4, 8))):
-            for output in (output for output in outputs if output.is_failing):
+            if not (failing := [output for output in outputs if output.is_failing]):
+                break
+            for output in failing:
                 floor = floor_of(probe, output, truth[output.index])
                 floor = np.maximum(floor, self._floors.get(output.index, 0), out=floor)
                 self._floors[output.index], output.floor = floor, output.pick(floor)
-            judgement.settle(outputs, trials)
-        if any(output.is_failing for output in outputs):
+            judgement.settle(failing, trials)
+        if any(output.is_failing for output in failing):
             outputs = settled(self._at_kinks(probe, truth, pairs), range(1, TRIALS))
         yield from zip(gradients, (output.finding() for output in outputs), strict=True)
 
@@ -195,9 +197,8 @@ class Autodiff:
     def _saturated(self, probe: Probe, output: Deviation, truth: Array) -> Array:
         """It may start from an output, unless it is nowhere steep, like `1 + x / 1000`."""
         forward = self._forward(precision := output.model.precision)
-        index, inputs = self._backward.wanted[output.index], list(probe.inputs)
-        inputs[index] = np.asarray(inputs[index] / max(2 * typical(inputs[index]), 1))
-        near_zero = probe(inputs)
+        index = self._backward.wanted[output.index]
+        near_zero = probe(shrunk(probe.inputs, index)[0])
         most = 2 * typical(near_zero[output.index] if near_zero else truth)
         weight = max(map(typical, probe.arguments.args[-1]))
         sizes = np.minimum(forward.saturation(index, find_groups(forward, index), weight), most)

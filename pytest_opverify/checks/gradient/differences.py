@@ -169,6 +169,12 @@ class Differences:
         return np.full(self.center.shape, np.nan) if outputs is None else flat(outputs)
 
 
+def shrunk(inputs: Sequence[Array], index: int) -> tuple[list[Array], float]:
+    """The inputs with one of them scaled down to where nothing saturates, and its divisor."""
+    divisor = max(2 * typical(inputs[index]), 1)
+    return [*inputs[:index], np.asarray(inputs[index] / divisor), *inputs[index + 1 :]], divisor
+
+
 def flat(arrays: Sequence[Array]) -> Array:
     return arrays[0].reshape(-1) if len(arrays) == 1 else np.concatenate(arrays, axis=None)
 
@@ -336,9 +342,8 @@ class Screen:
 
     def _slope_near_zero(self) -> float:
         """The typical size of the gradient with the input scaled down, for an incoming one of 1."""
-        differences, inputs = self.differences, list(self.differences.probe.inputs)
-        shrink = max(2 * typical(inputs[self.index]), 1)
-        inputs[self.index] = np.asarray(inputs[self.index] / shrink)
+        differences = self.differences
+        inputs, shrink = shrunk(differences.probe.inputs, self.index)
         direction = self.slopes[0].direction / shrink
         slopes = np.abs(differences.roughly(inputs, self.index, direction))
         if not np.isfinite(slopes).any():

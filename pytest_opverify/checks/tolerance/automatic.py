@@ -194,8 +194,7 @@ class Deviation:
             change = values - (self._plain if base is None else self.pick(base))
             if trial.truncates and not (self.has_mean or change.dtype.kind == "c"):
                 change *= (change > 0) == (self.actual > self.truth)
-            change = np.abs(change)
-            change[~np.isfinite(change)] = 0
+            change = _finite_sizes(change)
             np.maximum(self.spread, change, out=self.spread)
             if self.has_mean:
                 self._squares += change**2
@@ -250,6 +249,13 @@ class Deviation:
         telling = np.count_nonzero(pair.expected != 0) > hidden
         share = float(shares.max(initial=self._share))
         return Match(share, pair.actual.size, constant_in(pair.actual, not telling))
+
+
+def _finite_sizes(change: Array) -> Array:
+    """Magnitudes, in a new array. A trial that overflows allows nothing."""
+    sizes = np.asarray(np.abs(change))
+    sizes[~np.isfinite(sizes)] = 0
+    return sizes
 
 
 class Judgement:
@@ -316,8 +322,7 @@ class Judgement:
 
     def _learn(self, outputs: list[Deviation], trial: Trial, results: Any, base: Any) -> None:
         for i, spread in enumerate(() if trial.truncates else self.spreads):
-            change = np.asarray(np.abs(results[i] - base[i]))
-            change[~np.isfinite(change)] = 0
+            change = _finite_sizes(results[i] - base[i])
             self.spreads[i] = np.maximum(spread, change, out=change)
         for output in outputs:
             i = output.index

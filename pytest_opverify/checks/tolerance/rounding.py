@@ -37,6 +37,8 @@ _MOVES = np.append(0, np.linspace(0.5, 1, 255) * np.resize([1, -1], 255))
 _COMPLEX_MOVES = _MOVES + 1j * _MOVES[np.arange(256) * 7 % 256]
 # Even in float32 nothing is lost of a number so short, however a formula is rearranged.
 _SHORT_DIGITS = 12
+# A sum of at most this many terms may be kept in a half type. A longer one drifts in float32.
+_SHORT_SUM = 32
 # No real kernel adds more terms than this one by one into a truncating accumulator.
 _LONGEST_RUN = 2048
 # Winograd's convolution, of nine terms and more, errs like a product of this many.
@@ -232,7 +234,8 @@ class Trial:
             rounds_terms = operation.kind == "product" or operation.name in _MULTIPLYING
             rounds_terms |= terms > _ONE_THREAD
             narrow = math.sqrt(terms) * scatters
-            scatter += max(3 if terms <= 32 else 1.5 * rounds_terms, narrow) * precision.roundoff
+            roundoffs = 3 if terms <= _SHORT_SUM else 1.5 * rounds_terms
+            scatter += max(roundoffs, narrow) * precision.roundoff
         if precision.is_half or self.seed % 4 == 3:
             operands = [self._stored(array, precision) for array in operands]
         if self.seed % 4 == 1:
@@ -241,7 +244,7 @@ class Trial:
             drift = (-1) ** self.seed * 0.6 * either_way * unit
         count, extra = math.sqrt(max(len(operands), 1)), np.zeros(())
         is_plain = operation.kind == "sum" and operation.name not in _MULTIPLYING
-        if precision.is_half and is_plain and (scatters or 4 < terms <= 32):
+        if precision.is_half and is_plain and (scatters or 4 < terms <= _SHORT_SUM):
             extra = self._narrow_drift(function, operands, precision, operation.terms, scatters)
         results = function([self.moved(a, scatter / count, drift / count**2) for a in operands])
         return [np.asarray(results[0] + extra)] if extra.any() else results
@@ -422,7 +425,7 @@ class Tangents:
                 operation, terms=operation.terms and 1 + 2 * math.isqrt(operation.terms)
             )
             final = self._trial.apply(
-                short if operation.terms > 32 else operation, noting, operands
+                short if operation.terms > _SHORT_SUM else operation, noting, operands
             )
             self._tape.append([[a.copy() for a in part] for part in (operands, *call, final, ())])
             return final
@@ -430,7 +433,7 @@ class Tangents:
         self._tape.rotate(-1)
         precision = self._precision
         share = precision.inner * precision.roundoff + precision.sum_error(operation.terms)
-        drift = self._drift * (operation.terms > 32)
+        drift = self._drift * (operation.terms > _SHORT_SUM)
         steps = [
             self._trial.moved(_step(*both), share, drift)
             for both in zip(before, operands, strict=True)
