@@ -16,6 +16,7 @@ from pytest_opverify.startup import (  # noqa: F401
     pytest_configure,
     pytest_exception_interact,
     pytest_load_initial_conftests,
+    pytest_make_collect_report,
 )
 
 __all__ = [

@@ -36,7 +36,10 @@ from pytest_opverify.plugin.session import (
 )
 from pytest_opverify.plugin.workers import channel, health, xdist
 
-_LEGACY_PLUGIN = "opverify-legacy"
+_CONFIGS: list[pytest.Config] = []
+"""Those of the runs in this process. A run may start another inside itself."""
+_FILE = pytest.StashKey["pytest.Module | None"]()
+"""The one that is being imported."""
 _NO_HARNESS = r"No module named '(\w+\.)*(op_test|op_test_xpu|get_test_cover_info)'"
 
 
@@ -67,7 +70,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     if "PYTEST_XDIST_WORKER" in os.environ and not is_chosen:
         os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     # Already now, since a conftest may import what the legacy plugin supplies.
-    _start_legacy(early_config)
+    _begin(early_config)
     if options.is_catalog_run(early_config):
         early_config.pluginmanager.register(_CatalogRun())
 
@@ -82,11 +85,49 @@ def _outdate_reports(config: pytest.Config) -> None:
             set_reports_aside(config, given)
 
 
-def _start_legacy(config: pytest.Config) -> None:
-    if options.wants_legacy(config) and not config.pluginmanager.has_plugin(_LEGACY_PLUGIN):
+def _begin(config: pytest.Config) -> None:
+    if config not in _CONFIGS:
+        _CONFIGS.append(config)
+        config.add_cleanup(lambda: _CONFIGS.remove(config))
+    if options.wants_legacy(config):
+        _legacy(config)
+
+
+def start_harness() -> None:
+    """For a file that imports `OpTest` from us. It is skipped where Paddle is missing."""
+    if _CONFIGS:
+        _legacy(_CONFIGS[-1]).suite.require_paddle()
+
+
+def _legacy(config: pytest.Config) -> Any:
+    if not options.has_harness(config):
         from pytest_opverify.legacy.plugin import Legacy
 
-        config.pluginmanager.register(Legacy(config), _LEGACY_PLUGIN)
+        legacy = Legacy(config)
+        config.pluginmanager.register(legacy, options.LEGACY_PLUGIN)
+        if file := config.stash.get(_FILE, None):
+            legacy.begin_file(file)
+    return config.pluginmanager.get_plugin(options.LEGACY_PLUGIN)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(
+    collector: pytest.Collector,
+) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+    """Here and not in the harness, which may start halfway through a file's import."""
+    if not isinstance(collector, pytest.Module):
+        return (yield)
+    config, report = collector.config, None
+    config.stash[_FILE] = collector
+    if options.has_harness(config):
+        _legacy(config).begin_file(collector)
+    try:
+        report = yield
+        return report
+    finally:
+        config.stash[_FILE] = None
+        if options.has_harness(config):
+            _legacy(config).end_file(collector, report)
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -95,7 +136,7 @@ def pytest_configure(config: pytest.Config) -> None:
         f"{MARK}(op=None, *, {', '.join(KEYWORDS[1:])}): run the test on every place and in every "
         "dtype. Import it from pytest_opverify.",
     )
-    _start_legacy(config)
+    _begin(config)
     config.stash[options.SELECTION] = options.read_selection(config)
     given = config.stash[options.RUN_OPTIONS] = options.read_run_options(config)
     register = config.pluginmanager.register
@@ -158,11 +199,11 @@ class _ExitGuard:
     def __init__(self, config: pytest.Config) -> None:
         self._config, self._is_on = config, False
         chosen, given = config.stash[options.SELECTION], config.stash[options.RUN_OPTIONS]
-        if chosen.filters or chosen.legacy or given.wants_details or given.expect:
+        if chosen.filters or options.has_harness(config) or given.wants_details or given.expect:
             self._turn_on()
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
-        if not self._is_on and collection.case_of(item) is not None:
+        if not self._is_on and (collection.case_of(item) or options.has_harness(self._config)):
             self._turn_on()
 
     def _turn_on(self) -> None:

@@ -18,7 +18,7 @@ LAYERS = [
     ("known_failures", "legacy"),
     ("startup",),
     ("__init__",),
-    ("catalog", "contract"),
+    ("catalog", "contract", "optest"),
     ("__main__",),
 ]
 LEVEL = {part: level for level, parts in enumerate(LAYERS) for part in parts}

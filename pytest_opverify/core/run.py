@@ -155,6 +155,10 @@ class CaseRun:
         """Why nothing shows, so far, that the case ran on its place and in its mode."""
         self.overlooked: list[str] = []
         """What is amiss in an old test, though its own harness lets it pass."""
+        self.routes: set[str] = set()
+        """The ways to the kernel on which an old test's checks have run."""
+        self.unhonoured: set[str] = set()
+        """The switches of an old test that asked for a route in vain, each with the reason."""
         self.samples: Counter[str] = Counter()
         """What `op.explore` made of the calls that it derived."""
         self.checked_families: set[str] = set()

@@ -1,10 +1,9 @@
-"""An old test's `inputs`, `attrs` and `outputs`, as a call of a registry operator."""
+"""An old test's `inputs`, `attrs` and `outputs`, as one call of its operator."""
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,16 +11,12 @@ import ml_dtypes
 import numpy as np
 from paddle.base import core
 
-from pytest_opverify.backends.paddle import tensors
 from pytest_opverify.backends.paddle.operator import INTERNAL_ATTRS, RegistryOperator
 from pytest_opverify.core.arrays import rounded
-from pytest_opverify.core.backend import Place
 from pytest_opverify.core.dtypes import Array, DType, is_inexact
-from pytest_opverify.core.errors import Unsupported, UsageError, unknown
-from pytest_opverify.core.scope import Scope
+from pytest_opverify.core.errors import UsageError, unknown
 from pytest_opverify.core.slots import Binding, Slot, names_in
 from pytest_opverify.legacy import imports
-from pytest_opverify.legacy.ledger import NoKernel
 from pytest_opverify.legacy.suite import current_suite
 
 __tracebackhide__ = True
@@ -51,14 +46,19 @@ class Variables:
 
 
 @dataclass(frozen=True)
-class RegistryCall:
-    operator: RegistryOperator
+class Call:
+    name: str
+    operator: RegistryOperator | None
+    """None where the registry has no OpProto, so that only `python_api` reaches the kernel."""
     inputs: Variables
     outputs: Variables
     attrs: dict[str, Any]
+    """Those that the registry knows, by today's names."""
+    given: dict[str, Any]
+    """All attributes, as the test has them."""
     overlooked: list[str]
 
-    def with_inputs(self, values: Mapping[str, Array]) -> RegistryCall:
+    def with_inputs(self, values: Mapping[str, Array]) -> Call:
         inputs = dataclasses.replace(self.inputs, values={**self.inputs.values, **values})
         return dataclasses.replace(self, inputs=inputs)
 
@@ -66,93 +66,8 @@ class RegistryCall:
     def halves(self) -> dict[str, Array]:
         return {name: a for name, a in self.inputs.values.items() if is_half(a.dtype)}
 
-    def in_float32(self) -> RegistryCall:
+    def in_float32(self) -> Call:
         return self.with_inputs({name: a.astype("float32") for name, a in self.halves.items()})
-
-    @property
-    def _bindings(self) -> tuple[Binding, Binding, dict[str, Any]]:
-        # A kernel writes these whether or not the test looks at them.
-        due = {s.name for s in self.operator.outputs if s.required and not s.many}
-        spare = {slot: f"{slot}@opverify" for slot in (*due, *self.operator.intermediates)}
-        return self.inputs.binding, spare | self.outputs.binding, self.attrs
-
-    @contextlib.contextmanager
-    def _scope(self, place: Place) -> Iterator[Scope]:
-        scope = Scope(place)
-        try:
-            for name, array in self.inputs.values.items():
-                scope[name] = array
-            for name, lod in self.inputs.lods.items():
-                _tensor(scope, name).set_recursive_sequence_lengths(lod)
-            yield scope
-        finally:
-            scope._clear()
-
-    def run(self, place: Place, mode: str, names: Sequence[str]) -> dict[str, Any]:
-        """Paddle's tensors of those outputs."""
-        with self._scope(place) as scope:
-            self.operator.run(scope, mode, *self._bindings)
-            return {name: _kept(_tensor(scope, name)) for name in names}
-
-    def results(self, place: Place, mode: str, names: Sequence[str]) -> list[Array]:
-        found = self.run(place, mode, names)
-        return [self.read(found[name], name) for name in names]
-
-    def read(self, tensor: Any, name: str) -> Array:
-        if not tensors.holds_data(tensor):
-            raise AssertionError(f"{self.operator.name} has not written its output {name!r}.")
-        return tensors.to_array(tensor)
-
-    def gradients(
-        self,
-        place: Place,
-        mode: str,
-        wanted: Sequence[str],
-        incoming: Mapping[str, Array],
-        no_grad: Collection[str],
-    ) -> list[Array | None]:
-        # Not the wanted ones alone: some kernels cannot leave out one gradient of several.
-        every = [name for name in self.inputs.values if name in wanted or name not in no_grad]
-        with self._scope(place) as scope:
-            seeds = {name: f"{name}@incoming" for name in incoming}
-            for name, array in incoming.items():
-                scope[seeds[name]] = array
-            try:
-                found = self.operator.run_backward(scope, mode, *self._bindings, seeds, every)
-            except Unsupported as lack:
-                raise NoKernel(str(lack)) from None
-            return [_dense(scope, found[name]) if name in found else None for name in wanted]
-
-    @contextlib.contextmanager
-    def repeated(self, place: Place, names: Sequence[str]) -> Iterator[Callable[..., list[Array]]]:
-        """A quick function from new values of some inputs to the outputs `names`."""
-        inputs, outputs, attrs = self._bindings
-        with self._scope(place) as scope:
-            operator, native = self.operator.prepared(inputs, outputs, attrs), scope.native
-            written = [name for value in outputs.values() for name in names_in(value)]
-            held = {name: native.var(name).get_tensor() for name in (*self.inputs.values, *written)}
-
-            def run(**values: Array) -> list[Array]:
-                for name, array in values.items():
-                    held[name].set(as_paddle_holds(array), place.native)
-                operator.run(native, place.native)
-                return [np.array(held[name]) for name in names]
-
-            yield run
-
-
-def _tensor(scope: Scope, name: str) -> Any:
-    return scope.native.find_var(name).get_tensor()
-
-
-def _kept(tensor: Any) -> Any:
-    kept = tensors.shared(tensor)
-    kept.set_lod(tensor.lod())
-    return kept
-
-
-def _dense(scope: Scope, name: str) -> Array:
-    return tensors.to_array(_tensor(scope, name))
 
 
 def is_half(dtype: DType) -> bool:
@@ -175,32 +90,39 @@ def as_like(value: Any, like: Array) -> Array:
 
 
 def find_operator(name: object, input_slots: Collection[str] = ()) -> RegistryOperator:
-    registry = current_suite().registry
-    if not isinstance(name, str):
-        raise UsageError(f"self.op_type is the name of an operator, not {name!r}.")
-    operator = registry.registered(imports.operator_now(name, input_slots))
+    operator = _registered(name, input_slots)
     if operator is None:
-        raise unknown("operator", name, registry.registered_names(), "This Paddle has no such one.")
+        hint = "This Paddle has no OpProto for it. Set self.python_api to reach it all the same."
+        raise unknown("operator", str(name), current_suite().registry.registered_names(), hint)
     return operator
 
 
-def read_call(name: object, inputs: Any, outputs: Any, attrs: Any) -> RegistryCall:
+def _registered(name: object, input_slots: Collection[str]) -> RegistryOperator | None:
+    if not isinstance(name, str):
+        raise UsageError(f"self.op_type is the name of an operator, not {name!r}.")
+    return current_suite().registry.registered(imports.operator_now(name, input_slots))
+
+
+def read_call(name: Any, inputs: Any, outputs: Any, attrs: Any, has_api: bool = False) -> Call:
     for what, given in (("inputs", inputs), ("outputs", outputs), ("attrs", attrs)):
         if not isinstance(given, Mapping):
             raise UsageError(f"{name}: self.{what} is a dict, not {given!r}.")
-    operator = find_operator(name, inputs)
+    operator = (_registered if has_api else find_operator)(name, inputs)
     overlooked: list[str] = []
-    call = RegistryCall(
+    attrs = {key: value for key, value in attrs.items() if value is not None}
+    call = Call(
+        operator.name if operator else name,
         operator,
-        _read_variables("input", operator.inputs, inputs, overlooked),
-        _read_variables("output", operator.outputs, outputs, overlooked),
-        known_attributes(operator, attrs, overlooked),
+        _read_variables("input", operator.inputs if operator else None, inputs, overlooked),
+        _read_variables("output", operator.outputs if operator else None, outputs, overlooked),
+        known_attributes(operator, attrs, overlooked) if operator else attrs,
+        attrs,
         overlooked,
     )
-    for slot in operator.inputs:
+    for slot in (slots := operator.inputs if operator else ()):
         if slot.required and slot.name not in call.inputs.binding:
-            slots = ", ".join(map(str, operator.inputs))
-            raise UsageError(f"{name}: self.inputs lacks {slot.name!r}. Its input slots: {slots}.")
+            known = ", ".join(map(str, slots))
+            raise UsageError(f"{name}: self.inputs lacks {slot.name!r}. Its input slots: {known}.")
     return call
 
 
@@ -224,8 +146,9 @@ def _plain(value: Any) -> Any:
 
 
 def _read_variables(
-    side: str, slots: Sequence[Slot], given: Mapping[str, Any], overlooked: list[str]
+    side: str, slots: Sequence[Slot] | None, given: Mapping[str, Any], overlooked: list[str]
 ) -> Variables:
+    slots = [Slot(name, required=False, many=True) for name in given] if slots is None else slots
     found, valid = Variables(), [slot.name for slot in slots]
     overlooked += [_ignored(f"{side} slot", name, valid) for name in given if name not in valid]
     for slot in (slot for slot in slots if given.get(slot.name) is not None):

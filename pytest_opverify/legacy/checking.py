@@ -6,6 +6,7 @@ These are no methods, since the old tests are free to define a `_check` or a `_r
 from __future__ import annotations
 
 import contextlib
+import functools
 import random
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -16,15 +17,18 @@ import pytest
 from paddle.base import core
 
 from pytest_opverify.core.arguments import Arguments
+from pytest_opverify.core.backend import Place
 from pytest_opverify.core.case import Case
 from pytest_opverify.core.dtypes import DType, is_inexact, parse_dtype
 from pytest_opverify.core.errors import UsageError, unknown
 from pytest_opverify.core.names import PlaceName
-from pytest_opverify.legacy.call import RegistryCall, is_half, read_call
+from pytest_opverify.legacy.call import Call, is_half, read_call
 from pytest_opverify.legacy.gradients import Request
 from pytest_opverify.legacy.ledger import OpTestRun, current_ledger
 from pytest_opverify.legacy.places import name_of
+from pytest_opverify.legacy.routes import Route
 from pytest_opverify.legacy.suite import BACKEND, current_suite
+from pytest_opverify.legacy.switches import Switches, taking
 
 __tracebackhide__ = True
 
@@ -48,7 +52,7 @@ _LEADING = (
 )
 
 
-def call_of(test: Any, inputs: Any = None, outputs: Any = None) -> RegistryCall:
+def call_of(test: Any, inputs: Any = None, outputs: Any = None) -> Call:
     if not hasattr(test, "op_type"):
         raise UsageError("the test names no operator. Set self.op_type in setUp.")
     return read_call(
@@ -56,6 +60,7 @@ def call_of(test: Any, inputs: Any = None, outputs: Any = None) -> RegistryCall:
         getattr(test, "inputs", {}) if inputs is None else inputs,
         getattr(test, "outputs", {}) if outputs is None else outputs,
         getattr(test, "attrs", None) or {},
+        has_api=getattr(test, "python_api", None) is not None,
     )
 
 
@@ -69,7 +74,7 @@ def own_dtype(test: Any) -> str:
     return ""
 
 
-def dtype_of(test: Any, call: RegistryCall) -> DType:
+def dtype_of(test: Any, call: Call) -> DType:
     inputs, outputs = (
         {array.dtype.name for array in side.values.values()} for side in (call.inputs, call.outputs)
     )
@@ -136,19 +141,13 @@ def _operator_of(cls: Any) -> str | None:
 
 T = TypeVar("T")
 
-# They choose among Paddle's ways to reach a kernel, or tune the checks of those ways.
-_ROUTES = (
-    *("check_dygraph", "check_eager", "check_pir", "check_new_ir", "check_pir_onednn"),
-    *("check_prim", "check_prim_pir", "only_check_prim", "check_cinn", "check_auto_parallel"),
-    *("check_symbol_infer", "inplace_atol", "numeric_place", "parallel"),
-)
-
 
 @dataclass(frozen=True)
 class CheckSetup:
     """What a test's attributes say at the time of one check."""
 
-    call: RegistryCall
+    call: Call
+    switches: Switches
     dtype: DType
     names: list[str]
     """Those of the operator: today's, the test's, and its kernel's."""
@@ -164,13 +163,23 @@ class CheckSetup:
                     f"its data has another dtype than its id says.\nIt has {self.dtype}, not "
                     f"{ledger.declared.dtype}. Make the data with self.in_type."
                 )
-            return self._on_record(check, entry)
+            found = self._on_record(check, entry)
+            if not (entry.routes or entry.gap):
+                entry.gap = ("uncompared", "nothing was compared: the switches leave no route")
+            return found
 
         return ledger.check(place, self.names, self.dtype, noting)
 
-    def compute(self, place: Any, run: Callable[[OpTestRun], T]) -> T:
+    def compute(self, place: Any, run: Callable[[Route, Place], T]) -> T:
+        """On one route, for a result that the test judges by itself."""
+
+        def on_a_route(entry: OpTestRun) -> T:
+            route = [*self.switches.routes(entry), self.switches.witness][0]
+            with taking(route, entry):
+                return run(route, entry.place)
+
         return current_ledger().compute(
-            place, self.names, self.dtype, lambda entry: self._on_record(run, entry)
+            place, self.names, self.dtype, functools.partial(self._on_record, on_a_route)
         )
 
     def _on_record(self, run: Callable[[OpTestRun], T], entry: OpTestRun) -> T:
@@ -191,6 +200,8 @@ class CheckSetup:
         call = self.call
         request = Request(
             call,
+            self.switches.witness,
+            self.switches.witness,
             call.inputs.named(inputs),
             call.outputs.named(outputs),
             call.inputs.named(no_grad or ()),
@@ -201,18 +212,15 @@ class CheckSetup:
             ("output", request.outputs, call.outputs.values),
         ):
             for name in (name for name in names if name not in known):
-                raise UsageError(f"{call.operator.name}: check_grad: {unknown(side, name, known)}")
+                raise UsageError(f"{call.name}: check_grad: {unknown(side, name, known)}")
         return request
 
 
-def subject_of(test: Any, routes: Collection[str] = ()) -> CheckSetup:
-    """`routes` are the keywords of a check that it has no use for."""
-    for name in (name for name in routes if name not in _ROUTES):
-        raise TypeError(unknown("keyword", name, _ROUTES, "The check's own are in its signature."))
+def subject_of(test: Any, /, *by_position: Any, **by_name: Any) -> CheckSetup:
+    """The other arguments are the check's switches."""
     call = call_of(test)
-    name = call.operator.name
-    names = [name, test.op_type, core._get_phi_kernel_name(name)]
-    return CheckSetup(call, dtype_of(test, call), names)
+    names = [call.name, test.op_type, core._get_phi_kernel_name(call.name)]
+    return CheckSetup(call, Switches(test, call, by_position, by_name), dtype_of(test, call), names)
 
 
 def places_of(test: Any) -> list[Any]:

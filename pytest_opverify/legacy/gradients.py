@@ -21,18 +21,19 @@ from pytest_opverify.checks.failure import explain, require_agreement
 from pytest_opverify.checks.gradient.check import against_differences
 from pytest_opverify.checks.gradient.differences import inner
 from pytest_opverify.checks.reference import Reference
-from pytest_opverify.checks.tolerance.precision import precision_of, typical
+from pytest_opverify.checks.tolerance.precision import limits_of, precision_of, typical
 from pytest_opverify.core.arguments import Arguments
-from pytest_opverify.core.arrays import rounded
+from pytest_opverify.core.arrays import rounded, same_bits
 from pytest_opverify.core.backend import Place
 from pytest_opverify.core.dtypes import Array, is_inexact, widened
 from pytest_opverify.core.errors import ReferenceFault, Unsupported
 from pytest_opverify.core.evidence import GRADIENT, Match
-from pytest_opverify.core.names import EAGER
 from pytest_opverify.core.tolerance import Tolerance
-from pytest_opverify.legacy.call import RegistryCall, as_array, as_like, is_half
+from pytest_opverify.legacy.call import Call, as_array, as_like, is_half
 from pytest_opverify.legacy.ledger import OpTestRun
 from pytest_opverify.legacy.outputs import GradientRule, wide_pair
+from pytest_opverify.legacy.routes import Route, results
+from pytest_opverify.legacy.switches import taking
 
 __tracebackhide__ = True
 
@@ -45,15 +46,18 @@ _FAR = 0.025
 class Request:
     """What a test asks to have differentiated."""
 
-    call: RegistryCall
+    call: Call
+    route: Route
+    witness: Route
+    """The route on which the CPU serves as the reference."""
     inputs: list[str]
     outputs: list[str]
     no_grad: Collection[str] = ()
     incoming: Sequence[Any] | None = None
     """By default, the gradient of the mean of the outputs' means."""
 
-    def results(self, place: Place, mode: str) -> list[Array]:
-        return self.call.results(place, mode, self.outputs)
+    def results(self, place: Place) -> list[Array]:
+        return results(self.route, self.call, place, self.outputs)
 
     def seeds(self, results: Sequence[Array]) -> list[Array]:
         if self.incoming is None:
@@ -61,17 +65,21 @@ class Request:
             return [rounded(share, r.dtype) for share, r in zip(shares, results, strict=True)]
         return [as_like(*both) for both in zip(self.incoming, results, strict=False)]
 
-    def gradients(self, place: Place, mode: str, seeds: Sequence[Array]) -> list[Array]:
+    def gradients(self, place: Place, seeds: Sequence[Array]) -> list[Array]:
         incoming = dict(zip(self.outputs, seeds, strict=False))
-        found = self.call.gradients(place, mode, self.inputs, incoming, self.no_grad)
+        found = self.route.gradients(self.call, place, self.inputs, incoming, self.no_grad)
         sources = (self.call.inputs.values[name] for name in self.inputs)
         return [np.zeros_like(a) if g is None else g for g, a in zip(found, sources, strict=True)]
 
-    def own_gradients(self, place: Place, mode: str) -> list[Array]:
-        return self.gradients(place, mode, self.seeds(self.results(place, mode)))
+    def own_gradients(self, place: Place) -> list[Array]:
+        return self.gradients(place, self.seeds(self.results(place)))
 
     def in_float32(self) -> Request:
-        return dataclasses.replace(self, call=self.call.in_float32())
+        """On the witness's route."""
+        return dataclasses.replace(self, call=self.call.in_float32(), route=self.witness)
+
+    def by(self, route: Route) -> Request:
+        return dataclasses.replace(self, route=route)
 
 
 class _Source:
@@ -100,8 +108,8 @@ class _Source:
     def run(self, incoming: Sequence[Array], layout: str) -> list[Array | None]:
         if layout:
             raise Unsupported("an operator that runs by slots takes no views")
-        request, entry = self._request, self._entry
-        found = request.gradients(self.place, entry.case.mode, incoming)
+        request = self._request
+        found = request.gradients(self.place, incoming)
         return [self._checked(*both) for both in zip(request.inputs, found, strict=True)]
 
     def _checked(self, name: str, gradient: Array) -> Array:
@@ -119,10 +127,10 @@ class _Source:
 class GradientCheck:
     def __init__(self, request: Request, rule: GradientRule, entry: OpTestRun) -> None:
         self._request, self._entry = request, entry
-        self._place, self._mode, self._title = entry.place, entry.case.mode, entry.case.title
-        self._rule = rule.for_operator(request.call.operator.name)
+        self._place, self._title = entry.place, entry.case.title
+        self._rule = rule.for_operator(request.call.name)
         self._allowed = max(rule.rate, self._rule.rate)
-        self._results = request.results(self._place, self._mode)
+        self._results = request.results(self._place)
         if 2 * self._allowed >= 1:
             entry.overlook(f"max_relative_error={rule.rate:g} is so large that zeros could pass.")
 
@@ -135,6 +143,15 @@ class GradientCheck:
             return
         if fault is None:
             return
+        if finite := _finite_stand_ins(self._request.call):
+            # NaN and infinity have no slope. So differences judge like data, and the old way these.
+            call = self._request.call.with_inputs(finite)
+            like = GradientCheck(
+                dataclasses.replace(self._request, call=call), self._rule, self._entry
+            )
+            like.against_differences(against_cpu)
+            self._the_old_way(against_cpu)
+            return
         if self._is_plainly_wrong():
             raise fault
         try:
@@ -145,13 +162,13 @@ class GradientCheck:
 
     def against_stated(self, stated: Sequence[Any]) -> None:
         request = self._request
-        actual = request.gradients(self._place, self._mode, request.seeds(self._results))
+        actual = request.gradients(self._place, request.seeds(self._results))
         expected = [as_array(value) for value in stated]
         if len(expected) < len(actual):
             self._entry.overlook("user_defined_grads has fewer gradients than inputs_to_check.")
         matches = self._by_old_rule(actual, expected)
         far = max(2 * self._allowed, _FAR)
-        if problem := explain(self._in_proportion(actual, expected, far)):
+        if problem := explain(in_proportion(self._request.inputs, actual, expected, far)):
             # Either side may be the wrong one, so differences decide.
             with contextlib.suppress(Unsupported):
                 fault = self._fault()
@@ -200,7 +217,7 @@ class GradientCheck:
         None if the differences cannot tell.
         """
         request, is_known = self._request, True
-        gradients = request.gradients(self._place, self._mode, self._random_seeds())
+        gradients = request.gradients(self._place, random_seeds(self._results))
         for name, gradient in zip(request.inputs, gradients, strict=True):
             one = dataclasses.replace(request, inputs=[name])
             try:
@@ -215,20 +232,16 @@ class GradientCheck:
         """Then the device is not to blame, whatever the differences say."""
         if self._place.kind == "cpu":
             return False
-        seeds, single = self._random_seeds(), self._request.in_float32()
-        actual = self._request.gradients(self._place, self._mode, seeds)
+        seeds, single = random_seeds(self._results), self._request.in_float32()
+        actual = self._request.gradients(self._place, seeds)
         try:
             with self._place._unwatched():
-                results = single.results(self._entry.place._cpu(), EAGER)
+                results = single.results(self._place._cpu())
                 seeds = [as_like(*both) for both in zip(seeds, results, strict=True)]
-                expected = single.gradients(self._entry.place._cpu(), EAGER, seeds)
+                expected = single.gradients(self._place._cpu(), seeds)
         except (RuntimeError, ValueError):
             return False
-        return not explain(self._in_proportion(actual, expected, self._allowed))
-
-    def _random_seeds(self) -> list[Array]:
-        rng = np.random.default_rng(0)
-        return [as_like(rng.uniform(-1, 1, r.shape), r) for r in self._results]
+        return not explain(in_proportion(self._request.inputs, actual, expected, self._allowed))
 
     def _by_the_core(self, request: Request, tolerance: Tolerance | None) -> list[Match]:
         values = request.call.inputs.values
@@ -238,7 +251,8 @@ class GradientCheck:
         floating = [name for name, array in values.items() if is_inexact(array.dtype)]
         # Some inputs, such as a scale, are float32 in every kernel.
         for varied in dict.fromkeys((tuple(floating), tuple(dict.fromkeys(self._request.inputs)))):
-            with request.call.repeated(self._entry.place._cpu(), request.outputs) as reference:
+            cpu = self._place._cpu()
+            with request.witness.repeated(request.call, cpu, request.outputs) as reference:
                 source = _Source(
                     request, self._entry, self._results, [*varied], reference, tolerance
                 )
@@ -251,13 +265,19 @@ class GradientCheck:
         values = [request.call.inputs.values[name] for name in request.inputs]
         has_half = any(is_half(array.dtype) for array in values)
         is_floating = all(is_inexact(array.dtype) for array in (*values, *self._results))
-        actual = request.gradients(self._place, self._mode, request.seeds(self._results))
+        actual = request.gradients(self._place, request.seeds(self._results))
         if has_half or (against_cpu and self._place.kind != "cpu"):
             with self._witness() as place:
-                expected = request.in_float32().own_gradients(place, EAGER)
+                expected = request.in_float32().own_gradients(place)
         elif is_floating:
             with self._witness() as place:
                 expected = list(self._by_element(place))
+            if not all(np.isfinite(result).all() for result in self._results):
+                # Those outputs were left out, so the elements that feed them have no verdict.
+                kept = (
+                    np.isfinite(x) & np.isfinite(g) for x, g in zip(values, actual, strict=True)
+                )
+                expected = list(map(np.where, kept, expected, actual))
         else:
             self._entry.gap = ("uncompared", f"the gradient cannot be checked: {why}")
             return
@@ -268,46 +288,96 @@ class GradientCheck:
         """The CPU, unless only the device has the operator."""
         with self._place._unwatched():
             try:
-                self._request.in_float32().results(self._entry.place._cpu(), EAGER)
+                self._request.in_float32().results(self._place._cpu())
             except (RuntimeError, ValueError):
                 pass
             else:
-                yield self._entry.place._cpu()
+                yield self._place._cpu()
                 return
         yield self._place
 
     def _by_element(self, place: Place) -> Iterator[Array]:
         request = self._request
         weights = [seed.astype(widened(seed.dtype)) for seed in request.seeds(self._results)]
+        undefined = [~np.isfinite(result) for result in self._results]
         for name in request.inputs:
-            with request.call.repeated(place, request.outputs) as run:
+            with request.witness.repeated(request.call, place, request.outputs) as run:
 
                 def loss(array: Array, name: str = name) -> float:
                     # All of them, since an operator may work in place.
                     results = run(**{**request.call.inputs.values, name: array})
-                    return sum(inner(*both).sum() for both in zip(weights, results, strict=False))
+                    terms = (inner(*both) for both in zip(weights, results, strict=False))
+                    return sum(
+                        term[~lost].sum() for term, lost in zip(terms, undefined, strict=False)
+                    )
 
                 yield by_element(loss, request.call.inputs.values[name], self._rule.step)
 
-    def _pairs(self, actual: Sequence[Array], expected: Sequence[Array]) -> Iterator[Pair]:
-        for name, left, right in zip(self._request.inputs, actual, expected, strict=False):
-            yield Pair(f"the gradient of {name}", left, right)
-
     def _by_old_rule(self, actual: Sequence[Array], expected: Sequence[Array]) -> list[Match]:
-        pairs = self._pairs(actual, expected)
+        pairs = _pairs(self._request.inputs, actual, expected)
         findings = [f for p in pairs for f in self._rule.compare(p.name, p.actual, p.expected)]
         return require_agreement(findings, self._title)
 
-    def _in_proportion(
-        self, actual: Sequence[Array], expected: Sequence[Array], rate: float
-    ) -> list[Finding]:
-        return [
-            found
-            for p in self._pairs(actual, expected)
-            for found in compare(
-                wide_pair(p.name, p.actual, p.expected), Tolerance(rate, rate * typical(p.expected))
-            )
-        ]
+
+def _finite_stand_ins(call: Call) -> dict[str, Array]:
+    """For each input that has NaN or infinity, one with values of the usual size in their place."""
+    rng, found = np.random.default_rng(0), {}
+    for name, array in call.inputs.values.items():
+        if is_inexact(array.dtype) and not (is_finite := np.isfinite(array)).all():
+            usual = (typical(array[is_finite]) or 1) * rng.uniform(0.5, 1, array.shape)
+            found[name] = np.where(is_finite, array, as_like(usual, array))
+    return found
+
+
+def on_every_route(
+    request: Request, routes: Sequence[Route], entry: OpTestRun, judge: Callable[[Request], None]
+) -> None:
+    """A route whose gradients are those of the first, up to rounding, shares its verdict."""
+    seeds: list[Array] = []
+    judged: list[Array] = []
+    for route in routes:
+        with taking(route, entry):
+            own = request.by(route)
+            if not (judged and _are_alike(own.gradients(entry.place, seeds), judged)):
+                judge(own)
+            if route is routes[0] and routes[1:]:
+                seeds = random_seeds(own.results(entry.place))
+                judged = own.gradients(entry.place, seeds)
+
+
+def _are_alike(actual: Sequence[Array], judged: Sequence[Array]) -> bool:
+    for left, right in zip(actual, judged, strict=True):
+        if left.dtype != right.dtype or left.shape != right.shape:
+            return False
+        rate = 2 * float(limits_of(left.dtype).eps) if is_inexact(left.dtype) else 0
+        if not same_bits(left, right) and explain(in_proportion([""], [left], [right], rate)):
+            return False
+    return True
+
+
+def random_seeds(results: Sequence[Array]) -> list[Array]:
+    rng = np.random.default_rng(0)
+    return [as_like(rng.uniform(-1, 1, result.shape), result) for result in results]
+
+
+def _pairs(
+    names: Sequence[str], actual: Sequence[Array], expected: Sequence[Array]
+) -> Iterator[Pair]:
+    for name, left, right in zip(names, actual, expected, strict=False):
+        yield Pair(f"the gradient of {name}", left, right)
+
+
+def in_proportion(
+    names: Sequence[str], actual: Sequence[Array], expected: Sequence[Array], rate: float
+) -> list[Finding]:
+    """Each element may be off by `rate` of its own size and of the typical size."""
+    return [
+        found
+        for p in _pairs(names, actual, expected)
+        for found in compare(
+            wide_pair(p.name, p.actual, p.expected), Tolerance(rate, rate * typical(p.expected))
+        )
+    ]
 
 
 def by_element(loss: Callable[[Array], float], array: Array, step: float) -> Array:

@@ -1,18 +1,26 @@
-"""Answers imports of the old harness, and of what Paddle has renamed since."""
+"""Answers imports of the old harness, and of what Paddle has renamed since.
+
+Our harness replaces the project's, which is then loaded only for a name that ours lacks. The
+harness's small helper modules have names that any project may use, so there the project's own wins.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import importlib
 import importlib.util
 import re
 import sys
 import unittest
-from collections.abc import Callable, Collection, Sequence
-from importlib.machinery import ModuleSpec
+from collections.abc import Callable, Collection, Iterator, Sequence
+from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from pytest_opverify.core.errors import describe
+from pytest_opverify.core.errors import UsageError, describe, unknown
+from pytest_opverify.legacy import tree
 
 __tracebackhide__ = True
 
@@ -46,15 +54,12 @@ def module_now(name: str) -> str | None:
     return None
 
 
-SUPPLIED = {
+HARNESS = {
     **dict.fromkeys(("op_test", "eager_op_test", "op_test_util"), "harness"),
-    "op_test_xpu": "xpu",
-    "get_test_cover_info": "xpu",
-    "op": "scopes",
-    "testsuite": "scopes",
-    "utils": "guards",
+    **dict.fromkeys(("op_test_xpu", "get_test_cover_info"), "xpu"),
 }
 """From the name that tests import to our module in `supplied`."""
+SUPPLIED = {**HARNESS, "op": "scopes", "testsuite": "scopes", "utils": "guards"}
 _PACKAGES = ("tests", "legacy_test", "xpu")
 _MODULES = {
     **SUPPLIED,
@@ -72,11 +77,90 @@ class _Loader:
         return None
 
 
+class Replaced:
+    """A harness module of the project, in whose place ours was imported."""
+
+    def __init__(self, spec: ModuleSpec) -> None:
+        self._spec = spec
+        self.path = Path(str(spec.origin))
+        source = self.path.read_bytes()
+        self._words = set(re.findall(rb"import \*|\w+", source))
+        self._methods = set(re.findall(rb"^\s+def (\w+)", source, re.MULTILINE))
+
+    def defines(self, method: str) -> bool:
+        return not method.startswith("__") and method.encode() in self._methods
+
+    def may_have(self, name: str) -> bool:
+        """Tools ask any module for many names, and loading this one for them could only fail."""
+        return not name.startswith("__") and bool({name.encode(), b"import *"} & self._words)
+
+    @functools.cached_property
+    def module(self) -> ModuleType:
+        module = importlib.util.module_from_spec(self._spec)
+        try:
+            self._spec.loader.exec_module(module)  # type: ignore[union-attr]
+        except Exception as error:
+            raise ImportError(
+                f"--op-legacy does not supply this name, and the project's own {self.path} "
+                f"raised {describe(error)}"
+            ) from error
+        return module
+
+
+class _Harness(ModuleType):
+    """Our names, and then the project's."""
+
+    def __init__(self, name: str, ours: ModuleType, own: Replaced | None) -> None:
+        super().__init__(name, ours.__doc__)
+        vars(self).update((key, getattr(ours, key)) for key in ours.__all__)
+        self.__file__, self._own = ours.__file__, own
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "__all__":
+            names = {*vars(self)}
+            with contextlib.suppress(ImportError):
+                names.update(vars(self._own.module) if self._own else ())
+            return sorted(key for key in names if not key.startswith("_"))
+        if self._own is None or not self._own.may_have(name):
+            raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
+        return getattr(self._own.module, name)
+
+
+def kept_modules(names: Collection[str]) -> set[str]:
+    """Those of `op_legacy_keep`. A kept module holds for every prefix of its name."""
+    kept = {re.sub(r".*[./]", "", name.removesuffix(".py")) for name in names}
+    for name in sorted(kept - SUPPLIED.keys()):
+        raise UsageError(f"op_legacy_keep: {unknown('harness module', name, HARNESS)}")
+    return kept
+
+
+class Neighbours:
+    """Last on `sys.meta_path`: finds what the current file would find from its own folder."""
+
+    def __init__(self, finder: Finder) -> None:
+        self._finder = finder
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        file = self._finder.file
+        return None if path or not file else PathFinder.find_spec(name, tree.folders_of(file))
+
+
 class Finder:
     """First on `sys.meta_path`, so that it also sees a project's own module fail."""
 
-    def __init__(self, require_paddle: Callable[[], None], on_paddle: Callable[[], None]) -> None:
-        self._require_paddle, self._on_paddle = require_paddle, on_paddle
+    def __init__(
+        self,
+        kept: Collection[str] | None,
+        require_paddle: Callable[[], None],
+        on_paddle: Callable[[], None],
+    ) -> None:
+        """With None for `kept` nothing is supplied, and it only tells when Paddle is loaded."""
+        self._kept, self._require_paddle, self._on_paddle = kept, require_paddle, on_paddle
+        self.file: Path | None = None
+        """The test file that is being imported or run."""
+        self.replaced: dict[Path, Replaced] = {}
         self._lent: set[str] = set()
         self._origins: dict[str, set[str]] = {}
 
@@ -91,12 +175,21 @@ class Finder:
     ) -> ModuleSpec | None:
         if name == "paddle":
             return self._loading_by(self._own(name, path), self._load_paddle)
+        if self._kept is None:
+            return None
         if name in _MODULES:
-            own = self._own(name, path)
+            own, last = self._own(name, path), name.rpartition(".")[2]
             # A mere directory of that name has no origin.
-            if own is not None and own.origin:
+            if own is None or not own.origin:
+                return self._spec(name, self._supply)
+            if last in self._kept or Path(own.origin) == self.file:
+                self._note(name, f"the project's own, {own.origin}")
+                return own
+            if last not in HARNESS:
                 return self._loading_by(own, self._load_own)
-            return self._spec(name, self._supply)
+            replaced = self.replaced.setdefault(Path(own.origin), Replaced(own))
+            why = f", in place of {replaced.path}"
+            return self._spec(name, lambda module: self._supply(module, why, replaced))
         if name in _PACKAGES and path is None and self._own(name, path) is None:
             return self._spec(name, lambda _: self._lent.add(name), is_package=True)
         if (now := module_now(name)) and importlib.util.find_spec(now):
@@ -114,9 +207,15 @@ class Finder:
             if is_ours and owner is not None and vars(owner).get(last) is module:
                 vars(owner).pop(last, None)
 
-    def remove(self) -> None:
-        sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not self]
-        self.withdraw(renamed_too=True)
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        last = Neighbours(self)
+        sys.meta_path[:] = [self, *sys.meta_path, last]
+        try:
+            yield
+        finally:
+            sys.meta_path[:] = [finder for finder in sys.meta_path if finder not in (self, last)]
+            self.withdraw(renamed_too=True)
 
     def _own(self, name: str, path: Sequence[str] | None) -> ModuleSpec | None:
         others = (f for f in sys.meta_path if not isinstance(f, Finder) and hasattr(f, "find_spec"))
@@ -152,15 +251,16 @@ class Finder:
         except unittest.SkipTest:
             raise
         except Exception as error:
-            self._supply(module, f"{module.__file__} raised {describe(error)}")
+            self._supply(module, f", since {module.__file__} raised {describe(error)}")
         else:
             self._note(module.__name__, f"the project's own, {module.__file__}")
 
-    def _supply(self, placeholder: ModuleType, why: str = "") -> None:
+    def _supply(self, placeholder: ModuleType, why: str = "", own: Replaced | None = None) -> None:
         name = placeholder.__name__
         self._require_paddle()
-        self._lend(name, importlib.import_module(f"{__package__}.supplied.{_MODULES[name]}"))
-        self._note(name, "supplied by --op-legacy" + (f", since {why}" if why else ""))
+        ours = importlib.import_module(f"{__package__}.supplied.{_MODULES[name]}")
+        self._lend(name, ours if own is None else _Harness(name, ours, own))
+        self._note(name, f"supplied by --op-legacy{why}")
 
     def _lend(self, name: str, module: ModuleType) -> None:
         # An import gives what is in `sys.modules` once the loader has run.

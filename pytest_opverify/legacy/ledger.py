@@ -20,19 +20,21 @@ from pytest_opverify.core.case import Case
 from pytest_opverify.core.dtypes import DType, parse_dtype
 from pytest_opverify.core.errors import UsageError, WrongPlaceError
 from pytest_opverify.core.evidence import GRADIENT, Match
-from pytest_opverify.core.names import EAGER, PlaceName, operator_names, parse_place
+from pytest_opverify.core.names import EAGER, PlaceName, parse_place
 from pytest_opverify.core.run import CaseRun, Test, current_run
 from pytest_opverify.legacy.suite import BACKEND, Suite, current_suite
-from pytest_opverify.plugin.collection import KNOWN_PLUGIN
+from pytest_opverify.plugin.collection import KNOWN_PLUGIN, case_of
 from pytest_opverify.plugin.fixtures import begin
-from pytest_opverify.plugin.results import announce, kernel_of
+from pytest_opverify.plugin.marker import MARK
+from pytest_opverify.plugin.results import announce, kernel_of, result_of
 from pytest_opverify.plugin.runtest import is_accepted
 
 __tracebackhide__ = True
 
 T = TypeVar("T")
 
-_LEDGER = pytest.StashKey["Ledger | None"]()
+LEDGER = pytest.StashKey["Ledger | None"]()
+"""That of the running test."""
 
 
 # Paddle has no one way to say that a place lacks a kernel.
@@ -67,6 +69,7 @@ class OpTestRun(CaseRun):
 
     has_failed = False
     """One of its checks raised, so a failure of the test is this case's."""
+    modes: tuple[str, ...] = ()
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -74,9 +77,8 @@ class OpTestRun(CaseRun):
         place = self.place
         try:
             with self.checking(), contextlib.ExitStack() as stack:
-                if place.kind != "cpu":
-                    stack.enter_context(place._backend.activate(place, EAGER))
-                    stack.enter_context(place._watched())
+                stack.enter_context(place._backend.activate(place, EAGER))
+                stack.enter_context(place._watched())
                 yield
         except WrongPlaceError:
             raise NoKernel("; ".join(self.fallbacks)) from None
@@ -87,9 +89,10 @@ class OpTestRun(CaseRun):
 
 
 class Ledger:
-    def __init__(self, suite: Suite, item: pytest.Item, declared: Case | None) -> None:
+    def __init__(self, suite: Suite, item: pytest.Item) -> None:
         self._suite, self._item = suite, item
-        self.declared = declared
+        case = case_of(item)
+        self.declared = case if case and case.backend == BACKEND else None
         """The case that the test's id names, if it has one."""
         self.entries: dict[tuple[str, str, str], OpTestRun] = {}
         self.left_out = ""
@@ -97,13 +100,6 @@ class Ledger:
         self.absent: list[Case] = []
         self.idle = ""
         """Why the harness had nothing to do."""
-
-    def open(self) -> None:
-        """Make it the one that the harness finds, until it is closed."""
-        self._suite.config.stash[_LEDGER] = self
-
-    def close(self) -> None:
-        self._suite.config.stash[_LEDGER] = None
 
     def check(
         self, place: Any, names: Sequence[str], dtype: DType, check: Callable[[OpTestRun], T]
@@ -138,8 +134,7 @@ class Ledger:
         name = name_of(place)
         if name.kind == "cpu" and not self._wants(name, place):
             # It serves as the reference for another place.
-            case = dataclasses.replace(self._suite.case_at(name), operator=names[0], dtype=dtype)
-            spare = self._new_entry(case, names)
+            spare = self._new_entry(self._of_operator(self._suite.case_at(name), names, dtype))
             try:
                 with spare.active():
                     return run(spare)
@@ -189,46 +184,53 @@ class Ledger:
         from pytest_opverify.legacy.places import name_of
 
         name, declared = name_of(place), self.declared
-        if declared is not None and self._is_declared(name, place):
-            case = declared
-            names = [*names, declared.operator]
-        elif flag := self._ruled_out_by(name, names, dtype):
+        is_own = declared is not None and self._is_declared(name, place)
+        case = declared if declared and is_own else self._suite.case_at(name)
+        case = self._of_operator(case, [*names, *filter(None, [case.operator])], dtype)
+        if not is_own and (flag := self._ruled_out_by(case)):
             self.left_out = flag
             return None
-        else:
-            case = dataclasses.replace(self._suite.case_at(name), mode=self._mode)
-        case = dataclasses.replace(case, operator=names[0], dtype=dtype)
         if case.obstacle is not None:
             self.absent.append(case)
             return None
         key = (case.operator, case.place_name, dtype.name)
         if key not in self.entries:
-            self.entries[key] = self._new_entry(case, names)
+            self.entries[key] = self._new_entry(case)
         return self.entries[key]
+
+    def _of_operator(self, case: Case, names: Sequence[str], dtype: DType) -> Case:
+        return dataclasses.replace(
+            case,
+            operator=names[0],
+            op=f"registry.{names[0]}",
+            aliases=tuple(names[1:]),
+            kernel=None,
+            dtype=dtype,
+            mode=self._modes[0] if self._modes else "",
+        )
 
     def is_selected(self, case: Case) -> bool:
         """For a test that made no check. One that never got as far as a dtype counts as float32."""
-        name, dtype = parse_place(case.place_name), case.dtype or parse_dtype("float32")
-        return not self._ruled_out_by(name, [case.operator], dtype)
+        dtype = case.dtype or parse_dtype("float32")
+        return not self._ruled_out_by(self._of_operator(case, [case.operator], dtype))
 
-    @property
-    def _mode(self) -> str:
-        if self.declared is not None:
-            return self.declared.mode
-        modes = self._suite.installation.backend.modes
-        return next(filter(self._suite.selection.allows_mode, modes), "")
+    @functools.cached_property
+    def _modes(self) -> tuple[str, ...]:
+        """Those of the routes to take, with the case's first. All, unless the user has chosen."""
+        selection, every = self._suite.selection, self._suite.installation.backend.modes
+        if self.declared is None:
+            return tuple(filter(selection.allows_mode, every))
+        is_chosen = selection.modes or names_its_modes(self._item)
+        return (self.declared.mode,) if is_chosen else tuple(every)
 
-    def _ruled_out_by(self, name: PlaceName, names: Sequence[str], dtype: DType) -> str:
-        selection = self._suite.selection
-        is_declared = self.declared is not None
-        verdicts = [
-            (selection.places, self._suite.is_selected(name)),
-            (selection.backends, selection.backends.allows(BACKEND)),
-            (selection.modes, self._mode),
-            (selection.dtypes, is_declared or selection.allows_dtype(dtype)),
-            (selection.names, is_declared or operator_names(names) & {*selection.names.values}),
-        ]
-        return next((str(flag) for flag, passes in verdicts if flag and not passes), "")
+    def _ruled_out_by(self, case: Case) -> str:
+        selection, result = self._suite.selection, result_of(case, "not run")
+        # The flags for these have already met the case in the test's id.
+        settled = (selection.dtypes, selection.names) if self.declared else ()
+        for chosen in (chosen for chosen in selection.filters if chosen not in settled):
+            if not any(selection.fits(chosen, value, result) for value in chosen.values):
+                return str(chosen)
+        return ""
 
     @property
     def skip_reason(self) -> str:
@@ -243,10 +245,9 @@ class Ledger:
             reasons.append(f"its id says {own}, but it checks only {places[0]}. Use self.place")
         return "; ".join(dict.fromkeys(reasons))
 
-    def _new_entry(self, case: Case, names: Sequence[str]) -> OpTestRun:
-        op = f"registry.{names[0]}"
-        case = dataclasses.replace(case, op=op, kernel=None, aliases=tuple(names[1:]))
+    def _new_entry(self, case: Case) -> OpTestRun:
         entry = OpTestRun(case, outer=current_run())
+        entry.modes = self._modes
         begin(self._item, entry)
         assert case.dtype is not None
         entry.dtypes.add(case.dtype)  # It was read from the test's data.
@@ -262,8 +263,12 @@ class Ledger:
         return list(self.entries.values())
 
 
+def names_its_modes(item: pytest.Item) -> bool:
+    return any("modes" in mark.kwargs for mark in item.iter_markers(MARK))
+
+
 def open_ledger() -> Ledger | None:
-    return current_suite().config.stash.get(_LEDGER, None)
+    return current_suite().config.stash.get(LEDGER, None)
 
 
 def current_ledger() -> Ledger:

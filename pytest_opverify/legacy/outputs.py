@@ -5,20 +5,20 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from pytest_opverify.backends.paddle import tensors
 from pytest_opverify.checks.compare import Finding, FormMismatch, Pair, compare
 from pytest_opverify.checks.failure import explain, require_agreement
 from pytest_opverify.checks.tolerance.precision import limits_of
+from pytest_opverify.core.arrays import same_bits
 from pytest_opverify.core.dtypes import Array, DType, is_inexact, widened
 from pytest_opverify.core.evidence import Match, constant_in
-from pytest_opverify.core.names import EAGER
 from pytest_opverify.core.tolerance import Tolerance
-from pytest_opverify.legacy.call import BFLOAT16, RegistryCall, as_paddle_holds, is_half
+from pytest_opverify.legacy.call import BFLOAT16, Call, as_paddle_holds, is_half
 from pytest_opverify.legacy.ledger import OpTestRun
+from pytest_opverify.legacy.routes import Output, results
+from pytest_opverify.legacy.switches import Switches, taking
 
 __tracebackhide__ = True
 
@@ -30,15 +30,15 @@ _BFLOAT16_BITS_ATOL = 0.03
 
 # In float64 OpTest overrides the test's tolerance, except for the operators of its white lists.
 _DOUBLE_RATE, _DOUBLE_STEP = 1e-7, 1e-5
-_ROUGH_OUTPUTS = ("adam", "bilinear_interp", "bilinear_interp_v2", "matmul_v2")
+_ROUGH_OUTPUTS = ("adam", "bilinear_interp", "bilinear_interp_v2", "layer_norm", "matmul_v2")
 _ROUGH_GRADIENTS = """
     affine_channel bilateral_slice bilinear_interp bilinear_interp_v2 bilinear_tensor_product
-    cholesky_solve conv2d conv3d cross_entropy cudnn_lstm depthwise_conv2d_transpose dropout
-    grid_sampler group_norm gru gru_unit index_select inverse kldiv_loss lgamma lstm lstmp
-    matmul_v2 matrix_power max_pool2d_with_index max_pool3d_with_index norm pool3d qr reduce_prod
-    rnn roi_align selu sigmoid_cross_entropy_with_logits soft_relu softmax
-    softmax_with_cross_entropy solve sparse_attention spp svd take_along_axis
-    teacher_student_sigmoid_loss unpool yolov3_loss
+    cholesky_solve conv2d conv3d cross_entropy cudnn_lstm cumprod depthwise_conv2d_transpose dropout
+    fractional_max_pool2d fractional_max_pool3d grid_sampler group_norm gru gru_unit index_select
+    inverse kldiv_loss layer_norm lgamma lp_pool2d lstm lstmp matmul_v2 matrix_power
+    max_pool2d_with_index max_pool3d_with_index norm pool3d qr reduce_prod rnn roi_align selu
+    sigmoid_cross_entropy_with_logits soft_relu softmax softmax_with_cross_entropy solve
+    sparse_attention spp svd svdvals take_along_axis teacher_student_sigmoid_loss unpool yolov3_loss
 """
 
 
@@ -108,32 +108,41 @@ class GradientRule:
 
 @dataclass(frozen=True)
 class OutputCheck:
-    call: RegistryCall
+    call: Call
+    switches: Switches
     names: Sequence[str]
     tolerance: Callable[[Array, Array], Tolerance]
     """For an output and its expected value."""
     broadcasts: bool = False
 
-    def __call__(self, entry: OpTestRun) -> list[Any]:
-        """Paddle's tensors of the outputs."""
-        found = self.call.run(entry.place, entry.case.mode, self.names)
-        if not found:
+    def __call__(self, entry: OpTestRun) -> dict[str, Output]:
+        """What the first route gave."""
+        first: dict[str, Output] = {}
+        for route in self.switches.routes(entry) if self.names else ():
+            with taking(route, entry):
+                found = route.run(self.call, entry.place, self.names)
+                for name, output in found.items():
+                    if not _is_same(output, first.get(name)):
+                        self._check(name, output, entry)
+            if not found:
+                entry.routes.discard(route.name)
+                entry.unhonoured.add("python_api: python_out_sig names none of the outputs")
+            first = first or found
+        if not self.names:
             entry.gap = ("uncompared", "nothing was compared: self.outputs has no output to check")
-        for name, tensor in found.items():
-            if self.call.outputs.values[name].size or tensors.holds_data(tensor):
-                self._check(name, tensor, entry)
-            else:
-                entry.overlook(f"the operator has not written its output {name!r}.")
-        return list(found.values())
+        return first
 
-    def _check(self, name: str, tensor: Any, entry: OpTestRun) -> None:
-        outputs, actual = self.call.outputs, self.call.read(tensor, name)
+    def _check(self, name: str, output: Output, entry: OpTestRun) -> None:
+        outputs = self.call.outputs
+        if output.array is None and not outputs.values[name].size:
+            entry.overlook(f"the operator has not written its output {name!r}.")
+            return
+        actual, lod = output.written(self.call, name), output.lod
         findings, overlooked = self._compare(name, actual, outputs.values[name], entry)
         has_half = self.call.halves or is_half(actual.dtype)
         if has_half and explain(findings):
             findings = self._against_float32(name, actual, findings, entry)
-        lod = [np.diff(offsets).tolist() for offsets in tensor.lod()]
-        if lod != (due := outputs.lods.get(name, lod)):
+        if lod is not None and lod != (due := outputs.lods.get(name, lod)):
             findings.append(FormMismatch(name, f"has the sequence lengths {lod}, expected {due}"))
         entry.agreed(require_agreement(findings, entry.case.title))
         for problem in overlooked:
@@ -185,7 +194,8 @@ class OutputCheck:
         """OpTest holds a half type to the operator in float32, and never reads `self.outputs`."""
         try:
             with entry.place._unwatched():
-                (single,) = self.call.in_float32().results(entry.place._cpu(), EAGER, [name])
+                wide, cpu = self.call.in_float32(), entry.place._cpu()
+                (single,) = results(self.switches.witness, wide, cpu, [name])
         except (RuntimeError, ValueError):
             return findings
         second, _ = self._compare(name, actual, single, entry)
@@ -200,6 +210,12 @@ class OutputCheck:
         elif entry.place.kind == "cpu":
             entry.doubts.add("the operator agrees only with itself in float32")
         return second
+
+
+def _is_same(output: Output, judged: Output | None) -> bool:
+    if judged is None or judged.array is None or output.array is None:
+        return False
+    return same_bits(output.array, judged.array) and output.lod in (None, judged.lod)
 
 
 def _as_integers(name: str, actual: Array, expected: Array) -> list[Finding]:

@@ -26,6 +26,7 @@ from pytest_opverify.legacy.supplied.xpu import XPUOpTest
 
 Settings = dict[Any, Any]
 OLD_IR: Settings = {"FLAGS_enable_pir_api": False}
+STATIC: Settings = {"eager": False}
 _CLASSES = (OpTest, XPUOpTest)
 
 
@@ -90,11 +91,13 @@ class Importing:
         fresh = (paddle.static.Program(), paddle.static.Program())
         self._undo.enter_context(paddle.static.program_guard(*fresh))
 
-    def finish(self, eager: bool | None) -> FileSettings:
+    def finish(self, eager: bool | None, is_static_as_script: bool) -> FileSettings:
+        """`eager` is what a module that it imports from has chosen, perhaps for an earlier file."""
         with self._undo:
             before = self._before
             changes = {k: v for k, v in current().items() if not _same(v, before.get(k, v))}
             changes = changes if eager is None else {"eager": eager} | changes
+            changes = changes | STATIC if is_static_as_script else changes
             static = paddle.static
             programs = (static.default_main_program(), static.default_startup_program())
             return FileSettings(changes, programs, random_streams())

@@ -5,6 +5,8 @@ from __future__ import annotations
 import dataclasses
 import functools
 import unittest
+from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import pytest
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
     from pytest_opverify.backends.installation import Installation
     from pytest_opverify.backends.paddle.registry import Registry
     from pytest_opverify.core.case import Case
+    from pytest_opverify.legacy.imports import Replaced
 
 __tracebackhide__ = True
 
@@ -40,6 +43,8 @@ class Suite:
         """Those of the marked classes whose markers name none."""
         self.obstructed: dict[str, Case] = {}
         """By the reason of their skip, which is all that unittest passes on."""
+        self.replaced: Mapping[Path, Replaced] = {}
+        """The project's own harness modules."""
 
     @property
     def selection(self) -> Selection:
@@ -90,5 +95,5 @@ class Suite:
 
 def current_suite() -> Suite:
     if not SUITES:
-        raise UsageError("this harness works only in a run of `pytest --op-legacy`.")
+        raise UsageError("this harness works only under pytest, with the plugin pytest_opverify.")
     return SUITES[-1]

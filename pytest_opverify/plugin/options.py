@@ -48,14 +48,19 @@ FILTERS = {
 _KEYS: dict[str, tuple[Any, Any]] = {
     **{f"op_{name}": ("linelist", []) for name in FILTERS},
     **dict.fromkeys(("op_allow_fallback", "op_strict", "op_legacy"), ("bool", False)),
+    "op_legacy_keep": ("linelist", []),
     "op_sycl_device": (None, ""),
     "op_timeout": (None, None),
     "op_expect": ("paths", []),
 }
 """The type and the default of each ini key."""
-_FALLBACK_HELP = (
-    "Let a case pass, as `fell back`, when its work happens on the CPU instead of its place."
-)
+_KEYS_WITHOUT_A_FLAG = {
+    "op_allow_fallback": (
+        "Let a case pass, as `fell back`, when its work happens on the CPU instead of its place."
+    ),
+    "op_legacy_keep": "The project's own harness modules that --op-legacy must not replace.",
+}
+LEGACY_PLUGIN = "opverify-legacy"
 
 
 def add_flags(parser: pytest.Parser) -> None:
@@ -84,7 +89,7 @@ def add_flags(parser: pytest.Parser) -> None:
     switch("--op-strict", "Fail a sloppy OpTest, and a case that may prove nothing by chance.")
     switch(
         "--op-legacy",
-        "Supply op_test, op_test_xpu and the other modules that Paddle's OpTest files import.",
+        "Run Paddle's OpTest files on our harness, in place of op_test and op_test_xpu.",
     )
     value(
         "--op-sycl-device",
@@ -120,8 +125,7 @@ def add_flags(parser: pytest.Parser) -> None:
         "Save each failure's inputs and outputs there, for pytest_opverify.load_failure.",
     )
     for key, (kind, default) in _KEYS.items():
-        usual = f"The default for --{key.replace('_', '-')}."
-        text = _FALLBACK_HELP if key == "op_allow_fallback" else usual
+        text = _KEYS_WITHOUT_A_FLAG.get(key, f"The default for --{key.replace('_', '-')}.")
         parser.addini(key, text, type=kind, default=copy.copy(default))
 
 
@@ -129,6 +133,11 @@ def wants_legacy(config: pytest.Config) -> bool:
     """It can be asked before the first conftest is loaded."""
     given = (getattr(n, "op_legacy", False) for n in (config.option, config.known_args_namespace))
     return any(given) or read_switch(config, "op_legacy")
+
+
+def has_harness(config: pytest.Config) -> bool:
+    """Whether the run may have an `OpTest`: by the flag, or since a file has imported one."""
+    return config.pluginmanager.has_plugin(LEGACY_PLUGIN)
 
 
 def read_switch(config: pytest.Config, key: str) -> bool:
@@ -184,7 +193,6 @@ class Selection:
     allow_missing: bool
     allow_fallback: bool
     strict: bool
-    legacy: bool
     worker: int | None
     """The slot of this xdist worker."""
 
@@ -239,7 +247,6 @@ def read_selection(config: pytest.Config) -> Selection:
         allow_missing=config.getoption("op_allow_missing"),
         allow_fallback=read_switch(config, "op_allow_fallback"),
         strict=config.getoption("op_strict") or read_switch(config, "op_strict"),
-        legacy=wants_legacy(config),
         worker=_worker_number(config),
     )
 

@@ -103,6 +103,8 @@ def judged(
             weaknesses=verdict.weaknesses if verdict else (),
             samples=tuple(sorted(run.samples.items())),
             families=tuple(sorted(run.checked_families)),
+            routes=tuple(sorted(run.routes)),
+            unhonoured=tuple(sorted(run.unhonoured)),
             kernels=tuple(sorted(run.kernels.verified)) if outcome == "verified" else (),
             # The summary groups them, so it gets the kind of each and not its figures.
             overlooked=() if report.failed else tuple(t.split("\n")[0] for t in run.overlooked),

@@ -14,7 +14,7 @@ import pytest
 
 from pytest_opverify.core.errors import UsageError, counted, unknown
 from pytest_opverify.plugin.collection import OPERATOR_NAMES, case_of, is_stand_in
-from pytest_opverify.plugin.options import SELECTION, Filter, Selection
+from pytest_opverify.plugin.options import SELECTION, Filter, Selection, has_harness
 from pytest_opverify.plugin.results import result_of
 from pytest_opverify.plugin.workers.channel import post
 from pytest_opverify.report import terminal
@@ -83,7 +83,7 @@ def _check_selection(session: pytest.Session) -> str | None:
             return f"{source}: {error}"
     # An ini key, `--lf` or a collection error can leave a rightly named operator uncollected,
     # and an OpTest names its own only as it runs.
-    is_partial = session.testsfailed or config.getoption("lf", False) or selection.legacy
+    is_partial = session.testsfailed or config.getoption("lf", False) or has_harness(config)
     if selection.names.from_flag and not is_partial:
         for name in selection.names.values:
             if name not in (names or ()):

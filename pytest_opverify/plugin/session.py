@@ -16,7 +16,7 @@ import pytest
 from pytest_opverify.core.names import Device
 from pytest_opverify.core.progress import slower_than
 from pytest_opverify.plugin.collection import case_of
-from pytest_opverify.plugin.options import RUN_OPTIONS, SELECTION
+from pytest_opverify.plugin.options import RUN_OPTIONS, SELECTION, has_harness
 from pytest_opverify.plugin.selection import find_shortfalls, unmatched
 from pytest_opverify.plugin.workers.channel import Relay, Worker, brief, plugin_faults, post
 from pytest_opverify.plugin.workers.xdist import has_ended_in_order
@@ -334,7 +334,7 @@ class StepWatch:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
-        if not (self._config.stash[SELECTION].legacy or any(map(case_of, session.items))):
+        if not (has_harness(self._config) or any(map(case_of, session.items))):
             return (yield)
         thread = threading.Thread(target=self._watch, name="opverify-steps", daemon=True)
         thread.start()

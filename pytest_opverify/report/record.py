@@ -86,6 +86,10 @@ class Result:
     """How many of the calls that `op.explore` derived were checked, and why the others were not."""
     overlooked: tuple[str, ...] = ()
     """What is amiss in an OpTest, though the old harness lets it pass."""
+    routes: tuple[str, ...] = ()
+    """The ways to the kernel on which an OpTest's checks ran."""
+    unhonoured: tuple[str, ...] = ()
+    """The switches of an OpTest that asked for a route in vain, each with the reason."""
     aliases: tuple[str, ...] = ()
     """The other names by which `--op-name` selects it."""
     differences: tuple[str, ...] = ()

@@ -133,6 +133,10 @@ def _margins(results: Sequence[Result]) -> Iterator[Line]:
             f"{samples[fate]} {fate}" for fate in sorted(samples, key=lambda f: (f != "checked", f))
         )
         yield Line(f"explored samples: {'; '.join(counts)}")
+    if routes := Counter(route for result in results for route in result.routes):
+        ordered = sorted(routes, key=lambda route: (-routes[route], route))
+        listing = ", ".join(f"{printable(route)} {routes[route]}" for route in ordered)
+        yield Line(f"OpTest cases by route: {listing}")
 
 
 def _remarks(heading: str, found: Iterable[tuple[str, Result]]) -> Iterator[Line]:
@@ -147,6 +151,7 @@ def _remarks(heading: str, found: Iterable[tuple[str, Result]]) -> Iterator[Line
 def _caveats(results: Sequence[Result]) -> Iterator[Line]:
     yield from _remarks("proves nothing", [(t, r) for r in results for t in r.weaknesses])
     yield from _remarks("overlooked", [(t, r) for r in results for t in r.overlooked])
+    yield from _remarks("not honoured", [(t, r) for r in results for t in r.unhonoured])
     allowed = [(text, r) for r in results if r.ran for text in r.differences]
     yield from _remarks("documented difference", allowed)
     moved = [r for r in results if r.redirect and r.outcome not in NOT_RUN]

@@ -162,12 +162,14 @@ def test_all(self: Any) -> None:
     vars(test).update((name, getattr(self, name, {})) for name in ("inputs", "outputs", "attrs"))
     subject = subject_of(test)
     call = subject.call
-    for slot in call.operator.outputs:
+    for slot in call.operator.outputs if call.operator else ():
         if slot.required and slot.name not in call.outputs.binding:
             raise UsageError(
                 f"{self.type}: self.outputs lacks the expected value of {slot.name!r}."
             )
-    check = OutputCheck(call, subject.outputs(), lambda *_: _TOLERANCE, broadcasts=True)
+    check = OutputCheck(
+        call, subject.switches, subject.outputs(), lambda *_: _TOLERANCE, broadcasts=True
+    )
     for place in places_of(test):
         subject.check(place, check)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import inspect
 import random
@@ -22,7 +23,7 @@ from pytest_opverify.core.errors import UsageError
 from pytest_opverify.core.names import PlaceName
 from pytest_opverify.core.run import current_run
 from pytest_opverify.core.tolerance import Tolerance
-from pytest_opverify.legacy import checking
+from pytest_opverify.legacy import checking, prim
 from pytest_opverify.legacy.call import as_array, as_paddle_holds, is_half
 from pytest_opverify.legacy.checking import (
     places_of,
@@ -30,10 +31,12 @@ from pytest_opverify.legacy.checking import (
     set_random_streams,
     subject_of,
 )
-from pytest_opverify.legacy.gradients import GradientCheck
+from pytest_opverify.legacy.gradients import GradientCheck, Request, on_every_route
 from pytest_opverify.legacy.ledger import OpTestRun, current_ledger
 from pytest_opverify.legacy.outputs import GradientRule, OutputCheck, output_tolerance
-from pytest_opverify.legacy.suite import current_suite
+from pytest_opverify.legacy.routes import Output
+from pytest_opverify.legacy.suite import SUITES, current_suite
+from pytest_opverify.legacy.switches import taking
 from pytest_opverify.plugin.runtest import instructions
 
 __tracebackhide__ = True
@@ -45,11 +48,22 @@ class OpTest(unittest.TestCase):
     inputs: Any
     outputs: Any
     attrs: Any
+    output_dtype: Any
+    call_once = is_calc_ref = check_prim = check_prim_pir = check_pir_onednn = False
+    input_shape_is_large = True
     _compares_with_the_cpu: ClassVar[bool] = False
     _bound_for_halves: ClassVar[float | None] = None
     """If set, it replaces the test's `atol` and `max_relative_error` in the half types."""
     _shares_its_data_stream = True
     """A test's data depends on the tests of its class that ran before."""
+
+    def __getattr__(self, name: str) -> Any:
+        """A member that we lack comes from the project's own class, if that has it."""
+        for own in SUITES[-1].replaced.values() if SUITES else ():
+            for owner in {cls.__name__ for cls in type(self).__mro__} if own.defines(name) else ():
+                if (member := vars(vars(own.module).get(owner, object)).get(name)) is not None:
+                    return member.__get__(self, type(self))
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     @classmethod
     def setUpClass(cls) -> None:
@@ -73,15 +87,22 @@ class OpTest(unittest.TestCase):
         rtol: float = 0,
         no_check_set: Collection[str] | None = None,
         equal_nan: bool = False,
-        *switches: Any,
-        **routes: Any,
+        *by_position: Any,
+        **switches: Any,
     ) -> tuple[list[Any], list[str]] | None:
-        subject = subject_of(self, routes)
+        subject = subject_of(self, *by_position, **switches)
         names, dtype = subject.outputs(no_check_set), subject.dtype
         stated = Tolerance(rtol, _bound(self, atol, dtype))
         tolerance = functools.partial(output_tolerance, subject.names[0], dtype, stated=stated)
-        found = subject.check(place, OutputCheck(subject.call, names, tolerance))
-        return None if found is None else (found, names)
+
+        def check(entry: OpTestRun) -> dict[str, Output]:
+            found = OutputCheck(subject.call, subject.switches, names, tolerance)(entry)
+            for route in subject.switches.decompositions(entry, of_gradient=False):
+                prim.check_outputs(subject.call, route, prim.tolerance(self, dtype, "fw"), entry)
+            return found
+
+        found = subject.check(place, check)
+        return None if found is None else ([out.as_tensor() for out in found.values()], names)
 
     def check_output_customized(
         self, checker: Callable[[list[Array]], object], custom_place: Any = None, **routes: Any
@@ -92,12 +113,14 @@ class OpTest(unittest.TestCase):
     def check_output_with_place_customized(
         self, checker: Callable[[list[Array]], object], place: Any, **routes: Any
     ) -> None:
-        subject = subject_of(self, routes)
+        subject = subject_of(self, **{"check_dygraph": False, **routes})
 
         def check(entry: OpTestRun) -> None:
-            found = subject.call.run(entry.place, entry.case.mode, subject.outputs())
-            arrays = [np.array(tensor) for tensor in found.values()]
-            checker(sorted(arrays, key=lambda array: len(array) if array.ndim else 0))
+            for route in subject.switches.routes(entry):
+                with taking(route, entry):
+                    found = route.run(subject.call, entry.place, subject.outputs())
+                    arrays = [np.array(output.as_tensor()) for output in found.values()]
+                    checker(sorted(arrays, key=lambda array: len(array) if array.ndim else 0))
             entry.doubts.add("the test's own checker judges the result")
 
         subject.check(place, check)
@@ -110,8 +133,8 @@ class OpTest(unittest.TestCase):
     ) -> tuple[list[Any], list[str]]:
         subject = subject_of(self)
         names = subject.outputs(no_check_set)
-        found = subject.compute(place, lambda e: subject.call.run(e.place, e.case.mode, names))
-        return list(found.values()), names
+        found = subject.compute(place, lambda route, on: route.run(subject.call, on, names))
+        return [output.as_tensor() for output in found.values()], names
 
     def check_grad(self, *args: Any, **options: Any) -> None:
         for place in places_of(self):
@@ -128,11 +151,11 @@ class OpTest(unittest.TestCase):
         max_relative_error: float = 0.005,
         user_defined_grads: Sequence[Any] | None = None,
         user_defined_grad_outputs: Any = None,
-        *switches: Any,
+        *by_position: Any,
         atol: float = 1e-5,
-        **routes: Any,
+        **switches: Any,
     ) -> None:
-        subject = subject_of(self, routes)
+        subject = subject_of(self, *by_position, **switches)
         incoming = user_defined_grad_outputs
         request = subject.request(inputs_to_check, output_names, no_grad_set, incoming)
         rate = _bound(self, max_relative_error, subject.dtype)
@@ -143,12 +166,19 @@ class OpTest(unittest.TestCase):
             if not request.inputs:
                 entry.gap = ("uncompared", "nothing was compared: inputs_to_check is empty")
                 return
-            gradients = GradientCheck(request, rule, entry)
-            with entry.kernels.differentiating():
+
+            def judge(request: Request) -> None:
+                gradients = GradientCheck(request, rule, entry)
                 if len(stated) and not self._compares_with_the_cpu:
                     gradients.against_stated(stated)
                 else:
                     gradients.against_differences(self._compares_with_the_cpu)
+
+            with entry.kernels.differentiating():
+                on_every_route(request, subject.switches.routes(entry), entry, judge)
+                for route in subject.switches.decompositions(entry, of_gradient=True):
+                    tolerance = prim.tolerance(self, subject.dtype, "rev")
+                    prim.check_gradients(request.by(route), tolerance, rate, entry)
 
         subject.check(place, check)
 
@@ -161,11 +191,11 @@ class OpTest(unittest.TestCase):
         user_defined_grad_outputs: Any = None,
         **routes: Any,
     ) -> list[Array]:
-        subject = subject_of(self, routes)
+        subject = subject_of(self, **routes)
         request = subject.request(
             input_to_check, output_names, no_grad_set, user_defined_grad_outputs
         )
-        found = subject.compute(place, lambda e: request.own_gradients(e.place, e.case.mode))
+        found = subject.compute(place, lambda route, on: request.by(route).own_gradients(on))
         return [as_paddle_holds(array) for array in found]
 
     def _assert_is_close(
@@ -211,8 +241,11 @@ class OpTest(unittest.TestCase):
         )
 
     def infer_dtype_from_inputs_outputs(self, inputs: Any, outputs: Any) -> None:
-        dtype = checking.dtype_of(self, checking.call_of(self, inputs, outputs))
+        call = checking.call_of(self, inputs, outputs)
+        dtype = checking.dtype_of(self, call)
         self.dtype = as_paddle_holds(np.empty(0, dtype)).dtype
+        written = checking.dtype_of(None, dataclasses.replace(call, inputs=call.outputs))
+        self.output_dtype = as_paddle_holds(np.empty(0, written)).dtype
 
     def _check_grad_helper(self) -> None:
         self.infer_dtype_from_inputs_outputs(self.inputs, self.outputs)
@@ -230,6 +263,43 @@ class OpTest(unittest.TestCase):
         return _is_set(self, "use_mkldnn") or _is_set(self, "use_onednn")
 
     is_onednn_op = is_mkldnn_op
+
+    def _calls_its_api(self) -> bool:
+        """Unless a check says otherwise."""
+        is_onednn_bfloat16 = self.is_mkldnn_op() and self.is_bfloat16_op()
+        return not (is_onednn_bfloat16 or getattr(self, "use_custom_device", False))
+
+    def is_compared_with_fp32(self) -> bool:
+        return self.is_float16_op() or self.is_bfloat16_op()
+
+    def is_fp16_compared_with_fp32(self) -> bool:
+        return self.is_float16_op()
+
+    def is_bf16_compared_with_fp32(self) -> bool:
+        return self.is_bfloat16_op()
+
+    def try_call_once(self, data_type: Any) -> None:
+        if not self.call_once:
+            self.call_once, self.dtype = True, data_type
+
+    def get_sequence_batch_size_1_input(self, lod: Any = None, shape: Any = None) -> Any:
+        return _sequences(lod or [[13]], shape or [13, 23])
+
+    def get_sequence_instance_size_0_input(self, lod: Any = None, shape: Any = None) -> Any:
+        return _sequences(lod or [[0, 0, 4, 0, 3, 0, 0, 5, 0, 0]], shape or [12, 10])
+
+    def lod_has_single_zero(self, lod: Sequence[int]) -> bool:
+        return "101" in "".join(str(int(length != 0)) for length in lod)
+
+    def lod_has_continuous_zero(self, lod: Sequence[int]) -> bool:
+        return "1001" in "".join(str(int(length != 0)) for length in lod)
+
+    @staticmethod
+    def _numpy_to_lod_tensor(np_value: Any, lod: Any, place: Any) -> Any:
+        tensor = core.DenseTensor()
+        tensor.set(np_value, place)
+        tensor.set_recursive_sequence_lengths(lod or [])
+        return tensor
 
     @staticmethod
     def np_dtype_to_base_dtype(input: Any) -> Any:
@@ -253,6 +323,12 @@ class OpTest(unittest.TestCase):
     @classmethod
     def _case_before_run(cls) -> Case:
         return checking.case_so_far(cls)
+
+
+def _sequences(lod: list[list[int]], shape: Sequence[int]) -> tuple[Array, list[list[int]]]:
+    if sum(lod[0]) != shape[0]:
+        raise UsageError(f"the lengths {lod[0]} do not add up to the {shape[0]} rows of the shape.")
+    return np.random.uniform(0.1, 1, shape).astype("float32"), lod
 
 
 def _is_set(test: OpTest, name: str) -> bool:

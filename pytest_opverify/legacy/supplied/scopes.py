@@ -118,7 +118,9 @@ def create_op(
     for names in (*call.inputs.binding.values(), *call.outputs.binding.values()):
         for name in names_in(names):
             scope.var(name).get_tensor()
-    return call.operator.prepared(call.inputs.binding, call.outputs.binding, call.attrs)
+    return find_operator(op_type, inputs).prepared(
+        call.inputs.binding, call.outputs.binding, call.attrs
+    )
 
 
 def set_input(scope: Any, op: Any, inputs: Mapping[str, Any], place: Any) -> None:

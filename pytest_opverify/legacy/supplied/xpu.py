@@ -22,7 +22,7 @@ from pytest_opverify.core.case import Case, Obstacle
 from pytest_opverify.core.dtypes import NUMPY_NAMES, Array, parse_dtype
 from pytest_opverify.core.names import PlaceName
 from pytest_opverify.core.oracle import Oracle
-from pytest_opverify.legacy import checking
+from pytest_opverify.legacy import checking, tree
 from pytest_opverify.legacy.ledger import current_ledger, open_ledger
 from pytest_opverify.legacy.places import xpu_version
 from pytest_opverify.legacy.suite import BACKEND, current_suite
@@ -33,6 +33,13 @@ from pytest_opverify.plugin.options import Filter
 
 __tracebackhide__ = True
 
+
+__all__ = [
+    *("OpTest", "XPUOpTest", "XPUOpTestWrapper", "check_run_big_shape_test", "create_test_class"),
+    *("get_version_str", "get_xpu_op_support_types", "is_empty_grad_op_type", "xpu_version"),
+    *("type_dict_paddle_to_numpy", "type_dict_paddle_to_str"),
+    *("type_dict_str_to_numpy", "type_dict_str_to_paddle"),
+]
 
 type_dict_str_to_numpy: dict[str, Any] = {
     **{name: np.dtype(name).type for name in NUMPY_NAMES if not re.match("uint[136]", name)},
@@ -57,20 +64,35 @@ def get_version_str(xpu_version: Any) -> str:
     return str(xpu_version.name).lower()
 
 
+_LEFT_OUT = {
+    "DEVICE_TYPE": "xpu1_float64",
+    "OP_TYPE": """
+        c_embedding_float32 c_sync_calc_stream_float32 c_sync_comm_stream_float32 grad_add_float32
+        lamb_float16 lars_momentum_float32 reshape2_bool reshape2_grad_bool
+    """,
+}
+"""The defaults of Paddle's `get_test_cover_info`, for a project that has none of its own."""
+
+
 def _white_list_of(op_name: str, dtype: str) -> str:
-    """The environment variable that leaves the operator out in this dtype, if one does."""
+    """The list or the environment variable that leaves the operator out in this dtype, if any."""
     device = get_version_str(xpu_version())
     entries = {
         "OP": op_name,
         "TYPE": dtype,
         "OP_TYPE": f"{op_name}_{dtype}",
+        "DEVICE_TYPE": f"{device}_{dtype}",
         "DEVICE_OP": f"{device}_{op_name}",
         "DEVICE_OP_TYPE": f"{device}_{op_name}_{dtype}",
     }
+    own = [path for path in current_suite().replaced if path.stem == "get_test_cover_info"]
     for kind, entry in entries.items():
         variable = f"XPU_TEST_{kind}_WHITE_LIST"
         if entry in os.environ.get(variable, "").replace(",", " ").split():
             return variable
+        listed = tree.lists_in(own[-1]).get(variable.lower()) if own else None
+        if entry in (_LEFT_OUT.get(kind, "").split() if listed is None else listed):
+            return variable.lower()
     return ""
 
 
@@ -197,6 +219,9 @@ class XPUOpTest(OpTest):
         self, place: Any, atol: float = 1e-3, rtol: float = 1e-5, *args: Any, **options: Any
     ) -> tuple[list[Any], list[str]] | None:
         return super().check_output_with_place(place, atol, rtol, *args, **options)
+
+    def _calls_its_api(self) -> bool:
+        return False
 
     def get_grad_with_place(
         self,

@@ -12,7 +12,7 @@ import pytest
 from pytest_opverify import _compat
 from pytest_opverify.core.errors import describe
 from pytest_opverify.plugin.collection import case_of
-from pytest_opverify.plugin.options import SELECTION
+from pytest_opverify.plugin.options import has_harness
 from pytest_opverify.plugin.workers.channel import briefing, post
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ def _can_be_lost(place: Place | None) -> bool:
 def pytest_collection_finish(session: pytest.Session) -> None:
     """The hooks below cost every test a little, so they leave a run that has no device."""
     config, cases = session.config, filter(None, map(case_of, session.items))
-    if not (config.stash[SELECTION].legacy or any(_can_be_lost(case.place) for case in cases)):
+    if not (has_harness(config) or any(_can_be_lost(case.place) for case in cases)):
         config.pluginmanager.unregister(name=__name__)
 
 

@@ -12,7 +12,7 @@ import pytest
 
 from pytest_opverify import _compat
 from pytest_opverify.plugin.collection import BEGUN
-from pytest_opverify.plugin.options import RUN_OPTIONS, SELECTION
+from pytest_opverify.plugin.options import RUN_OPTIONS, has_harness
 from pytest_opverify.plugin.workers.channel import briefing, post
 
 __tracebackhide__ = True
@@ -26,7 +26,6 @@ class Watchdog:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._timeout = config.stash[RUN_OPTIONS].timeout
-        self._is_legacy = config.stash[SELECTION].legacy
         self._stem: str | None = briefing(config).get("remains")
         """How the files begin that the controller reads if we die. None on another machine."""
         self._is_recording = False
@@ -51,7 +50,7 @@ class Watchdog:
                     os.dup2(named.fileno(), captured, inheritable=False)
 
     def _guard(self, item: pytest.Item) -> Generator[None, None, None]:
-        if BEGUN not in item.stash and not self._is_legacy:
+        if BEGUN not in item.stash and not has_harness(self._config):
             return (yield)
         if not self._is_recording:
             self._record()
