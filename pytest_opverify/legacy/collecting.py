@@ -42,9 +42,10 @@ def pytest_pycollect_makeitem(
         return found
     if isinstance(found, list):
         return [node for node in found if not _is_helper(node)]
-    if isinstance(found, pytest.Class) and _needs_a_test_case(obj):
-        if any(issubclass(derived, unittest.TestCase) for derived in _derived(obj)):
-            return []
+    lacking = _lacking_members(obj) if isinstance(found, pytest.Class) else set()
+    if lacking and any(issubclass(derived, unittest.TestCase) for derived in _derived(obj)):
+        return []
+    if any(map(_OF_A_TEST_CASE.match, lacking)):
         reason = "it derives from no OpTest or TestCase, so its tests have never run"
         found.add_marker(pytest.mark.skip(reason=reason))
     return found
@@ -82,14 +83,15 @@ def _is_helper(node: Any) -> bool:
     return len(re.findall(rb"\b%b\b" % re.escape(node.name.encode()), node.path.read_bytes())) > 1
 
 
-def _needs_a_test_case(cls: type) -> bool:
-    """A plain class whose tests call methods that only a base class could give them."""
-    if issubclass(cls, unittest.TestCase):
-        return False
+def _lacking_members(cls: type) -> set[str]:
+    """Those that the tests of a plain class use, and that only another class could give them."""
+    if issubclass(cls, unittest.TestCase) or hasattr(cls, "setup_method"):
+        return set()
     tests = (f for name, f in inspect.getmembers(cls, inspect.isfunction) if name[:4] == "test")
     steps = (itertools.pairwise(instructions(test.__code__)) for test in tests)
-    used = {str(b.argval) for pairs in steps for a, b in pairs if a.argval == "self"}
-    return any(_OF_A_TEST_CASE.match(name) and not hasattr(cls, name) for name in used)
+    used = (b for pairs in steps for a, b in pairs if a.argval == "self")
+    read = {str(step.argval) for step in used if step.opname in ("LOAD_ATTR", "LOAD_METHOD")}
+    return {name for name in read if not hasattr(cls, name)}
 
 
 def _derived(cls: type) -> list[type]:

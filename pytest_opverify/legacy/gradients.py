@@ -40,6 +40,9 @@ __tracebackhide__ = True
 
 # Beyond twice the test's own rate, and this share of its size, a stated gradient is another one.
 _FAR = 0.025
+# An operator with such an attribute reads half of a symmetric matrix. Its gradient is by convention
+# shared between the halves, which differences know nothing of.
+_ONE_TRIANGLE = {"UPLO"}
 
 
 @dataclass(frozen=True)
@@ -201,6 +204,8 @@ class GradientCheck:
 
     def _is_plainly_wrong(self) -> bool:
         """Also at nearby inputs: at a tie or a bound, a gradient is a matter of convention."""
+        if _ONE_TRIANGLE & self._request.call.attrs.keys():
+            return False
         rng, moved = np.random.default_rng(0), {}
         for name in self._request.inputs:
             array = self._request.call.inputs.values[name]
@@ -209,9 +214,9 @@ class GradientCheck:
             moved[name] = as_like(array + steps * rng.uniform(1, 2, array.shape) / 128, array)
         nearby = dataclasses.replace(self._request, call=self._request.call.with_inputs(moved))
         check = GradientCheck(nearby, self._rule, self._entry)
-        return check._is_within(self._allowed) is False and not self._is_like_the_cpus()
+        return check._is_within(self._allowed, _mean_size) is False and not self._is_like_the_cpus()
 
-    def _is_within(self, rate: float) -> bool | None:
+    def _is_within(self, rate: float, size: Callable[[Array], float] = typical) -> bool | None:
         """Whether no element is off by more than `rate` of its own and of the typical size.
 
         None if the differences cannot tell.
@@ -221,7 +226,7 @@ class GradientCheck:
         for name, gradient in zip(request.inputs, gradients, strict=True):
             one = dataclasses.replace(request, inputs=[name])
             try:
-                self._by_the_core(one, Tolerance(rate, rate * typical(gradient)))
+                self._by_the_core(one, Tolerance(rate, rate * size(gradient)))
             except AssertionError:
                 return False
             except Unsupported:
@@ -317,6 +322,12 @@ class GradientCheck:
         pairs = _pairs(self._request.inputs, actual, expected)
         findings = [f for p in pairs for f in self._rule.compare(p.name, p.actual, p.expected)]
         return require_agreement(findings, self._title)
+
+
+def _mean_size(gradient: Array) -> float:
+    """Where most of an operator saturates, the typical element is no measure of what matters."""
+    sizes = np.abs(gradient.astype(widened(gradient.dtype)))
+    return max(typical(gradient), float(sizes[np.isfinite(sizes)].sum()) / max(sizes.size, 1))
 
 
 def _finite_stand_ins(call: Call) -> dict[str, Array]:

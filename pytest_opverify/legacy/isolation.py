@@ -17,7 +17,7 @@ from pytest_opverify import _compat
 from pytest_opverify.legacy.collecting import is_unittest
 from pytest_opverify.legacy.ledger import names_its_modes
 from pytest_opverify.legacy.suite import BACKEND
-from pytest_opverify.plugin.collection import UNITTEST_CASE
+from pytest_opverify.plugin.collection import UNITTEST_CASE, case_of
 
 if TYPE_CHECKING:
     from pytest_opverify.legacy.settings import FileSettings
@@ -50,7 +50,9 @@ def _opverify_test_settings(request: pytest.FixtureRequest) -> Iterator[None]:
 
     item, before = request.node, settings.current()
     item.stash[_WAS_STATIC] = not before["eager"]
-    yield
+    is_old = is_unittest(item) and not case_of(item) and "ml_dtypes" not in vars(item.module)
+    with settings.without_extra_dtypes() if is_old else contextlib.nullcontext():
+        yield
     if not (is_unittest(item) and item.stash.get(_RAN_THROUGH, False)):
         settings.apply(before)
 

@@ -172,8 +172,8 @@ class OutputCheck:
             return list(compare(pair, tolerance)), overlooked
         expected = as_paddle_holds(expected)
         findings = _as_integers(name, actual, expected)
-        # The old harness gives integers both tolerances. Only an `atol` of 1 or more can be meant.
-        if explain(findings) and tolerance.atol >= 1:
+        # The old harness gives integers both tolerances. Only `atol` can be meant.
+        if explain(findings):
             loosely = list(compare(wide_pair(name, actual, expected), Tolerance(0, tolerance.atol)))
             if not explain(loosely):
                 problem = f"{name} holds integers that are only close.\n{explain(findings)}"

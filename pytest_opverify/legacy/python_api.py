@@ -207,7 +207,12 @@ class ByFunction:
         for name, inferred in symbolic.items():
             array = arrays[name]
             data = array.ravel().tolist() if array.dtype.kind == "i" else []
-            if not inferred.is_equal(list(array.shape), data):
+            try:
+                is_right = inferred.is_equal(list(array.shape), data)
+            except ValueError:
+                current_run().unhonoured.add("check_symbol_infer: the shape depends on the data")
+                continue
+            if not is_right:
                 raise AssertionError(
                     f"the symbolic shape or data that Paddle infers for {name} is not that of the "
                     f"result, which has the shape {array.shape} (check_symbol_infer)."
@@ -222,20 +227,27 @@ class ByFunction:
         incoming: Mapping[str, Array],
         no_grad: Collection[str],
     ) -> list[Array | None]:
+        # As in the old harness, `no_grad` is for the registry's routes alone. In dygraph some kernels
+        # crash unless every gradient is asked for.
+        floating = [name for name, array in call.inputs.values.items() if is_inexact(array.dtype)]
+        free = [*dict.fromkeys([*wanted, *floating])]
+        asked = free if self.mode == EAGER else free[: len(set(wanted))]
+
         def backward(values: dict[str, Any], seeds: dict[str, Any]) -> list[Any]:
-            for name, array in call.inputs.values.items():
-                is_free = is_inexact(array.dtype) and name not in no_grad
-                values[name].stop_gradient = not (is_free or name in wanted)
+            for name in free:
+                values[name].stop_gradient = False
             found = self._outputs(call, values, must_decompose=False)
             for name in (name for name in seeds if found.get(name) is None):
                 raise AssertionError(f"it does not return the output {name!r}.")
             outputs = [found[name] for name in seeds]
-            fitted = [_fitted(seeds[name], found[name], name) for name in seeds]
-            sources = [values[name] for name in dict.fromkeys(wanted)]
-            gradients = differentiate(lambda *_: outputs, sources, fitted)
+            shapes = [list(output.shape) for output in outputs]
+            if self.mode != EAGER and shapes != [list(seed.shape) for seed in seeds.values()]:
+                shapes = [list(array.shape) for array in results(self, call, place, [*seeds])]
+            fitted = list(map(_fitted, seeds.values(), outputs, shapes, seeds))
+            gradients = differentiate(lambda *_: outputs, [values[name] for name in asked], fitted)
             if self.decomposition:
                 self.decomposition.check_backward(call.name)
-            by_name = dict(zip(dict.fromkeys(wanted), gradients, strict=True))
+            by_name = dict(zip(asked, gradients, strict=True))
             return [by_name[name] if _is_written(by_name[name]) else None for name in wanted]
 
         return list(self._on(place, backward, call.inputs.values, dict(incoming)))
@@ -292,14 +304,21 @@ def _is_written(value: Any) -> bool:
     return value is not None
 
 
-def _fitted(seed: Any, output: Any, name: str) -> Any:
-    """The function may give an output of one element another shape than the registry does."""
-    shape, due = list(output.shape), list(seed.shape)
-    if len(shape) != len(due) or any(n not in (-1, m) for n, m in zip(shape, due, strict=True)):
-        if {*shape, *due} - {1, -1}:
-            raise AssertionError(f"{name} has the shape {tuple(shape)}, expected {tuple(due)}.")
-        seed = seed.reshape([1] * len(shape))
-    return seed if seed.dtype == output.dtype else seed.astype(output.dtype)
+def _fitted(seed: Any, output: Any, real: Sequence[int], name: str) -> Any:
+    """`output` has the shape `real`, whatever a program declares for it."""
+    if list(real) != list(seed.shape):
+        # The function may give one element another shape than the registry does.
+        if {*real, *seed.shape} != {1}:
+            raise AssertionError(f"{name} has shape {tuple(real)}, expected {tuple(seed.shape)}.")
+        seed = seed.reshape(list(real))
+    seed = seed if seed.dtype == output.dtype else seed.astype(output.dtype)
+    if list(output.shape) != list(real):
+        seed = paddle.assign(seed)
+        if isinstance(seed, paddle.pir.Value):
+            seed.set_type(output.type())
+        else:
+            seed.desc.set_shape(output.shape)
+    return seed
 
 
 def _symbolic_shapes(outputs: Mapping[str, Any]) -> dict[str, Any]:

@@ -16,8 +16,11 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
+import ml_dtypes
+import numpy as np
 import paddle
 import pytest
+from paddle.base import core
 
 from pytest_opverify.backends.paddle import state
 from pytest_opverify.legacy.checking import Streams, random_streams, set_random_streams
@@ -107,6 +110,16 @@ def _same(left: Any, right: Any) -> bool:
     if isinstance(left, dict):
         return left.keys() == right.keys() and all(left[key] is right[key] for key in left)
     return bool(repr(left) == repr(right))
+
+
+@contextlib.contextmanager
+def without_extra_dtypes() -> Iterator[None]:
+    """Old tests expect NumPy to refuse a name such as "uint4", which ml_dtypes has taught it."""
+    extra = (name for name in np.sctypeDict if hasattr(ml_dtypes, str(name)))
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in extra if not hasattr(core.DataType, name.upper())]:
+            patch.delitem(np.sctypeDict, name)
+        yield
 
 
 class Modes:

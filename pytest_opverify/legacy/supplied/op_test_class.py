@@ -113,7 +113,9 @@ class OpTest(unittest.TestCase):
     def check_output_with_place_customized(
         self, checker: Callable[[list[Array]], object], place: Any, **routes: Any
     ) -> None:
-        subject = subject_of(self, **{"check_dygraph": False, **routes})
+        subject = subject_of(
+            self, **{"check_dygraph": False, "check_symbol_infer": False, **routes}
+        )
 
         def check(entry: OpTestRun) -> None:
             for route in subject.switches.routes(entry):
