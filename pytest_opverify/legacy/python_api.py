@@ -227,8 +227,8 @@ class ByFunction:
         incoming: Mapping[str, Array],
         no_grad: Collection[str],
     ) -> list[Array | None]:
-        # As in the old harness, `no_grad` is for the registry's routes alone. In dygraph some kernels
-        # crash unless every gradient is asked for.
+        # As in the old harness, `no_grad` is for the registry's routes alone. In dygraph, some
+        # kernels crash unless every gradient is asked for.
         floating = [name for name, array in call.inputs.values.items() if is_inexact(array.dtype)]
         free = [*dict.fromkeys([*wanted, *floating])]
         asked = free if self.mode == EAGER else free[: len(set(wanted))]
