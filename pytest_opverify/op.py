@@ -27,7 +27,7 @@ from pytest_opverify.core.modules import with_modules
 from pytest_opverify.core.oracle import JUDGING, Oracle, parse_oracle
 from pytest_opverify.core.run import CaseRun
 from pytest_opverify.core.scope import Scope, TensorArray
-from pytest_opverify.core.slots import Binding, check_call, parse_binding, run_function
+from pytest_opverify.core.slots import Binding, as_held, check_call, parse_binding, run_function
 from pytest_opverify.core.tolerance import Tolerance
 from pytest_opverify.core.trees import leaves, map_leaves, refuse_hidden_arrays
 
@@ -89,8 +89,8 @@ class Op:
     def __call__(self, /, *args: Any, **attrs: Any) -> Any:
         """Run the operator on the place: NumPy arrays in, NumPy arrays out."""
         with self._run.checking():
-            arguments = self._arguments(args, attrs)
-            result = self._invoker.invoke(arguments)
+            subject, arguments = self._call(args, attrs)
+            result = subject.invoker.invoke(arguments)
             inputs, dtypes = (arguments.args, arguments.attrs), self._invoker.dtypes_of(arguments)
             self._run.computed([result, self._written(arguments)], dtypes, inputs)
             return result
@@ -98,7 +98,8 @@ class Op:
     def check(self, /, *args: Any, expect: Any = None, **attrs: Any) -> None:
         """Run the operator and compare with `expect`, else the case's `ref`, else the CPU."""
         with self._run.checking():
-            self._subject.check(self._subject.with_state(self._arguments(args, attrs)), expect)
+            subject, arguments = self._call(args, attrs)
+            subject.check(subject.with_state(arguments), expect)
 
     def check_grad(
         self,
@@ -121,10 +122,10 @@ class Op:
         """
         with self._run.checking():
             left_out = parse_keys("op.check_grad: no_grad", no_grad)
-            arguments = self._host_arguments(args, attrs)
-            stated = self._subject.to_host((grad_output, expect))
+            subject, arguments = self._host_call(args, attrs)
+            stated = subject.to_host((grad_output, expect))
             try:
-                check_gradient(self._subject, arguments, left_out, _callable(backward), *stated)
+                check_gradient(subject, arguments, left_out, _callable(backward), *stated)
             except Mendable as reason:
                 self._run.mendable.append(f"the gradient cannot be checked: {reason}.")
             except Unsupported as reason:
@@ -152,9 +153,9 @@ class Op:
             backward: As for `check_grad`.
         """
         with self._run.checking():
-            example = self._host_arguments(args, attrs)
+            subject, example = self._host_call(args, attrs)
             options = parse_options(example, domain, skip, only, budget)
-            explore(self._subject, example, options, _callable(backward))
+            explore(subject, example, options, _callable(backward))
 
     def _explore_gradient(
         self,
@@ -166,9 +167,9 @@ class Op:
     ) -> None:
         """`explore` has no `no_grad`: that keyword is the operator's."""
         with self._run.checking():
-            example = self._host_arguments(args, attrs)
+            subject, example = self._host_call(args, attrs)
             options = parse_options(example, domain, (), "gradients", None)
-            explore(self._subject, example, options, backward, no_grad)
+            explore(subject, example, options, backward, no_grad)
 
     def run(
         self,
@@ -202,11 +203,14 @@ class Op:
             names = (invoker.case.operator, kernel.function, invoker.bound())
             invoker.counted(run_function, *names, invoker.call, scope, *call)
 
-    def _arguments(self, args: tuple[Any, ...], attrs: dict[str, Any]) -> Arguments:
+    def _call(self, args: tuple[Any, ...], attrs: dict[str, Any]) -> tuple[Subject, Arguments]:
+        """The kernel and the reference get the same numbers: those that the kernel can hold."""
         arguments = Arguments(args, attrs, self._parameters).mapped(self._round)
+        if slots := self._invoker.kernel.called_slots:
+            arguments = dataclasses.replace(arguments, attrs=as_held(slots, arguments.attrs))
         if self._run.keeps_calls:
             self._run.last_call = self._subject.on_host(arguments)
-        return arguments
+        return self._subject.with_sequences(arguments)
 
     def _written(self, arguments: Arguments) -> list[Array]:
         """The test's own tensors that the operator is declared to write to, as they are now."""
@@ -222,8 +226,9 @@ class Op:
         boxes = (boxed.arrays[index] for index in self._subject.in_place(boxed))
         return [self._subject.to_host(box.item()[0]) for box in boxes if box.dtype.hasobject]
 
-    def _host_arguments(self, args: tuple[Any, ...], attrs: dict[str, Any]) -> Arguments:
-        return self._subject.on_host(self._arguments(args, attrs))
+    def _host_call(self, args: tuple[Any, ...], attrs: dict[str, Any]) -> tuple[Subject, Arguments]:
+        subject, arguments = self._call(args, attrs)
+        return subject, subject.on_host(arguments)
 
     def _round(self, leaf: Any) -> Any:
         refuse_hidden_arrays(leaf)

@@ -31,7 +31,8 @@ from pytest_opverify.core.invoke import Invoker
 from pytest_opverify.core.modules import State
 from pytest_opverify.core.progress import doing
 from pytest_opverify.core.run import CaseRun
-from pytest_opverify.core.slots import has_outputs_on_demand
+from pytest_opverify.core.slots import SlotOperator, as_held, has_outputs_on_demand
+from pytest_opverify.core.trees import leaves
 
 __tracebackhide__ = True
 
@@ -77,7 +78,25 @@ class Subject:
         """Another kernel in the same case, with other fields of the oracle."""
         invoker, oracle = self.invoker, dataclasses.replace(self.invoker.case.oracle, **options)
         case = dataclasses.replace(invoker.case, kernel=kernel, oracle=oracle)
-        return dataclasses.replace(self, invoker=Invoker(invoker.run, invoker.mode, case))
+        other = Invoker(invoker.run, invoker.mode, case, invoker.offsets)
+        return dataclasses.replace(self, invoker=other)
+
+    def with_sequences(self, given: Arguments) -> tuple[Subject, Arguments]:
+        """Tensors of sequences become arrays, and the invoker puts their offsets back on."""
+        invoker, backend = self.invoker, self.invoker.place._backend
+        values = [] if given.is_plain else leaves((given.args, given.attrs))
+        found = {
+            position: own
+            for position, value in enumerate(values)
+            if backend.is_tensor(value) and (own := backend.offsets_of(value))
+        }
+        if not found:
+            return self, given
+        supply = (self.to_host(x) if i in found else x for i, x in enumerate(values))
+        given = given.mapped(lambda _: next(supply))
+        offsets = {given.positions.index(position): own for position, own in found.items()}
+        other = Invoker(invoker.run, invoker.mode, invoker.case, offsets)
+        return dataclasses.replace(self, invoker=other), given
 
     def reference(self, arguments: Arguments) -> Reference:
         """The case's, else the operator itself in float64 on the CPU."""
@@ -88,8 +107,11 @@ class Subject:
         if home and not is_numpy:
             function = home._backend.bind_function(function, home, home._backend.modes[0])
         drops_out = own is not None and "out" in arguments.attrs and not _takes_out(own)
+        slots = invoker.kernel.called_slots
+        defaults = _held_defaults(slots, own, len(arguments.args)) if slots and own else {}
 
         def run(*args: Any, **attrs: Any) -> Any:
+            attrs = defaults | attrs
             if drops_out:
                 del attrs["out"]
             if not is_numpy:
@@ -234,6 +256,16 @@ def _is_too_narrow(pair: Pair) -> bool:
         return False
     wide = expected.astype(widened(expected.dtype))
     return not identical(wide, np.rint(wide)).all()
+
+
+def _held_defaults(slots: SlotOperator, ref: Callable[..., Any], skipped: int) -> dict[str, Any]:
+    """The reference's defaults that the operator would hold as other numbers, as those."""
+    try:
+        parameters = list(inspect.signature(ref).parameters.values())[skipped:]
+    except (TypeError, ValueError):
+        return {}
+    own = {p.name: p.default for p in parameters if type(p.default) is float}
+    return {name: value for name, value in as_held(slots, own).items() if value != own[name]}
 
 
 def _takes_out(function: Callable[..., Any]) -> bool:

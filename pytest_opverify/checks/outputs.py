@@ -18,15 +18,17 @@ from pytest_opverify.checks.compare import (
     identical,
     pair_up,
 )
-from pytest_opverify.checks.reference import Probe
+from pytest_opverify.checks.reference import Probe, quietly
 from pytest_opverify.checks.ties import differs_only_at_ties
 from pytest_opverify.checks.tolerance.automatic import Conditions, Judgement
+from pytest_opverify.checks.tolerance.precision import typical
 from pytest_opverify.core.arguments import Arguments, Key
 from pytest_opverify.core.arrays import rounded, same_bits, same_dtype
 from pytest_opverify.core.dtypes import Array, in_precision_of, is_inexact, kind_of
 from pytest_opverify.core.errors import UsageError
 from pytest_opverify.core.evidence import Match, constant_in
 from pytest_opverify.core.oracle import INCOMING, Tolerances
+from pytest_opverify.core.trees import leaves
 
 __tracebackhide__ = True
 
@@ -68,7 +70,7 @@ class Standard:
             found = Judgement(probe, truth, self.conditions).findings(whole, automatic)
             judged.update(zip(automatic, found, strict=True))
         return [
-            self._at_ties(found, given, probe)
+            self._at_ties(_with_narrow_numbers(found, given, probe is None), given, probe)
             if given and isinstance(found, ValueMismatch)
             else found
             for index, pair in enumerate(whole)
@@ -126,6 +128,39 @@ class Standard:
                 f"out_dtype={due.name!r}. Correct the reference or out_dtype."
             )
         return Pair(pair.name, actual, expected)
+
+
+# An error of half a float32's step in one number, grown by a few operations.
+_SINGLE_ERROR = 2.0**-20
+
+
+def _with_narrow_numbers(found: ValueMismatch, given: Arguments, is_stated: bool) -> ValueMismatch:
+    """With a hint, if a number among the arguments may have passed through float32."""
+    actual, expected = found.pair.actual, found.pair.expected
+    if actual.dtype.name not in ("float64", "complex128"):
+        return found
+
+    def loses_digits(x: Any) -> bool:
+        # Stated values may stem from a number that has been rounded since.
+        written = float(str(np.float32(x))) if is_stated else x
+        return bool(float(np.float32(x)) != x or written != x)
+
+    with quietly():
+        numbers = [
+            f"{key}={np.float32(x)!s}" if isinstance(key, str) else str(np.float32(x))
+            for key, value in given.items
+            for x in leaves(value)
+            if isinstance(x, float) and loses_digits(x)
+        ][:4]
+        if not numbers or not np.allclose(
+            actual, expected, _SINGLE_ERROR, _SINGLE_ERROR * typical(expected), equal_nan=True
+        ):
+            return found
+    hint = (
+        f"it agrees to float32's digits: if the operator is meant to hold {' or '.join(numbers)} "
+        "as a float32, write that number as float(np.float32(...))"
+    )
+    return replace(found, rule="; ".join(filter(None, (found.rule, hint))))
 
 
 def _exact_match(actual: Array) -> Match:

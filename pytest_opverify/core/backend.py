@@ -13,7 +13,7 @@ import functools
 import importlib
 import platform
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
@@ -27,6 +27,9 @@ from pytest_opverify.core.names import EAGER
 from pytest_opverify.core.trees import map_leaves
 
 __tracebackhide__ = True
+
+Offsets = Sequence[Sequence[int]]
+"""Where the sequences begin that lie along a tensor's first axis, for each level of nesting."""
 
 
 @dataclass(frozen=True)
@@ -293,6 +296,14 @@ class Backend(abc.ABC):
     def shared_array(self, tensor: Any, place: Place) -> Array | None:
         """What `to_numpy` would give, without the copy, if `tensor` is on `place` and the host."""
         return None
+
+    def offsets_of(self, tensor: Any) -> Offsets:
+        """Those that `tensor` carries beside its values, as Paddle's LoD. Most have none."""
+        return ()
+
+    def set_offsets(self, tensor: Any, offsets: Offsets) -> None:
+        """Give a tensor from `to_tensor`, or in a store, what `offsets_of` found on another."""
+        raise NotImplementedError
 
     def held_dtype(self, dtype: DType) -> DType:
         """The dtype in which the framework, as it is set up now, holds values of `dtype`."""

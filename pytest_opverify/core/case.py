@@ -24,6 +24,11 @@ class Kernel:
     adapt: Callable[..., Any] | None = None
     """Takes the operator and then the case's arguments, where those are not the operator's own."""
 
+    @property
+    def called_slots(self) -> SlotOperator | None:
+        """The slot operator, if the arguments of a call go straight to it."""
+        return self.slots if self.function is None and self.adapt is None else None
+
 
 @dataclass(frozen=True)
 class KnownFamilies:

@@ -13,7 +13,7 @@ import numpy as np
 
 from pytest_opverify.core.arguments import Arguments
 from pytest_opverify.core.arrays import View, poison
-from pytest_opverify.core.backend import Place
+from pytest_opverify.core.backend import Offsets, Place
 from pytest_opverify.core.case import Case
 from pytest_opverify.core.dtypes import Array, DType, parse_dtype
 from pytest_opverify.core.errors import Unsupported, UsageError, WrongPlaceError, type_name
@@ -39,12 +39,21 @@ class Observation:
 class Invoker:
     """The one way to call the kernel under test, so that every call is counted and watched."""
 
-    def __init__(self, run: CaseRun, mode: str, case: Case | None = None) -> None:
-        """`case` is the run's, or one that is derived from it."""
+    def __init__(
+        self,
+        run: CaseRun,
+        mode: str,
+        case: Case | None = None,
+        offsets: Mapping[int, Offsets] | None = None,
+    ) -> None:
+        """`case` is the run's, or one that is derived from it.
+
+        In each call, the arrays at the indices of `offsets` become tensors of such sequences.
+        """
         case = case or run.case
         assert case.kernel is not None
         self.run, self.case, self.kernel = run, case, case.kernel
-        self.place, self.mode = run.place, mode
+        self.place, self.mode, self.offsets = run.place, mode, offsets or {}
 
     def bound(self, function: Callable[..., Any] | None = None) -> Callable[..., Any]:
         """The kernel as it runs on tensors. In a compiled mode it keeps what it has compiled."""
@@ -82,6 +91,8 @@ class Invoker:
         return found
 
     def invoke(self, arguments: Arguments) -> Any:
+        if self.offsets:
+            return self.observe(arguments).result
         if self.kernel.function is None:
             result = self.counted(self._run_slots, arguments)
         else:
@@ -104,6 +115,9 @@ class Invoker:
         poisoned and freed just before, for the kernel to get when it allocates. Without
         `copies`, the result may share its memory with the kernel's.
         """
+        for index, offsets in self.offsets.items():
+            if index in (views or ()) or arguments.arrays[index].shape[:1] != (offsets[-1][-1],):
+                raise Unsupported("a tensor of sequences keeps its rows and its layout")
         if function is not None or self.kernel.function is not None:
             function = function or self.bound()
             seen = self.counted(self._observe, arguments, function, views or {}, stale, copies)
@@ -131,6 +145,8 @@ class Invoker:
         def watched(*args: Any, **attrs: Any) -> Any:
             values = leaves((args, attrs))
             tensors = [values[position] for position in arguments.positions]
+            for index, offsets in self.offsets.items():
+                backend.set_offsets(tensors[index], offsets)
             for index, view in views.items():
                 made = backend.view(
                     tensors[index], view.shape, view.strides, view.offset, self.place
@@ -172,7 +188,7 @@ class Invoker:
         assert self.kernel.slots is not None
         if self.kernel.adapt is not None:
             return self._observe_slots(arguments).result
-        with slot_call(self.kernel.slots, self.place, self.mode, arguments) as call:
+        with slot_call(self.kernel.slots, self.place, self.mode, arguments, None, {}) as call:
             return call.run()
 
     def _observe_slots(self, arguments: Arguments, expected: Any = None) -> Observation:
@@ -184,9 +200,8 @@ class Invoker:
 
         def run(*args: Any, **attrs: Any) -> Any:
             given = Arguments(args, attrs)
-            with slot_call(
-                slots, self.place, self.mode, given, None if adapt else expected
-            ) as call:
+            wanted, offsets = (None, {}) if adapt else (expected, self.offsets)
+            with slot_call(slots, self.place, self.mode, given, wanted, offsets) as call:
                 result = call.run()
                 for array, now in zip(given.arrays, call.inputs_now(), strict=True):
                     if id(array) in after:
@@ -215,7 +230,7 @@ class Invoker:
             spare = CaseRun(dataclasses.replace(self.case, allow_fallback=False), cpu)
             arguments = Arguments(args, attrs)
             with spare.in_force(), backend.activate(cpu, mode):
-                seen = Invoker(spare, mode).observe(arguments)
+                seen = Invoker(spare, mode, offsets=self.offsets).observe(arguments)
             # As a reference would, so that what it writes in place shows.
             for array, after in zip(arguments.arrays, seen.after, strict=True):
                 if array.shape == after.shape:

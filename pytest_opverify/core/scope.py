@@ -65,7 +65,11 @@ class Scope:
     def __setitem__(self, name: str, value: Any) -> None:
         hint = " For a tensor array, call scope.tensor_array(name, items)."
         array = self._checked(value, f"the variable {name!r}", hint)
-        self._store.set(_checked_name(name), self._store.pack(array))
+        # A framework's tensor may be more than its values, and its store may know how to keep that.
+        keep = self.place._backend.is_tensor(value) and getattr(self._store, "pack_tensor", None)
+        self._store.set(
+            _checked_name(name), keep(value, array) if keep else self._store.pack(array)
+        )
         self._note(name, [array])
 
     def __getitem__(self, name: str) -> Any:

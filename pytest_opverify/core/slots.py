@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import functools
 import inspect
 from collections import namedtuple
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -20,8 +21,8 @@ import numpy as np
 
 from pytest_opverify.core.arguments import Arguments
 from pytest_opverify.core.arrays import rounded
-from pytest_opverify.core.backend import Place
-from pytest_opverify.core.dtypes import Array, is_inexact, parse_dtype
+from pytest_opverify.core.backend import Offsets, Place
+from pytest_opverify.core.dtypes import Array, DType, is_inexact, kind_of, parse_dtype
 from pytest_opverify.core.errors import Mendable, Unsupported, Unwritten, UsageError, unknown
 from pytest_opverify.core.scope import Scope, TensorArray
 from pytest_opverify.core.trees import leaves, map_leaves
@@ -41,9 +42,13 @@ class Slot:
     family: str = ""
     """Slots of one family hold one dtype."""
     dtype: str = ""
-    """If set, it takes plain numbers too: in this dtype, unless its family has an array."""
+    """If set, it takes plain numbers too: in this dtype, unless its family has an array.
+
+    For an attribute, the floating dtype in which the framework holds it."""
     on_demand: bool = False
     """An optional or list output that a check asks for as far as its expected values have it."""
+    has_gradient: bool = True
+    """False for an output that only serves the backward, as a mask or a saved mean does."""
 
     def __str__(self) -> str:
         notes = (["list"] if self.many else []) + ([] if self.required else ["optional"])
@@ -173,11 +178,18 @@ def _check_count(operator: str, side: str, slot: Slot, count: int) -> None:
 
 @contextlib.contextmanager
 def slot_call(
-    operator: SlotOperator, place: Place, mode: str, arguments: Arguments, expected: Any = None
+    operator: SlotOperator,
+    place: Place,
+    mode: str,
+    arguments: Arguments,
+    expected: Any,
+    offsets: Mapping[int, Offsets],
 ) -> Iterator[SlotCall]:
     scope = Scope(place)
     try:
-        yield SlotCall(operator, scope, mode, arguments, expected)
+        call = SlotCall(operator, scope, mode, arguments, expected)
+        call.set_offsets(offsets)
+        yield call
     finally:
         scope._clear()
 
@@ -203,6 +215,12 @@ class SlotCall:
         }
         check_call(operator, scope, self._inputs, self._outputs, self._attrs)
 
+    def set_offsets(self, offsets: Mapping[int, Offsets]) -> None:
+        """By the index of the array."""
+        for index, own in offsets.items():
+            if name := self._variables.get(id(self._arguments.arrays[index])):
+                self._scope.place._backend.set_offsets(self._scope.store_of(name).get(name), own)
+
     def run(self) -> Any:
         self._operator.run(self._scope, self._mode, self._inputs, self._outputs, self._attrs)
         return map_leaves(self._form, lambda name: name and self._output(name))
@@ -226,7 +244,7 @@ class SlotCall:
         sources = [self._variables.get(id(self._arguments.arrays[index])) for index in wanted]
         if None in sources:
             raise Mendable("an attribute or a tensor array has no gradient. Use no_grad=")
-        outputs = [str(name) for name in self._outputs.values()]
+        outputs = leaves(self._form)
         seeds = {outputs[position]: f"incoming.{position}" for position in incoming}
         for name, array in zip(seeds.values(), incoming.values(), strict=True):
             scope[name] = array
@@ -262,6 +280,30 @@ def has_outputs_on_demand(operator: SlotOperator | None) -> bool:
     return operator is not None and any(slot.on_demand for slot in operator.outputs)
 
 
+def outputs_without_gradient(operator: SlotOperator, result: Any) -> list[Any]:
+    """Those among the leaves of a call's result."""
+    by_name = result._asdict() if hasattr(result, "_fields") else result
+    names = [slot.name for slot in operator.outputs if not slot.has_gradient]
+    return leaves([by_name.get(name) for name in names]) if isinstance(by_name, dict) else []
+
+
+def as_held(operator: SlotOperator, attrs: Mapping[str, Any]) -> dict[str, Any]:
+    """With the numbers of each attribute rounded to the dtype that the framework holds it in."""
+
+    def held(value: Any, dtype: DType) -> Any:
+        if isinstance(value, (np.ndarray, np.floating)):
+            is_wider = kind_of(value.dtype) == "floating" and value.itemsize > dtype.itemsize
+            return rounded(value, dtype) if is_wider else value  # type: ignore[arg-type]
+        return float(rounded(np.array(value), dtype)) if isinstance(value, float) else value
+
+    found = dict(attrs)
+    for slot in operator.attrs:
+        if slot.dtype and slot.name in attrs:
+            convert = functools.partial(held, dtype=parse_dtype(slot.dtype))
+            found[slot.name] = map_leaves(attrs[slot.name], convert)
+    return found
+
+
 def _required_outputs(operator: SlotOperator) -> Outputs:
     slots = [slot for slot in operator.outputs if slot.required]
     if not slots or any(slot.many for slot in slots):
@@ -279,19 +321,27 @@ def _required_outputs(operator: SlotOperator) -> Outputs:
 def _outputs_like(operator: SlotOperator, expected: Any) -> Outputs:
     """One for each expected value, in the order of the slots or by their names. None skips one."""
     slots, binding = operator.outputs, Binding()
+    by_name, required = {s.name: s for s in slots}, [s for s in slots if s.required]
+    fields = getattr(expected, "_fields", ())
+    is_several = isinstance(expected, (list, tuple))
 
     def bind(slot: Slot, value: Any) -> Any:
         if slot.many and isinstance(value, (list, tuple)):
             binding[slot.name] = [f"{slot.name}.out{i}" for i in range(len(value))]
-        elif value is not None:
+        elif value is not None or (slot in required[1:] and not slot.many):
             binding[slot.name] = f"{slot.name}.out"
         return binding.get(slot.name)
 
     if isinstance(expected, Mapping):
         check_names(operator.name, "output slot", slots, expected)
         form: Any = {s.name: bind(s, expected[s.name]) for s in slots if s.name in expected}
-    elif not isinstance(expected, (list, tuple)) or (_is_literal(expected) and not slots[0].many):
-        form = bind(slots[0], expected)
+    elif fields and by_name.keys() >= set(fields):
+        named = [by_name[field] for field in fields]
+        form = _named(named, list(map(bind, named, expected)))
+    elif is_several and len(expected) == len(required) > 1 and not any(s.many for s in required):
+        return _required_outputs(operator)  # Optional ones may lie between them.
+    elif not is_several or (_is_literal(expected) and not slots[0].many):
+        form = bind((required or slots)[0], expected)
     elif slots[-1].many and len(expected) >= len(slots):
         fixed = len(slots) - 1
         form = (*map(bind, slots[:fixed], expected), *bind(slots[-1], expected[fixed:]))

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from pytest_opverify.backends.lookup import without_partial
 from pytest_opverify.core.backend import (
     Backend,
+    Offsets,
     Place,
     Store,
     SupportsFallbackWatch,
@@ -62,12 +63,12 @@ class PaddleBackend(
         # A build from source calls itself 0.0.0.
         if version.partition(".")[0] in ("1", "2"):
             raise RuntimeError(f"this is Paddle {version}, and Paddle 3 is needed")
-        from pytest_opverify.backends.paddle import devices, reference
+        from pytest_opverify.backends.paddle import devices, reference, tensors
         from pytest_opverify.backends.paddle.registry import Registry
         from pytest_opverify.backends.paddle.runtime import Runtime
 
         self._devices, self.registry, self._runtime = devices, Registry(), Runtime()
-        self._reference = reference
+        self._reference, self._tensors = reference, tensors
         return version
 
     def extra_kinds(self) -> Iterable[str]:
@@ -90,6 +91,12 @@ class PaddleBackend(
 
     def to_numpy(self, tensor: Any, place: Place) -> Array:
         return self._runtime.to_numpy(tensor, place)
+
+    def offsets_of(self, tensor: Any) -> Offsets:
+        return self._tensors.lod_of(tensor)
+
+    def set_offsets(self, tensor: Any, offsets: Offsets) -> None:
+        self._runtime.set_lod(tensor, offsets)
 
     def view(
         self,
@@ -199,9 +206,7 @@ class PaddleBackend(
         }
 
     def new_store(self, place: Place) -> Store:
-        from pytest_opverify.backends.paddle.tensors import PaddleStore
-
-        return PaddleStore(place)
+        return self._tensors.PaddleStore(place)
 
     def slot_operator(self, name: str) -> SlotOperator | None:
         return self.registry.slot_operator(name)

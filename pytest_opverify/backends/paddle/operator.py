@@ -13,7 +13,7 @@ from paddle.base import core
 from pytest_opverify.backends.paddle import state, tensors
 from pytest_opverify.backends.paddle.fallback import UNHEARD
 from pytest_opverify.core.backend import Store
-from pytest_opverify.core.dtypes import is_dtype
+from pytest_opverify.core.dtypes import is_dtype, parse_dtype
 from pytest_opverify.core.errors import Unsupported, UsageError
 from pytest_opverify.core.names import EAGER
 from pytest_opverify.core.scope import Scope
@@ -28,6 +28,11 @@ INTERNAL_ATTRS = frozenset(
 )
 
 _GRAD = core.grad_var_suffix()
+# Ends the name of an output that the test has not asked for.
+_SPARE = "@opverify"
+_KINDS = core.VarDesc.VarType
+# An output starts out with these, which no operator declares, to show whether it declares any.
+_NO_SHAPE, _NO_DTYPE = [-1] * 9, _KINDS.RAW
 
 
 class RegistryOperator:
@@ -36,10 +41,7 @@ class RegistryOperator:
         self.inputs = tuple(
             Slot(slot.name, not slot.dispensable, slot.duplicable) for slot in proto.inputs
         )
-        self.outputs = tuple(
-            Slot(slot.name, not (slot.dispensable or slot.intermediate), slot.duplicable)
-            for slot in proto.outputs
-        )
+        self.outputs = tuple(map(_output_slot, proto.outputs))
         # The kernel writes these whether or not the test wants them.
         self._scratch = [s.name for s in proto.outputs if s.intermediate and not s.dispensable]
         # The gradient may read any of these.
@@ -54,7 +56,11 @@ class RegistryOperator:
             self._attr_kinds.setdefault(name, None)
         defaults = core.get_op_attrs_default_value(self.name.encode())
         self.attrs = tuple(
-            Slot(name, required=kind is not None and name not in defaults)
+            Slot(
+                name,
+                required=kind is not None and name not in defaults,
+                dtype="float32" if kind in ("FLOAT", "FLOATS") else "",
+            )
             for name, kind in self._attr_kinds.items()
         )
 
@@ -115,8 +121,13 @@ class RegistryOperator:
         return desc
 
 
+def _output_slot(proto: Any) -> Slot:
+    required, many = not (proto.dispensable or proto.intermediate), proto.duplicable
+    return Slot(proto.name, required, many, on_demand=many or not required, has_gradient=required)
+
+
 def _names_for(slots: Sequence[str], given: Binding) -> dict[str, str]:
-    return {slot: f"{slot}@opverify" for slot in slots if slot not in given}
+    return {slot: slot + _SPARE for slot in slots if slot not in given}
 
 
 def _holds_data(scope: Scope, name: str) -> bool:
@@ -130,14 +141,48 @@ def _variables(*names: str) -> list[str]:
 
 def _execute(desc: Any, scope: Scope, mode: str) -> None:
     created = [name for name in _variables(*desc.output_arg_names()) if name not in scope]
-    for name in created:
-        scope.native.var(name).get_tensor()
     try:
+        program = _program_of(desc, scope)
+        for name in set(_variables(*desc.output_arg_names())) - set(desc.input_arg_names()):
+            _prepare(name, program.block(0).find_var(name.encode()).type(), scope.store_of(name))
         with state.switched_to(scope.place, mode):
-            (_run_at_once if mode == EAGER else _run_as_program)(desc, scope)
+            if mode == EAGER:
+                _run_at_once(desc, scope)
+            else:
+                _run_as_program(program, scope)
     except BaseException:
         scope.native.erase(created)
         raise
+
+
+def _prepare(name: str, kind: Any, store: Store) -> None:
+    """Make an output the kind of variable that its kernel writes. On another, Paddle crashes."""
+    is_new, is_rows = name not in store.names(), kind == _KINDS.SELECTED_ROWS
+    if is_new and kind == _KINDS.DENSE_TENSOR_ARRAY:
+        store.set_array(name, [])
+    elif is_new or isinstance(store.get(name), core.SelectedRows) != is_rows:
+        store.erase(name)
+        variable = store.native.var(name)
+        (variable.get_selected_rows if is_rows else variable.get_tensor)()
+
+
+def _program_of(desc: Any, scope: Scope) -> Any:
+    """A program of that one operator, which has inferred the kinds of its outputs."""
+    program, inputs = core.ProgramDesc(), _variables(*desc.input_arg_names())
+    block = program.block(0)
+    for name in _variables(*inputs, *desc.output_arg_names()):
+        variable = block.var(name.encode())
+        value = scope.store_of(name).get(name) if name in scope else core.DenseTensor()
+        _declare(variable, value, name in inputs)
+    # Operators such as `scale` infer nothing, and leave it to their caller to give `Out` X's kind.
+    for source, out in zip(desc.inputs().get("X", ()), desc.outputs().get("Out", ()), strict=False):
+        pair = [block.find_var(name.encode()) for name in _variables(source, out)]
+        if out not in inputs and _KINDS.DENSE_TENSOR_ARRAY not in [v.type() for v in pair]:
+            pair[-1].set_type(pair[0].type())
+    added = block.append_op()
+    added.copy_from(desc)
+    added.infer_var_type(block)
+    return program
 
 
 def _check_places(operator: str, scope: Scope, outputs: list[str]) -> None:
@@ -157,43 +202,65 @@ def _run_at_once(desc: Any, scope: Scope) -> None:
     core.Operator.create(desc.serialize_to_string()).run(scope.native, scope.place.native)
 
 
-def _run_as_program(desc: Any, scope: Scope) -> None:
+def _run_as_program(described: Any, scope: Scope) -> None:
     """Only a program in the old IR can hold an operator by its registry name."""
-    place = scope.place
-    owners = {
-        name: scope.store_of(name)
-        for name in _variables(*desc.input_arg_names(), *desc.output_arg_names())
-    }
+    place, block = scope.place, described.block(0)
+    desc = block.op(0)
+    outputs = _variables(*desc.output_arg_names())
+    owners = {name: scope.store_of(name) for name in _variables(*desc.input_arg_names(), *outputs)}
     # The executor puts variables in the root of a scope tree, so it gets a tree of its own.
     work = tensors.PaddleStore(place)
     try:
         with state.isolated(place), paddle.pir_utils.OldIrGuard():
-            program = paddle.static.Program()
-            block = program.global_block()
+            desc.infer_shape(block)
+            declared = {name: _declared(block.find_var(name.encode())) for name in outputs}
             for name, store in owners.items():
-                _declare(block, name, store)
                 _hand_over(name, store, work)
-            added = block.desc.append_op()
-            added.copy_from(desc)
-            added.infer_var_type(block.desc)
-            added.infer_shape(block.desc)
-            block._sync_with_cpp()
+            program = paddle.static.Program.parse_from_string(described.serialize_to_string())
             paddle.static.Executor(place.native).run(program, scope=work.native)
-        for name in _variables(*desc.output_arg_names()):
+        for name in outputs:
             _hand_over(name, work, owners[name])
+        for name in outputs:
+            value = work.get(name)
+            is_dense = isinstance(value, core.DenseTensor) and tensors.holds_data(value)
+            if is_dense and _SPARE not in name:
+                like = np.broadcast_to(np.zeros((), parse_dtype(value._dtype())), value.shape())
+                tensors.check_declared(f"{name!r} of {desc.type()}", *declared[name], like)
     finally:
         work.native.erase(work.names())
 
 
-def _declare(block: Any, name: str, store: Store) -> None:
-    kinds, value = core.VarDesc.VarType, store.get(name)
-    is_array = store.is_array(name)
-    sample = (value[0] if len(value) else None) if is_array else value
-    form = {}
-    if sample is not None and tensors.holds_data(sample):
-        form = {"shape": sample.shape(), "dtype": sample._dtype()}
-    kind = kinds.DENSE_TENSOR_ARRAY if is_array else kinds.DENSE_TENSOR
-    block.create_var(name=name, type=kind, persistable=True, **form)
+def _declare(variable: Any, value: Any, is_input: bool) -> None:
+    variable.set_persistable(True)
+    sample = tensors.values_of(value)
+    if isinstance(value, core.DenseTensor):
+        variable.set_type(_KINDS.DENSE_TENSOR)
+    elif isinstance(value, core.SelectedRows):
+        variable.set_type(_KINDS.SELECTED_ROWS)
+    else:
+        variable.set_type(_KINDS.DENSE_TENSOR_ARRAY)
+        sample = value[0] if len(value) else core.DenseTensor()
+    if not (is_input and tensors.holds_data(sample)):
+        variable.set_shape([] if is_input else _NO_SHAPE)
+        variable.set_dtype(_KINDS.FP32 if is_input else _NO_DTYPE)
+        return
+    shape = sample.shape()
+    if isinstance(value, core.SelectedRows):
+        shape = [value.height(), *shape[1:]]
+    elif levels := len(sample.lod()):
+        # A program cannot know how many rows the sequences have, or how many there are.
+        shape = [-1, *shape[1:]]
+        variable.set_lod_level(levels)
+    variable.set_shape(shape)
+    variable.set_dtype(sample._dtype())
+
+
+def _declared(variable: Any) -> tuple[list[int] | None, Any]:
+    """Its shape and its dtype, each None if the operator has not set it."""
+    if variable.type() != _KINDS.DENSE_TENSOR:
+        return None, None
+    shape, dtype = variable.shape(), variable.dtype()
+    return None if shape == _NO_SHAPE else shape, None if dtype == _NO_DTYPE else dtype
 
 
 def _hand_over(name: str, source: Store, target: Store) -> None:

@@ -44,6 +44,7 @@ class Graph:
         self._startup = paddle.static.Program()
         self.programs = (self._main, self._startup)
         self._feed: dict[str, Array] = {}
+        self._lods: dict[str, Sequence[Sequence[int]]] = {}
 
     @contextlib.contextmanager
     def building(self) -> Iterator[None]:
@@ -59,8 +60,19 @@ class Graph:
         self._feed[name] = array.copy()
         return symbol
 
+    def set_lod(self, symbol: Any, lod: Sequence[Sequence[int]]) -> None:
+        """For a symbol that `feed` has made."""
+        self._lods[symbol.name] = lod
+        # A program cannot know how many rows the sequences have, or how many there are.
+        shape = [-1, *symbol.shape[1:]]
+        if isinstance(symbol, paddle.pir.Value):
+            symbol.set_type(paddle.pir.create_shaped_type(symbol.type(), shape))
+        else:
+            symbol.desc.set_shape(shape)
+            symbol.desc.set_lod_level(len(lod))
+
     def fetch(self, symbols: Sequence[Any]) -> list[Array]:
-        """Run the program, and read `symbols`."""
+        """Run the program, read `symbols`, and hold each to what the program declares for it."""
         if not symbols:
             return []
         for symbol in symbols:
@@ -71,13 +83,18 @@ class Graph:
             if self._startup.global_block().ops:
                 executor.run(self._startup, scope=scope)
             feed = {name: tensors.to_dense(array, native) for name, array in self._feed.items()}
+            for name, lod in self._lods.items():
+                feed[name].set_lod(lod)
             fetched = executor.run(
                 self._main, feed=feed, fetch_list=list(symbols), scope=scope, return_numpy=False
             )
-            return [tensors.to_array(dense) for dense in fetched]
+            arrays = [tensors.to_array(dense) for dense in fetched]
         finally:
             # Paddle keeps every scope until the process ends, so give the memory back.
             scope.erase(scope.local_var_names())
+        for symbol, array in zip(symbols, arrays, strict=True):
+            tensors.check_declared(_origin(symbol), symbol.shape, symbol.dtype, array)
+        return arrays
 
     def _check(self, symbol: Any) -> None:
         if not isinstance(symbol, paddle.pir.Value):
@@ -92,6 +109,12 @@ class Graph:
                 "this static tensor belongs to a program of the test's own. Run that program "
                 "with an Executor, or build on place.tensor without a program_guard."
             )
+
+
+def _origin(symbol: Any) -> str:
+    if isinstance(symbol, paddle.pir.Value):
+        return f"a result of {symbol.get_defining_op().name()}"
+    return f"the variable {symbol.name!r}"
 
 
 _STRIDES = "FLAGS_use_stride_kernel"
@@ -141,7 +164,11 @@ class Runtime:
                 self._graph = outer
 
     def is_tensor(self, value: object) -> bool:
-        return is_symbol(value) or isinstance(value, (paddle.Tensor, core.DenseTensor))
+        kinds = (paddle.Tensor, core.DenseTensor, core.SelectedRows)
+        return is_symbol(value) or isinstance(value, kinds)
+
+    def set_lod(self, tensor: Any, lod: Sequence[Sequence[int]]) -> None:
+        (self._graph.set_lod if self._graph and is_symbol(tensor) else tensors.set_lod)(tensor, lod)
 
     def to_tensor(self, array: Array, place: Place) -> Any:
         self._require_own_mode()

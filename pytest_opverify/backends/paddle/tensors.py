@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,9 +11,9 @@ import paddle
 from paddle.base import core
 
 from pytest_opverify.backends.paddle.devices import check_result
-from pytest_opverify.core.arrays import plain_copy
+from pytest_opverify.core.arrays import plain_copy, rounded
 from pytest_opverify.core.backend import Place
-from pytest_opverify.core.dtypes import Array, DType, parse_dtype
+from pytest_opverify.core.dtypes import Array, DType, is_inexact, parse_dtype, widened
 from pytest_opverify.core.errors import Unwritten, UsageError
 
 __tracebackhide__ = True
@@ -23,6 +25,35 @@ _CARRIERS = {
     **dict.fromkeys(("uint16", "uint32", "uint64"), "int64"),
     **dict.fromkeys(("float8_e4m3fn", "float8_e5m2"), "int8"),
 }
+
+
+class Misdeclared(AssertionError):
+    """A static program declares another shape or dtype than its kernel gives."""
+
+
+def check_declared(name: str, shape: Sequence[int] | None, dtype: object, array: Array) -> None:
+    """Hold what a program declares for `name` against its value. None is no declaration."""
+    fits = shape is None or (
+        len(shape) == array.ndim
+        and all(n in (-1, real) for n, real in zip(shape, array.shape, strict=True))
+    )
+    if not fits:
+        declared, real = f"the shape {list(shape or ())}", str(list(array.shape))
+    elif dtype is not None and _dtype_name(dtype) != array.dtype.name:
+        declared, real = f"the dtype {_dtype_name(dtype)}", array.dtype.name
+    else:
+        return
+    raise Misdeclared(
+        f"the static program declares {declared} for {name}, but the kernel gives {real}. "
+        "The operators after it are built on that declaration, which comes from its InferMeta."
+    )
+
+
+def _dtype_name(dtype: object) -> str:
+    try:
+        return str(parse_dtype(dtype).name)
+    except UsageError:
+        return str(dtype)
 
 
 def data_type(dtype: object) -> Any:
@@ -57,11 +88,15 @@ def to_eager(array: Array, native: Any) -> Any:
 
 
 def to_array(tensor: Any) -> Array:
-    """A copy of an eager tensor or a DenseTensor."""
+    """A copy of an eager tensor, a DenseTensor or, as a dense array, a SelectedRows."""
+    if isinstance(tensor, core.SelectedRows):
+        return _spread(to_array(tensor.get_tensor()), tensor.rows(), tensor.height())
     if isinstance(tensor, paddle.Tensor):
         # Named, since `get_tensor` does not keep its owner alive.
         owner = tensor.to_dense() if tensor.is_sparse() else tensor
-        return to_array(owner.get_tensor())
+        return to_array(
+            owner.get_selected_rows() if owner.is_selected_rows() else owner.get_tensor()
+        )
     if not holds_data(tensor):
         raise AssertionError("the tensor holds no data: nothing has written to it.")
     dtype = parse_dtype(tensor._dtype())
@@ -72,6 +107,35 @@ def to_array(tensor: Any) -> Array:
         carrier = np.array(_convert(on_host, np.dtype(_CARRIERS[dtype.name])))
         return carrier.view(dtype) if dtype.itemsize == 1 else carrier.astype(dtype)
     return np.array(tensor).view(dtype)
+
+
+def _spread(values: Array, rows: list[int], height: int) -> Array:
+    """A row that is listed several times is the sum of its values."""
+    if values.shape[:1] != (len(rows),) or not all(0 <= row < height for row in rows):
+        raise AssertionError(
+            f"a SelectedRows of height {height} has values of shape {values.shape} for the rows "
+            f"{rows}. It needs one for each row, and each row below its height."
+        )
+    dtype = widened(values.dtype) if is_inexact(values.dtype) else values.dtype
+    dense = np.zeros((height, *values.shape[1:]), dtype)
+    np.add.at(dense, np.array(rows, int), values.astype(dtype))
+    return rounded(dense, values.dtype)
+
+
+def values_of(tensor: Any) -> Any:
+    """The DenseTensor inside a SelectedRows. Anything else as it is."""
+    return tensor.get_tensor() if isinstance(tensor, core.SelectedRows) else tensor
+
+
+def lod_of(tensor: Any) -> list[list[int]]:
+    """The offsets of its sequences, for each level."""
+    if isinstance(tensor, paddle.Tensor) and tensor.is_dense():
+        return lod_of(tensor.get_tensor())
+    return list(tensor.lod()) if isinstance(tensor, core.DenseTensor) else []
+
+
+def set_lod(tensor: Any, lod: Sequence[Sequence[int]]) -> None:
+    (tensor.get_tensor() if isinstance(tensor, paddle.Tensor) else tensor).set_lod(lod)
 
 
 def read(tensor: Any, place: Place) -> Array:
@@ -85,12 +149,14 @@ def place_of(tensor: Any) -> Any:
     """Where an eager tensor or a DenseTensor has its values; None if it has none."""
     if isinstance(tensor, paddle.Tensor):
         return tensor.place if tensor._is_initialized() and 0 not in tensor.shape else None
+    tensor = values_of(tensor)
     return tensor._place() if tensor._is_initialized() and tensor._numel() else None
 
 
 def holds_data(dense: Any) -> bool:
     """False for a tensor that was never written, which otherwise looks like an empty one."""
     # A kernel may give an empty result its shape without allocating; a new tensor's is [0].
+    dense = values_of(dense)
     shape = list(dense.shape())
     return bool(dense._is_initialized()) or (0 in shape and shape != [0])
 
@@ -141,24 +207,33 @@ class PaddleStore:
         return list(self.native.local_var_names())
 
     def is_array(self, name: str) -> bool:
-        # Python cannot ask a variable for its type; asking for the wrong one raises.
-        variable = self.native.find_var(name)
-        try:
-            variable.get_tensor()
-        except ValueError:
-            variable.get_dense_tensor_array()
-            return True
-        return False
+        return not isinstance(self.get(name), (core.DenseTensor, core.SelectedRows))
 
     def get(self, name: str) -> Any:
+        # Python cannot ask a variable for its type; asking for the wrong one raises.
         variable = self.native.find_var(name)
-        return variable.get_dense_tensor_array() if self.is_array(name) else variable.get_tensor()
+        for getter in (variable.get_tensor, variable.get_selected_rows):
+            with contextlib.suppress(ValueError):
+                return getter()
+        return variable.get_dense_tensor_array()
 
     def set(self, name: str, tensor: Any) -> None:
-        if name in self.names() and self.is_array(name):
+        if name in self.names() and type(self.get(name)) is not type(tensor):
             self.erase(name)
+        variable = self.native.var(name)
         # Not `set` on the old tensor, whose memory a view in another variable may share.
-        share(tensor, self.native.var(name).get_tensor())
+        if isinstance(tensor, core.SelectedRows):
+            own = variable.get_selected_rows()
+            own.set_height(tensor.height())
+            own.set_rows(tensor.rows())
+            share(tensor.get_tensor(), own.get_tensor())
+            return
+        own, lod = variable.get_tensor(), tensor.lod()
+        share(tensor, own)
+        own.set_lod([])
+        # Some kernels pass their input's LoD on to a result that it does not fit.
+        with contextlib.suppress(ValueError):
+            own.set_lod(lod)
 
     def set_array(self, name: str, tensors: list[Any]) -> None:
         self.erase(name)
@@ -171,6 +246,15 @@ class PaddleStore:
 
     def pack(self, array: Array) -> Any:
         return to_dense(array, self._place.native)
+
+    def pack_tensor(self, tensor: Any, array: Array) -> Any:
+        if isinstance(tensor, core.SelectedRows):
+            rows = core.SelectedRows(tensor.rows(), tensor.height())
+            share(self.pack(to_array(tensor.get_tensor())), rows.get_tensor())
+            return rows
+        dense = self.pack(array)
+        dense.set_lod(lod_of(tensor))
+        return dense
 
     def unpack(self, tensor: Any, name: str) -> Array:
         if not holds_data(tensor):

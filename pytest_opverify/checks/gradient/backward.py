@@ -36,7 +36,7 @@ from pytest_opverify.core.errors import Mendable, Unsupported, UsageError, count
 from pytest_opverify.core.invoke import Observation
 from pytest_opverify.core.oracle import INCOMING
 from pytest_opverify.core.progress import doing
-from pytest_opverify.core.slots import slot_call
+from pytest_opverify.core.slots import outputs_without_gradient, slot_call
 from pytest_opverify.core.tolerance import Tolerance
 from pytest_opverify.core.trees import leaves, map_leaves, with_leaves
 
@@ -203,11 +203,12 @@ class Backward:
         if not any(array.size for array in inputs):
             raise Unsupported("the call has no floating input with elements")
         self.result = map_leaves(subject.outputs(arguments, arguments), _own_array)
-        values = list(leaves(self.result))
+        values, slots = list(leaves(self.result)), subject.invoker.kernel.called_slots
+        saved = {id(x) for x in outputs_without_gradient(slots, self.result)} if slots else ()
         self.sources = [
             position
             for position, value in enumerate(values)
-            if isinstance(value, np.ndarray) and is_inexact(value.dtype)
+            if isinstance(value, np.ndarray) and is_inexact(value.dtype) and id(value) not in saved
         ]
         """The positions, among the result's leaves, of the outputs that have a gradient."""
         self.outputs: list[Array] = [values[position] for position in self.sources]
@@ -265,7 +266,8 @@ class Backward:
         if invoker.kernel.adapt is not None:
             raise Unsupported("the operator runs by slots, with other arguments than the call's")
         by_output = dict(zip(self.sources, incoming, strict=True))
-        with slot_call(invoker.kernel.slots, invoker.place, invoker.mode, self.arguments) as call:
+        given = (self.arguments, self.result, invoker.offsets)
+        with slot_call(invoker.kernel.slots, invoker.place, invoker.mode, *given) as call:
             gradients, incoming_after = call.differentiate(self.wanted, by_output)
             return Observation(gradients, [*call.inputs_now(), *incoming_after])
 
