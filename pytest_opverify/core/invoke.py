@@ -156,8 +156,12 @@ class Invoker:
                 values[arguments.positions[index]] = made
             if views:
                 args, attrs = with_leaves((args, attrs), values)
-            for array in stale if self.mode == backend.modes[0] else ():
+            # All at once: an allocator would give one freed block to the next of its size.
+            blocks = [
                 backend.to_tensor(poison(array.shape, array.dtype), self.place)
+                for array in (stale if self.mode == backend.modes[0] else ())
+            ]
+            del blocks
             result = function(*args, **attrs)
             if backend.has_immutable_tensors:
                 return result, []

@@ -34,7 +34,7 @@ from pytest_opverify.checks.reference import Probe, quietly, widen, written
 from pytest_opverify.checks.tolerance.precision import has_wide_range, precision_of
 from pytest_opverify.core.arguments import Arguments, Key
 from pytest_opverify.core.arrays import lay_out, poison, same_bits
-from pytest_opverify.core.dtypes import Array, is_inexact, kind_of
+from pytest_opverify.core.dtypes import Array, in_precision_of, is_inexact, kind_of
 from pytest_opverify.core.errors import ReferenceFault, Unsupported
 from pytest_opverify.core.evidence import Match, is_disagreement
 from pytest_opverify.core.invoke import Observation
@@ -240,11 +240,14 @@ class Trial:
         return verdict
 
     def _stale(self, expected: Any) -> list[Array]:
-        """Arrays of the sizes that the outputs will have."""
-        dtype = self._conditions.dtype
-        return [
-            np.broadcast_to(np.zeros((), dtype), output.shape) for output in arrays_of(expected)[:4]
-        ]
+        """Arrays of the shapes and dtypes that the outputs will have."""
+        stated, conditions, arrays = self._subject.standard.out_dtypes, self._conditions, []
+        for position, output in enumerate(arrays_of(expected)[:4]):
+            name = next(iter(stated[position:]), None) if isinstance(stated, tuple) else stated
+            due = np.dtype(name) if name else in_precision_of(output.dtype, conditions.dtype)
+            dtype = conditions.dtype if kind_of(due) == "other" else conditions.held(due)
+            arrays.append(np.broadcast_to(np.zeros((), dtype), output.shape))
+        return arrays
 
     def _stale_operand(self, seen: Observation) -> int | None:
         """A kernel that works on a contiguous copy returns the right values and updates nothing."""

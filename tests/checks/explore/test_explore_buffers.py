@@ -222,3 +222,19 @@ def test_only_the_poison_itself_is_taken_for_unwritten(op, gen):
     assert "probably never written" in failure(op, gen(8), np.nan, only="blocks")
     for other in (-np.nan, 0.0):
         assert "never written" not in failure(op, gen(8), other, only="blocks")
+
+
+def three_outputs(x, unwritten):
+    """NumPy keeps small freed blocks, as a device's caching allocator does."""
+    outputs = [np.empty(x.shape, dtype) for dtype in (x.dtype, x.dtype, "int64")]
+    for position, output in enumerate(outputs):
+        if position != unwritten or x.size != 17:
+            output[...] = 0
+    return [*outputs, -x]
+
+
+@op_case(three_outputs, ref=lambda x, unwritten: three_outputs(x, None))
+def test_each_output_gets_poison_in_its_own_dtype(op, gen):
+    op.explore(gen(8), None, only="blocks")
+    for unwritten in range(3):
+        assert "probably never written" in failure(op, gen(8), unwritten, only="blocks")
