@@ -182,6 +182,35 @@ def test_dtypes_come_from_the_kernel_table(project):
     assert "int64" in run.rows["Where onnxruntime cpu"]
 
 
+def test_a_provider_that_lags_runs_its_own_newest_version(project, monkeypatch, onnxruntime):
+    from pytest_opverify.backends.onnxruntime import registry
+
+    def row(name, provider, first, last=2**31 - 1):
+        types = {"T": ["tensor(float)", "tensor(double)"]}
+        return registry.KernelRow("", name, f"{provider}ExecutionProvider", first, last, types)
+
+    # Here the CPU's is the one that lags. ReduceSum-13 has another input than ReduceSum-11.
+    table = [row("Relu", "CPU", 13, 13), row("Relu", "Other", 14)]
+    table += [row("AveragePool", "CPU", 11), row("AveragePool", "Other", 19)]
+    table += [row("ReduceSum", "CPU", 11, 12), row("ReduceSum", "Other", 13)]
+    monkeypatch.setattr(registry, "read_kernel_table", lambda: table)
+    assert set(registry.Registry().table("CPUExecutionProvider")) == {"Relu", "AveragePool"}
+    project.write(
+        """
+        @op_case("Relu", ref=lambda x: np.maximum(x, 0))
+        @op_case("Relu-14")
+        def test_a(op, gen): op.check(gen(9))
+
+        @op_case("AveragePool", dtypes="float32")
+        def test_b(op, gen): op(gen((1, 1, 4)), kernel_shape=[2], dilations=[2])
+        """
+    )
+    run = project.run("--op-backend=onnxruntime", "--op-place=cpu")
+    assert run.rows["Relu onnxruntime cpu"] == "verified float32 float64"
+    assert "Relu-14: expands to nothing" in run.text
+    assert "AveragePool-11, the newest on CPUExecutionProvider: unknown attribute" in run.text
+
+
 def test_a_build_that_crashes_on_its_kernel_table_still_runs(project, monkeypatch):
     monkeypatch.setattr(
         "pytest_opverify.backends.onnxruntime.registry._SCRIPT", "import os; os._exit(139)"

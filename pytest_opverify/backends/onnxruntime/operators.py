@@ -19,7 +19,7 @@ from pytest_opverify.core.backend import Place
 from pytest_opverify.core.dtypes import NUMPY_NAMES, Array, is_dtype, parse_dtype
 from pytest_opverify.core.errors import UsageError, describe
 from pytest_opverify.core.scope import Scope
-from pytest_opverify.core.slots import Binding, Slot, names_in
+from pytest_opverify.core.slots import Binding, Slot, check_names, names_in
 
 __tracebackhide__ = True
 
@@ -157,9 +157,12 @@ _COMPANION_OPSET = 19
 class Node:
     """One ONNX operator, run as a model of a single node."""
 
-    def __init__(self, schema: Any, opset: int | None = None) -> None:
+    def __init__(
+        self, schema: Any, opset: int | None = None, older: Mapping[str, Any] | None = None
+    ) -> None:
+        """`older` has the schema for each provider that lacks this version and has another."""
         self.name: str = schema.name
-        self.schema = schema
+        self.schema, self._older = schema, older or {}
         self.inputs = tuple(map(_slot, schema.inputs))
         self.outputs = tuple(map(_slot, schema.outputs))
         self.attrs = tuple(Slot(name, a.required) for name, a in sorted(schema.attributes.items()))
@@ -169,9 +172,18 @@ class Node:
             schema.domain: opset or max(schema.since_version, least),
         }
 
+    def schema_on(self, provider: str) -> Any:
+        return self._older.get(provider, self.schema)
+
     def run(
         self, scope: Scope, mode: str, inputs: Binding, outputs: Binding, attrs: Mapping[str, Any]
     ) -> None:
+        provider = scope.place.native[0]
+        if (schema := self.schema_on(provider)) is not self.schema:
+            older, given = Node(schema), {k: v for k, v in attrs.items() if v is not None}
+            title = f"{self.name}-{schema.since_version}, the newest on {provider}"
+            check_names(title, "attribute", older.attrs, given)
+            return older.run(scope, mode, inputs, outputs, given)
         # The graph has names of its own, since a variable may be both an input and an output.
         sources, feed = _connect("in", self.inputs, inputs)
         targets, fetch = _connect("out", self.outputs, outputs)

@@ -102,7 +102,21 @@ class Registry:
             # The newest version may be so new that no provider has it yet.
             settled = [schema for schema in schemas if schema.since_version <= _SETTLED_OPSET]
             schemas = list(filter(self._serving, schemas)) or settled or schemas
-        return Node(max(schemas, key=lambda s: s.since_version), opset) if schemas else None
+        if not schemas:
+            return None
+        newest, *others = sorted(schemas, key=lambda schema: -schema.since_version)
+        return Node(newest, opset, None if opset else self._older(newest, others))
+
+    def _older(self, newest: Any, others: list[Any]) -> dict[str, Any]:
+        """Providers lag behind the CPU's, mostly by versions that only add dtypes."""
+        found: dict[str, Any] = {}
+        for schema in (newest, *others):
+            if _slots(schema) == _slots(newest) and set(schema.attributes) <= set(
+                newest.attributes
+            ):
+                for kernel in self._serving(schema):
+                    found.setdefault(kernel.provider, schema)
+        return found
 
     def kernel_name(self, op: object) -> str:
         """Empty for a model, and for an older version of an operator, which is another kernel."""
@@ -117,7 +131,10 @@ class Registry:
         return {
             name: self.dtypes(name, provider)
             for name, node in nodes.items()
-            if node and any(kernel.provider == provider for kernel in self._serving(node.schema))
+            if node
+            and any(
+                kernel.provider == provider for kernel in self._serving(node.schema_on(provider))
+            )
         }
 
     def _serving(self, schema: Any) -> list[KernelRow]:
@@ -128,8 +145,9 @@ class Registry:
         node = self.operator(name)
         if node is None:
             return set()
-        parameter = _leading_parameter(node.schema)
-        allowed, kernels = _names(parameter.types), self._serving(node.schema)
+        schema = node.schema_on(provider)
+        parameter = _leading_parameter(schema)
+        allowed, kernels = _names(parameter.types), self._serving(schema)
         # A provider that compiles whole graphs registers no more than copies.
         has_table = any(kernel.provider == provider for kernel in self._kernels["", "Relu"])
         # An operator that has no kernel anywhere runs as the operators of its function body.
@@ -141,6 +159,10 @@ class Registry:
             if kernel.provider == provider
             for dtype in _names(kernel.types.get(parameter.typeStr, parameter.types))
         )
+
+
+def _slots(schema: Any) -> list[str]:
+    return [parameter.name for parameter in (*schema.inputs, *schema.outputs)]
 
 
 def _leading_parameter(schema: Any) -> Any:
