@@ -17,18 +17,22 @@ from pytest_opverify.core.errors import PlaceUnavailable, counted
 
 
 @contextlib.contextmanager
-def environment(values: Mapping[str, str]) -> Iterator[None]:
-    """Set environment variables for a while."""
+def environment(values: Mapping[str, str | None]) -> Iterator[None]:
+    """Set environment variables for a while. None removes one."""
     before = {name: os.environ.get(name) for name in values}
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
+
+    def put(state: Mapping[str, str | None]) -> None:
+        for name, value in state.items():
             if value is None:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
+
+    put(values)
+    try:
+        yield
+    finally:
+        put(before)
 
 
 NOT_COMPILED = "only a call through `op` is compiled, and there was none"

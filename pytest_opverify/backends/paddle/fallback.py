@@ -32,13 +32,23 @@ _PROGRAM = re.compile(
     r"^Splited Program .*\n|^(IR \w.*|\w*Program.* is ?:)\n?\{\n(?s:.*?)^\}\n+", re.MULTILINE
 )
 UNHEARD = "with fallback allowed, this Paddle tells of one only in a call through `op`"
-_UNHEARD_ON_XPU = "this Paddle does not log its eager fallbacks, and an XPU shows no other sign"
+_UNHEARD_ON_XPU = (
+    "this Paddle does not log its eager fallbacks, and an XPU shows no other sign. "
+    "Start pytest with GLOG_vmodule=kernel_factory=3"
+)
+# On every device these write their result to the host, as shape_kernel.cc does.
+HOST_RESULTS = ("shape", "shape64", "is_empty", "array_length")
 
 
 def set_log_level(level: int) -> None:
     """Call it early: a log statement that has once run without a level of its own stays mute."""
     if hasattr(core, "set_vlog_level"):
         core.set_vlog_level({"kernel_factory": level})
+
+
+def host_result_calls() -> list[str | None]:
+    """While Paddle counts eager calls, this changes when one of those kernels runs."""
+    return list(map(core.get_low_precision_op_list().get, HOST_RESULTS))
 
 
 def refused_kernel(error: Exception) -> str | None:

@@ -11,7 +11,7 @@ import paddle
 from paddle.base import core
 
 from pytest_opverify.backends.paddle import state, tensors
-from pytest_opverify.backends.paddle.fallback import UNHEARD
+from pytest_opverify.backends.paddle.fallback import HOST_RESULTS, UNHEARD
 from pytest_opverify.core.backend import Store
 from pytest_opverify.core.dtypes import is_dtype, parse_dtype
 from pytest_opverify.core.errors import Unsupported, UsageError
@@ -191,6 +191,10 @@ def _check_places(operator: str, scope: Scope, outputs: list[str]) -> None:
         return
     scope.place.remove_doubt(UNHEARD)
     stores = [(scope.store_of(name), name) for name in outputs]
+    if core._get_phi_kernel_name(operator) in HOST_RESULTS:
+        # Right on the host, but a scope's variables are read from its place.
+        for store, name in stores:
+            store.set(name, tensors.moved(store.get(name), scope.place.native))
     found = [tensors.place_of(s.get(name)) for s, name in stores if not s.is_array(name)]
     # All of them, since a device's kernel may keep a seed or a counter on the CPU.
     on_cpu = [place.is_cpu_place() for place in found if place is not None]

@@ -12,10 +12,9 @@ import paddle
 from paddle.base import core, framework
 
 from pytest_opverify.backends.lookup import find_function, function_names
-from pytest_opverify.backends.paddle import state
+from pytest_opverify.backends.paddle import state, tensors
 from pytest_opverify.backends.paddle.operator import RegistryOperator
 from pytest_opverify.core.backend import Place
-from pytest_opverify.core.dtypes import parse_dtype
 
 __tracebackhide__ = True
 
@@ -24,6 +23,8 @@ __tracebackhide__ = True
 _REGISTRY_PREFIX = "registry."
 # Left out: ONEDNN kernels, which do not run unless oneDNN is switched on.
 _KERNEL_BACKENDS = {"cpu": ("CPU",), "gpu": ("GPU", "GPUDNN", "KPS"), "xpu": ("XPU", "KPS")}
+# data_transform.cc and api_gen_utils.cc call these without asking an XPU's support list.
+_CALLED_DIRECTLY = ("contiguous", "strided_copy")
 _HIGHER_ORDER = re.compile("_(double|triple|grad)_grad")
 
 
@@ -33,6 +34,7 @@ class Registry:
     def __init__(self) -> None:
         # Where both have a name, the first is the operator; `paddle.softmax` imitates torch's.
         self._api = (paddle.nn.functional, paddle, paddle.linalg, paddle.fft, paddle.tensor)
+        self._xpu_support = functools.cache(_xpu_support)
 
     def function(self, name: str) -> Callable[..., Any] | None:
         found = self._api_function(name)
@@ -68,19 +70,15 @@ class Registry:
         return {name: self._dtypes_of(name, place) for name in kernels}
 
     def _dtypes_of(self, kernel: str, place: Place) -> list[str]:
-        names = kernel_dtypes(self._kernels[kernel], place.kind)
-        if isinstance(place.native, paddle.XPUPlace):
-            names = self._on_this_xpu(kernel, names, place.index)
-        return names
-
-    def _on_this_xpu(self, kernel: str, names: list[str], index: int) -> list[str]:
-        """Each XPU generation runs a part of the compiled kernels, listed by operator name."""
-        version = core.get_xpu_device_version(index)
-        supported = {
-            parse_dtype(dtype).name
-            for name in (kernel, *self._registry_names(kernel))
-            for dtype in core.get_xpu_device_op_support_types(name, version)
-        }
+        keys = self._kernels[kernel]
+        names = kernel_dtypes(keys, place.kind)
+        if place.kind != "xpu" or not core.is_compiled_with_xpu():
+            return names
+        # kernel_factory.cc hands out a STRIDED kernel before it looks at the support list.
+        is_view = not kernel_dtypes((key for key in keys if "STRIDED" not in key), "xpu")
+        if is_view or kernel in _CALLED_DIRECTLY:
+            return names
+        supported = self._xpu_support(core.get_xpu_device_version(place.index)).get(kernel, ())
         return [name for name in names if name in supported]
 
     def _api_function(self, name: str) -> Callable[..., Any] | None:
@@ -100,7 +98,8 @@ class Registry:
             return last
         if op.removeprefix(_REGISTRY_PREFIX) in self._protos:
             return str(core._get_phi_kernel_name(last))
-        return op
+        # Gradient operators have no entry in the registry, but old names too.
+        return op if op in self._kernels else str(core._get_phi_kernel_name(op))
 
     def _registry_names(self, kernel: str) -> list[str]:
         return self._by_kernel.get(kernel, [])
@@ -122,6 +121,15 @@ class Registry:
         return dict(core._get_registered_phi_kernels("all"))
 
 
+def _xpu_support(version: Any) -> dict[str, set[str]]:
+    """Each XPU generation runs a part of the compiled kernels, listed by old names or new ones."""
+    found: dict[str, set[str]] = {}
+    for name, dtypes in core.get_xpu_device_op_list(version).items():
+        for kernel in (name, core._get_phi_kernel_name(name)):
+            found.setdefault(kernel, set()).update(map(tensors.dtype_name, dtypes))
+    return found
+
+
 def kernel_dtypes(keys: Iterable[str], kind: str) -> list[str]:
     """The dtypes on a kind of place, from keys such as "(CPU, Undefined(AnyLayout), float32)"."""
     parts = [key[1:-1].split(", ") for key in keys]
@@ -131,8 +139,6 @@ def kernel_dtypes(keys: Iterable[str], kind: str) -> list[str]:
     return sorted(names - {"pstring"})
 
 
-# Despite its name, it counts the eager calls of every kernel in every dtype.
-_COUNTING = "FLAGS_low_precision_op_list"
 # A program turns each number among the arguments into one of these.
 _CONSTANTS = ("full", "full_int_array")
 
@@ -141,7 +147,7 @@ def traced(function: Callable[..., Any], place: Place) -> Callable[..., Any]:
     """`function`, which now also tells the place which kernels it really runs."""
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        with state.flags_set({_COUNTING: 1}):
+        with state.flags_set({state.COUNTING: 1}):
             before = _calls()
             result = function(*args, **kwargs)
             names = {_kernel(name) for name in _calls() - before}

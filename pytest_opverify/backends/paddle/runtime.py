@@ -16,6 +16,7 @@ from pytest_opverify.backends.paddle.fallback import (
     FLAG,
     UNHEARD,
     Watcher,
+    host_result_calls,
     refused_kernel,
     report_missing,
 )
@@ -217,7 +218,9 @@ class Runtime:
             # Entered anew, in case the test or one of its fixtures has switched mode or device.
             with self._entered(place, mode), state.flags_set({FLAG: fallback}):
                 args, kwargs = map_leaves(arguments, send)
-                return self._read(function(*args, **kwargs), place)
+                if place.kind == "cpu" or mode != EAGER:
+                    return self._read(function(*args, **kwargs), place)
+                return self._read(_with_sizes_read(function, args, kwargs), place)
 
         place.remove_doubt(UNHEARD)
         # Forbidden at first even where it is allowed, since only the refusal is sure to be seen.
@@ -249,6 +252,25 @@ class Runtime:
                 "the test has switched Paddle out of the mode that its id names. Choose the mode "
                 "with op_case(modes=...), not with enable_static or disable_static."
             )
+
+
+# The most axes that a tensor of Paddle has.
+_LONGEST_SHAPE = 9
+
+
+def _with_sizes_read(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """An eager result, with what a kernel such as `shape` has put on the host as arrays."""
+
+    def read(leaf: Any) -> Any:
+        if not (isinstance(leaf, paddle.Tensor) and leaf.place.is_cpu_place()):
+            return leaf
+        is_size = leaf.dtype in (paddle.int32, paddle.int64, paddle.bool) and leaf.ndim <= 1
+        return tensors.to_array(leaf) if is_size and leaf.size <= _LONGEST_SHAPE else leaf
+
+    with state.flags_set({state.COUNTING: 1}):
+        before = host_result_calls()
+        result = function(*args, **kwargs)
+        return result if host_result_calls() == before else map_leaves(result, read)
 
 
 _IS_NESTED = ContextVar("opverify_paddle_differentiates", default=False)

@@ -11,9 +11,13 @@ from paddle.base import core, framework
 
 from pytest_opverify.backends.host import environment
 from pytest_opverify.core.backend import Place
+from pytest_opverify.core.dtypes import is_inexact
 from pytest_opverify.core.names import EAGER
 
 __tracebackhide__ = True
+
+# Despite its name, it counts the eager calls of every kernel in every dtype.
+COUNTING = "FLAGS_low_precision_op_list"
 
 
 @contextlib.contextmanager
@@ -73,10 +77,30 @@ def _precision(place: Place) -> Iterator[None]:
         undo.enter_context(
             flags_set({k: v for k, v in flags.items() if core.globals().is_public(k)})
         )
-        if place.kind == "xpu" and not place.allow_tf32:
-            # Without it, matmul and convolution compute in TF32 or int16.
-            undo.enter_context(environment({"XPU_PADDLE_FC_FLOAT": "1"}))
+        if place.kind == "xpu" and core.is_compiled_with_xpu():
+            undo.enter_context(environment(_xpu_precision(place)))
         yield
+
+
+def _xpu_precision(place: Place) -> dict[str, str | None]:
+    """The variables by which an XPU's products choose their arithmetic, at each call.
+
+    Without any, float32 is computed in TF32 or int16 (xpu_api_wrapper.h). Where several are set,
+    Paddle's releases differ in which one wins, and one for convolutions (conv_utils_xpu.h) beats
+    those for products. So all but ours are removed.
+    """
+    dtype = place.case_dtype
+    if dtype is not None and is_inexact(dtype) and dtype.itemsize == 2:
+        return {}  # They would replace the half type's own kernel, which is the one to verify.
+    kinds = ("FLOAT", "LOCAL_INT16", "TF32", "FLOAT16", "INT16", "INT32", "INT32_WITH_LL")
+    # TF32 came with XPU3. Older sources know full precision only by the name LOCAL_INT16.
+    has_tf32 = int(core.get_xpu_device_version(place.index)) >= int(core.XPUVersion.XPU3)
+    chosen = ("TF32",) if place.allow_tf32 and has_tf32 else ("FLOAT", "LOCAL_INT16")
+    return {
+        f"XPU_PADDLE_{family}_{kind}": "1" if family == "FC" and kind in chosen else None
+        for family in ("FC", "CONV")
+        for kind in kinds
+    }
 
 
 def current_flags() -> dict[str, Any]:

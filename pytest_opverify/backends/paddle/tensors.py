@@ -39,8 +39,8 @@ def check_declared(name: str, shape: Sequence[int] | None, dtype: object, array:
     )
     if not fits:
         declared, real = f"the shape {list(shape or ())}", str(list(array.shape))
-    elif dtype is not None and _dtype_name(dtype) != array.dtype.name:
-        declared, real = f"the dtype {_dtype_name(dtype)}", array.dtype.name
+    elif dtype is not None and dtype_name(dtype) != array.dtype.name:
+        declared, real = f"the dtype {dtype_name(dtype)}", array.dtype.name
     else:
         return
     raise Misdeclared(
@@ -49,7 +49,8 @@ def check_declared(name: str, shape: Sequence[int] | None, dtype: object, array:
     )
 
 
-def _dtype_name(dtype: object) -> str:
+def dtype_name(dtype: object) -> str:
+    """Also of one that NumPy lacks."""
     try:
         return str(parse_dtype(dtype).name)
     except UsageError:
@@ -77,7 +78,7 @@ def to_dense(array: Array, native: Any) -> Any:
     dense = core.DenseTensor()
     if name in _CARRIERS:
         carrier = array.view("int8") if array.itemsize == 1 else array.astype("int64")
-        return _moved(_convert(to_dense(carrier, core.CPUPlace()), array.dtype), native)
+        return moved(_convert(to_dense(carrier, core.CPUPlace()), array.dtype), native)
     dense.set(array.view("uint16") if name == "bfloat16" else array, native)
     return dense
 
@@ -103,7 +104,7 @@ def to_array(tensor: Any) -> Array:
     if tensor._numel() == 0:
         return np.empty(tensor.shape(), dtype)
     if dtype.name in _CARRIERS:
-        on_host = _moved(tensor, core.CPUPlace())
+        on_host = moved(tensor, core.CPUPlace())
         carrier = np.array(_convert(on_host, np.dtype(_CARRIERS[dtype.name])))
         return carrier.view(dtype) if dtype.itemsize == 1 else carrier.astype(dtype)
     return np.array(tensor).view(dtype)
@@ -185,7 +186,7 @@ def _convert(dense: Any, dtype: DType) -> Any:
     return result
 
 
-def _moved(dense: Any, native: Any) -> Any:
+def moved(dense: Any, native: Any) -> Any:
     if dense._numel() == 0:
         return dense  # There is nothing to move, and `_copy` would lose the shape.
     place = core.Place()

@@ -86,6 +86,10 @@ def test_sizes_on_the_cpu(op, gen):
     print("the test's own output")
     op.check(gen((2, 3)))
 
+@op_case("shape", ref=lambda x: np.int64(x.shape), dtypes="float32")
+@op_case("registry.shape", ref=lambda x: np.int32(x.shape), dtypes="float32")
+def test_a_result_that_belongs_on_the_cpu(op, gen): op.check(gen((2, 3)))
+
 @op_case(dtypes="float32")
 def test_on_the_device_by_hand(place, gen):
     x = gen(5)
@@ -93,7 +97,9 @@ def test_on_the_device_by_hand(place, gen):
 """
 )
 FALLING = ("exp", "composite", "factory", "add", "elementwise_add", "by_hand")
-STAYING = dict.fromkeys(("sizes_on_the_cpu", "on_the_device_by_hand"), "verified float32")
+STAYING = dict.fromkeys(
+    ("sizes_on_the_cpu", "on_the_device_by_hand", "shape", "registry.shape"), "verified float32"
+)
 
 
 @pytest.mark.parametrize("capture", ["fd", "no"])
@@ -129,6 +135,24 @@ def test_a_fallback_before_the_plugin_listens_does_not_hide_later_ones(toy):
     assert run.rows["composite paddle toy"] == "fell back float32"
     assert run.rows["sizes_on_the_cpu paddle toy"] == "verified float32"
     assert run.rows["by_hand paddle toy"] in ("fell back float32", "unchecked float32")
+
+
+def test_a_release_that_cannot_turn_its_log_on_is_heard_by_the_environment(toy, monkeypatch):
+    monkeypatch.setenv("GLOG_vmodule", "kernel_factory=3")
+    toy.conftest("import paddle; vars(paddle.base.core).pop('set_vlog_level', None)")
+    toy.write(
+        FALLBACKS
+        + """
+@op_case(lambda x: (paddle.shape(x), x.cpu()), ref=lambda x: (np.int64([2]), x), dtypes="float32")
+def test_moved(op, gen): op.check(gen(2))
+"""
+    )
+    run = toy.spawn("-o", "op_allow_fallback=true", "--op-mode=eager", "-k", "by_hand or moved")
+    assert run.rows == {
+        "by_hand paddle toy": "fell back float32",
+        "on_the_device_by_hand paddle toy": "verified float32",
+        "moved paddle toy": "fell back float32",
+    }, run.text
 
 
 ON_EACH = (
