@@ -26,6 +26,7 @@ from pytest_opverify.legacy.call import Call, is_half, read_call
 from pytest_opverify.legacy.gradients import Request
 from pytest_opverify.legacy.ledger import OpTestRun, current_ledger
 from pytest_opverify.legacy.places import name_of
+from pytest_opverify.legacy.python_api import decomposing
 from pytest_opverify.legacy.routes import Route
 from pytest_opverify.legacy.suite import BACKEND, current_suite
 from pytest_opverify.legacy.switches import Switches, taking
@@ -184,7 +185,8 @@ class CheckSetup:
 
     def _on_record(self, run: Callable[[OpTestRun], T], entry: OpTestRun) -> T:
         entry.last_call = Arguments((), {**self.call.inputs.values, **self.call.attrs})
-        return run(entry)
+        with decomposing(False, False, False):  # An earlier test may have left it on.
+            return run(entry)
 
     def outputs(self, left_out: Collection[str] | None = None) -> list[str]:
         skipped = self.call.outputs.named(left_out or ())

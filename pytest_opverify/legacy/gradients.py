@@ -28,9 +28,10 @@ from pytest_opverify.core.backend import Place
 from pytest_opverify.core.dtypes import Array, is_inexact, widened
 from pytest_opverify.core.errors import ReferenceFault, Unsupported
 from pytest_opverify.core.evidence import GRADIENT, Match
+from pytest_opverify.core.names import parse_place
 from pytest_opverify.core.tolerance import Tolerance
 from pytest_opverify.legacy.call import Call, as_array, as_like, is_half
-from pytest_opverify.legacy.ledger import OpTestRun
+from pytest_opverify.legacy.ledger import SAME_KERNEL, OpTestRun
 from pytest_opverify.legacy.outputs import GradientRule, wide_pair
 from pytest_opverify.legacy.routes import Route, results
 from pytest_opverify.legacy.switches import taking
@@ -131,6 +132,8 @@ class GradientCheck:
     def __init__(self, request: Request, rule: GradientRule, entry: OpTestRun) -> None:
         self._request, self._entry = request, entry
         self._place, self._title = entry.place, entry.case.title
+        self._is_device = parse_place(entry.case.place_name).kind != "cpu"
+        """As the test sees it, so also where the CPU stands in."""
         self._rule = rule.for_operator(request.call.name)
         self._allowed = max(rule.rate, self._rule.rate)
         self._results = request.results(self._place)
@@ -204,7 +207,7 @@ class GradientCheck:
 
     def _is_plainly_wrong(self) -> bool:
         """Also at nearby inputs: at a tie or a bound, a gradient is a matter of convention."""
-        if _ONE_TRIANGLE & self._request.call.attrs.keys():
+        if _ONE_TRIANGLE & self._request.call.attrs.keys() or self._is_like_the_cpus():
             return False
         rng, moved = np.random.default_rng(0), {}
         for name in self._request.inputs:
@@ -214,7 +217,7 @@ class GradientCheck:
             moved[name] = as_like(array + steps * rng.uniform(1, 2, array.shape) / 128, array)
         nearby = dataclasses.replace(self._request, call=self._request.call.with_inputs(moved))
         check = GradientCheck(nearby, self._rule, self._entry)
-        return check._is_within(self._allowed, _mean_size) is False and not self._is_like_the_cpus()
+        return check._is_within(self._allowed, _mean_size) is False
 
     def _is_within(self, rate: float, size: Callable[[Array], float] = typical) -> bool | None:
         """Whether no element is off by more than `rate` of its own and of the typical size.
@@ -235,7 +238,7 @@ class GradientCheck:
 
     def _is_like_the_cpus(self) -> bool:
         """Then the device is not to blame, whatever the differences say."""
-        if self._place.kind == "cpu":
+        if not self._is_device:
             return False
         seeds, single = random_seeds(self._results), self._request.in_float32()
         actual = self._request.gradients(self._place, seeds)
@@ -271,7 +274,9 @@ class GradientCheck:
         has_half = any(is_half(array.dtype) for array in values)
         is_floating = all(is_inexact(array.dtype) for array in (*values, *self._results))
         actual = request.gradients(self._place, request.seeds(self._results))
-        if has_half or (against_cpu and self._place.kind != "cpu"):
+        if has_half or (against_cpu and self._is_device):
+            if not has_half and self._place.kind == "cpu" and request.route == request.witness:
+                self._entry.doubts.add(SAME_KERNEL)
             with self._witness() as place:
                 expected = request.in_float32().own_gradients(place)
         elif is_floating:

@@ -35,6 +35,7 @@ T = TypeVar("T")
 
 LEDGER = pytest.StashKey["Ledger | None"]()
 """That of the running test."""
+SAME_KERNEL = "both gradients came from the same kernel"
 
 
 # Paddle has no one way to say that a place lacks a kernel.
@@ -151,7 +152,7 @@ class Ledger:
         for entry in ([e for e in entries if e.case.place_name != "cpu"] or entries)[-1:]:
             entry.agreed(found, GRADIENT)
             if len(entries) > 1 and all(other.place == entry.place for other in entries):
-                entry.doubts.add("both gradients came from the same kernel")
+                entry.doubts.add(SAME_KERNEL)
 
     def present(self, names: Iterable[PlaceName]) -> list[Any]:
         """Paddle's places for those that are selected and can run. The others are noted."""

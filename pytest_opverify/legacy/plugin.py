@@ -97,7 +97,7 @@ class Legacy:
 
     def begin_file(self, collector: pytest.Module) -> None:
         self._finder.withdraw()
-        self._file = self._finder.file = collector.path
+        self._file = self._finder.file = self.suite.file = collector.path
         self.suite.hooks = collector.ihook
         self._watch_settings()
 
@@ -135,7 +135,7 @@ class Legacy:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
-        self._finder.file = item.path
+        self._finder.file = self.suite.file = item.path
 
 
 def _obstructed(suite: Suite, reason: str) -> list[Result]:

@@ -17,7 +17,7 @@ from typing import Any
 import paddle
 from paddle.base import core, framework
 
-from pytest_opverify.backends.paddle import state, tensors
+from pytest_opverify.backends.paddle import tensors
 from pytest_opverify.backends.paddle.runtime import differentiate, is_symbol
 from pytest_opverify.core.backend import Place
 from pytest_opverify.core.dtypes import Array, is_inexact
@@ -46,8 +46,9 @@ def signature_of(call: Call) -> Signature | None:
     if call.operator is None:
         return Signature([*call.inputs.binding], [*call.given], [*call.outputs.binding])
     proto = framework.OpProtoHolder.instance().get_op_proto(call.name)
-    attrs = framework.canonicalize_attrs(_with_dtypes(call.given, tensors.var_type), proto)
-    with state.switched_to(_cpu(), EAGER), contextlib.suppress(RuntimeError):
+    with paddle.base.dygraph.guard(core.CPUPlace()), contextlib.suppress(RuntimeError):
+        given = {name: _spelled(value) for name, value in call.given.items()}
+        attrs = framework.canonicalize_attrs(given, proto)
         # Which slots are filled decides the signature, and their data does not.
         tensor = paddle.empty([1])
         inputs, outputs = (
@@ -60,13 +61,11 @@ def signature_of(call: Call) -> Signature | None:
     return None
 
 
-def _cpu() -> Place:
-    return Place("paddle", "cpu", 0, core.CPUPlace(), None)  # type: ignore[arg-type]
-
-
-def _with_dtypes(attrs: Mapping[str, Any], spelled: Callable[[Any], Any]) -> dict[str, Any]:
-    kinds = (core.DataType, core.VarDesc.VarType)
-    return {key: spelled(v) if isinstance(v, kinds) else v for key, v in attrs.items()}
+def _spelled(value: Any) -> Any:
+    """A dtype as the old harness passes it in the current mode. Anything else as it is."""
+    if not isinstance(value, (core.DataType, core.VarDesc.VarType)):
+        return value
+    return (tensors.data_type if framework.in_pir_mode() else tensors.var_type)(value)
 
 
 _ABSENT = Parameter.empty
@@ -78,8 +77,7 @@ def arguments(
     function: Callable[..., Any], call: Call, signature: Signature, values: Mapping[str, Any]
 ) -> list[Any]:
     """`values` has a tensor for each input variable."""
-    is_pir = framework.in_pir_mode()
-    known = _with_dtypes(call.given, tensors.data_type if is_pir else tensors.var_type)
+    known = dict(call.given)
     for slot, names in call.inputs.binding.items():
         found = [values[name] for name in names_in(names)]
         known.setdefault(slot, found[0] if len(found) == 1 else found)
@@ -127,6 +125,20 @@ def _is_tensor(value: object) -> bool:
     return is_symbol(value) or isinstance(value, paddle.Tensor)
 
 
+@contextlib.contextmanager
+def decomposing(forward: bool, backward: bool, eager: bool) -> Iterator[None]:
+    """Set Paddle's three switches for prim, which are no flags."""
+    with contextlib.ExitStack() as undo:
+        for value, setter, getter in (
+            (forward, core._set_prim_forward_enabled, core._is_fwd_prim_enabled),
+            (backward, core._set_prim_backward_enabled, core._is_bwd_prim_enabled),
+            (eager, core.set_prim_eager_enabled, core._is_eager_prim_enabled),
+        ):
+            undo.callback(setter, bool(getter()))
+            setter(value)
+        yield
+
+
 @dataclass(frozen=True)
 class Decomposition:
     """Which of an operator's halves Paddle is to replace with its primitive operators."""
@@ -136,20 +148,13 @@ class Decomposition:
 
     @contextlib.contextmanager
     def switched_on(self) -> Iterator[None]:
-        backward = "eager" if paddle.in_dynamic_mode() else "bwd"
-        setters = {
-            "fwd": core._set_prim_forward_enabled,
-            "bwd": core._set_prim_backward_enabled,
-            "eager": core.set_prim_eager_enabled,
-        }
-        with contextlib.ExitStack() as undo:
-            for half, is_on in (("fwd", self.forward), (backward, self.backward)):
-                undo.callback(setters[half], bool(getattr(core, f"_is_{half}_prim_enabled")()))
-                setters[half](is_on)
-            if hasattr(core, "_clear_prim_vjp_skip_default_ops"):  # Some rules are off by default.
-                core._clear_prim_vjp_skip_default_ops()
-                undo.callback(core._check_and_set_prim_vjp_skip_default_ops)
-            yield
+        is_eager = paddle.in_dynamic_mode()
+        with decomposing(self.forward, self.backward and not is_eager, self.backward and is_eager):
+            core._clear_prim_vjp_skip_default_ops()  # Paddle turns some rules off by default.
+            try:
+                yield
+            finally:
+                core._check_and_set_prim_vjp_skip_default_ops()
 
     def of_outputs(self, outputs: list[Any], is_due: bool) -> list[Any]:
         if not self.forward or paddle.in_dynamic_mode():
@@ -273,7 +278,9 @@ class ByFunction:
         """By the test's names for them."""
         for name, lod in call.inputs.lods.items() if self.mode == EAGER else ():
             values[name].get_tensor().set_recursive_sequence_lengths(lod)
-        returned = self.function(*arguments(self.function, call, self.signature, values))
+        returned = self.function(
+            *map(_spelled, arguments(self.function, call, self.signature, values))
+        )
         parts = list(returned) if isinstance(returned, (list, tuple)) else [returned]
         slots = self.signature.outputs
         if len(slots) == 1 and len(parts) != 1:

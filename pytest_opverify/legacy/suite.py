@@ -37,6 +37,8 @@ class AbsentPlace(unittest.SkipTest, ValueError):
 class Suite:
     def __init__(self, config: pytest.Config) -> None:
         self.config = config
+        self.file: Path | None = None
+        """The test file that is being imported or run."""
         self.hooks: Any = config.hook
         """Those of the file that is being imported."""
         self.operators: dict[type, str | None] = {}

@@ -79,7 +79,7 @@ class Switches:
         if is_due and self._can_call("check_dygraph", "python_api", entry):
             yield self._function("python_api")
         if self._is_on("check_pir") and self._can_call("check_pir", "python_api", entry):
-            infers = self._is_on("check_symbol_infer", True)
+            infers = self._is_on("check_symbol_infer")
             yield self._function("python_api", name="PIR", mode=STATIC, infers_symbols=infers)
 
     def decompositions(self, entry: OpTestRun, of_gradient: bool) -> Iterator[ByFunction]:

@@ -9,10 +9,12 @@ from __future__ import annotations
 import ast
 import contextlib
 import functools
+import re
 import sys
 from pathlib import Path
 
 _STATIC_LIST = "tools/static_mode_white_list.py"
+_XPU_LIST = "paddle/phi/backends/xpu/xpu3_op_list.cc"
 
 
 def folders_of(file: Path) -> list[str]:
@@ -38,6 +40,18 @@ def is_static_as_script(file: Path) -> bool:
             switches = [name for name in calls if name.endswith("able_static")]
             return bool(switches) and switches[0].endswith("enable_static")
     return False
+
+
+def xpu_dtypes(file: Path, operator: str) -> set[str] | None:
+    """Those that the source tree lists for the newest XPU. None outside such a tree."""
+    found = [up / _XPU_LIST for up in file.parents if (up / _XPU_LIST).is_file()]
+    return _xpu_table(found[0]).get(operator, set()) if found else None
+
+
+@functools.cache
+def _xpu_table(path: Path) -> dict[str, set[str]]:
+    rows = re.findall(r'\{\s*"(\w+)",\s*XPUKernelSet\(([^)]*)\)', path.read_text("utf-8"))
+    return {name: set(re.findall(r"\w+", dtypes.lower())) for name, dtypes in rows[::-1]}
 
 
 @functools.cache

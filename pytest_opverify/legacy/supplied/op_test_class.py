@@ -90,7 +90,7 @@ class OpTest(unittest.TestCase):
         *by_position: Any,
         **switches: Any,
     ) -> tuple[list[Any], list[str]] | None:
-        subject = subject_of(self, *by_position, **switches)
+        subject = subject_of(self, *by_position, **{"check_symbol_infer": True, **switches})
         names, dtype = subject.outputs(no_check_set), subject.dtype
         stated = Tolerance(rtol, _bound(self, atol, dtype))
         tolerance = functools.partial(output_tolerance, subject.names[0], dtype, stated=stated)
@@ -113,9 +113,7 @@ class OpTest(unittest.TestCase):
     def check_output_with_place_customized(
         self, checker: Callable[[list[Array]], object], place: Any, **routes: Any
     ) -> None:
-        subject = subject_of(
-            self, **{"check_dygraph": False, "check_symbol_infer": False, **routes}
-        )
+        subject = subject_of(self, **{"check_dygraph": False, **routes})
 
         def check(entry: OpTestRun) -> None:
             for route in subject.switches.routes(entry):

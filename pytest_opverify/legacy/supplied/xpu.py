@@ -109,7 +109,12 @@ def _dtypes(op_name: str, index: int = 0) -> list[str]:
         spec, selection, suite.installation, suite.hooks.pytest_opverify_dtypes
     ).cases()
     names = (case.dtype.name for case in cases if case.dtype is not None)
-    return [name for name in names if name in type_dict_str_to_numpy]
+    # A test was written for the XPU's dtypes, and its data often suits no other.
+    own = suite.case_at(place)
+    has_xpu = own.place is not None and own.place.kind == "xpu"
+    listed = tree.xpu_dtypes(suite.file, op_name) if suite.file and not has_xpu else None
+    wanted = type_dict_str_to_numpy if listed is None else listed
+    return [name for name in names if name in wanted]
 
 
 def _of_gradient(op_name: str) -> list[str]:
