@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib.util
+import re
 import sys
 from collections import Counter
 from collections.abc import Mapping
@@ -14,6 +15,7 @@ from pytest_opverify.core.errors import counted
 from pytest_opverify.core.files import write_output
 from pytest_opverify.migrate import files
 from pytest_opverify.migrate.files import FileFault, Source, borrowed_names, imported_names
+from pytest_opverify.migrate.imports import MODULES, OPTEST, XPU_MODULES
 
 
 def run(options: argparse.Namespace) -> int:
@@ -35,7 +37,7 @@ def run(options: argparse.Namespace) -> int:
         except FileFault as fault:
             fail(path, fault)
     borrowed = borrowed_names(imports)
-    for source in sources:
+    for source in _xpu_tests(sources):
         try:
             totals.update(_migrate(source, borrowed.get(source.path, {}), options.write))
         except FileFault as fault:
@@ -44,12 +46,21 @@ def run(options: argparse.Namespace) -> int:
     return 1 if totals["failed"] else 0
 
 
+def _xpu_tests(sources: list[Source]) -> list[Source]:
+    """The files of each folder in which one uses the XPU harness, without the harness itself."""
+    tests = [source for source in sources if source.path.stem not in MODULES]
+    uses = re.compile(rf"\b({'|'.join((*XPU_MODULES, OPTEST))})\b")
+    folders = {source.path.resolve().parent for source in tests if uses.search(source.text)}
+    return [source for source in tests if source.path.resolve().parent in folders]
+
+
 def add_command(commands: Any) -> None:
     migrate = commands.add_parser(
         "migrate",
         help="turn Paddle's create_test_class loops into marked classes",
         description="Turn Paddle's wrapper classes and create_test_class loops into classes "
-        "marked with @op_case. Prints a diff, and names what it leaves as it is.",
+        "marked with @op_case, and import the harness from pytest_opverify.optest. Prints a "
+        "diff, and names what it leaves as it is.",
     )
     migrate.add_argument(
         "paths", nargs="+", type=Path, metavar="PATH", help="a file, or a folder to search for *.py"
@@ -67,13 +78,13 @@ def _migrate(source: Source, borrowed: Mapping[str, Path], write: bool) -> dict[
     result = migrate(source.text, borrowed)
     for note in result.notes:
         _say(f"{source.path}:{note.line}: {note.text}")
-    if result.converted and write:
+    changed = result.text != source.text
+    if changed and write:
         files.write(source, result.text)
         _say(f"{source.path}: written")
-    elif result.converted:
+    elif changed:
         _show(files.diff(source, result.text), source.encoding)
-    changed = 1 if result.converted else 0
-    return {"converted": result.converted, "left": result.left, "changed": changed}
+    return {"converted": result.converted, "left": result.left, "changed": int(changed)}
 
 
 def _show(diff: bytes, encoding: str) -> None:
@@ -86,16 +97,15 @@ def _show(diff: bytes, encoding: str) -> None:
 def _total(totals: Counter[str], read: int, write: bool) -> str:
     parts = [
         f"{'Converted' if write else 'Would convert'} {counted(totals['converted'], 'wrapper')} "
-        f"in {totals['changed']} of {counted(read, 'file')}"
+        f"and {'changed' if write else 'change'} {totals['changed']} of {counted(read, 'file')}"
     ]
     if totals["left"]:
         parts.append(f"{counted(totals['left'], 'wrapper')} left")
     if totals["failed"]:
         parts.append(counted(totals["failed"], "error"))
     line = "; ".join(parts) + "."
-    if totals["converted"]:
-        line += "" if write else " Add --write to change the files."
-        line += " Migrated files still run with pytest --op-legacy."
+    if totals["changed"] and not write:
+        line += " Add --write to change the files."
     return line
 
 

@@ -129,8 +129,12 @@ EVERYTHING = "*"
 
 
 def imported_names(module: ast.Module) -> set[tuple[str, str]]:
-    """Pairs of a module, by the last part of its name, and a name that is taken from it."""
-    taken, modules = set(), {}
+    """Pairs of a module, by the last part of its name, and a name that is taken from it.
+
+    A name also comes as `Name.Inner` where that is the base of a class that sets its own dtypes,
+    and as `Name.*` where it is used in any other way.
+    """
+    taken, modules, origins = set(), {}, {}
     nodes = list(ast.walk(module))
     for node in nodes:
         if isinstance(node, (ast.Import, ast.ImportFrom)):
@@ -138,15 +142,28 @@ def imported_names(module: ast.Module) -> set[tuple[str, str]]:
                 modules[alias.asname or alias.name] = alias.name.rpartition(".")[2]
                 if isinstance(node, ast.ImportFrom) and node.module:
                     taken.add((node.module.rpartition(".")[2], alias.name))
+                    origins[alias.asname or alias.name] = node.module.rpartition(".")[2], alias.name
+    classes = [node for node in nodes if isinstance(node, ast.ClassDef)]
+    nested = {inner for node in classes for inner in node.body}
+    bases = {
+        base.value: base.attr
+        for node in classes
+        if node in nested or any("dtypes=" in ast.unparse(each) for each in node.decorator_list)
+        for base in node.bases
+        if isinstance(base, ast.Attribute)
+    }
     for node in nodes:
-        if isinstance(node, ast.Attribute) and (owner := _dotted(node.value)) in modules:
-            taken.add((modules[owner], node.attr))
+        if isinstance(node, ast.Attribute) and (owner := dotted(node.value)) in modules:
+            taken |= {(modules[owner], node.attr), (modules[owner], f"{node.attr}.{EVERYTHING}")}
+        elif isinstance(node, ast.Name) and node.id in origins:
+            origin, name = origins[node.id]
+            taken.add((origin, f"{name}.{bases.get(node, EVERYTHING)}"))
     return taken
 
 
-def _dotted(node: ast.expr) -> str:
+def dotted(node: ast.expr) -> str:
     if isinstance(node, ast.Attribute):
-        return f"{_dotted(node.value)}.{node.attr}"
+        return f"{dotted(node.value)}.{node.attr}"
     return node.id if isinstance(node, ast.Name) else ""
 
 

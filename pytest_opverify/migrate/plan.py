@@ -13,20 +13,29 @@ from libcst.helpers import get_full_name_for_node
 from libcst.metadata import Assignment, QualifiedNameSource
 
 from pytest_opverify.migrate.files import EVERYTHING
+from pytest_opverify.migrate.loops import (
+    Coverage,
+    Registration,
+    coverage,
+    op_literal,
+    read_registration,
+    registered,
+)
 from pytest_opverify.migrate.tree import (
-    DTYPES,
     HELPERS,
     Contents,
     Obstacle,
-    Registration,
     Tree,
     find_wrappers,
     mixins,
-    op_literal,
     read_contents,
-    read_registration,
-    registered,
     statements,
+)
+
+# The names that Paddle's helper accepts.
+_DTYPES = (
+    *("bool", "uint8", "int8", "int16", "int32", "int64"),
+    *("bfloat16", "float16", "float32", "float64", "complex64", "complex128"),
 )
 
 
@@ -35,9 +44,12 @@ class Conversion:
     wrapper: cst.ClassDef
     contents: Contents
     registrations: tuple[Registration, ...]
-    references: tuple[cst.Attribute, ...]  # each `Wrapper.Inner`
+    references: tuple[cst.Attribute, ...]
+    """Each `Wrapper.Inner`, and each `self.Inner` and `self.op_name` in `dynamic_create_class`."""
     op: cst.SimpleString
-    dtypes: tuple[str, ...]
+    coverage: Coverage
+    lent: Mapping[str, Path]
+    """The inner classes that other files derive from, each with such a file."""
 
 
 @dataclass(frozen=True)
@@ -52,8 +64,8 @@ def make_plan(tree: Tree, borrowed: Mapping[str, Path]) -> Plan:
     conversions, left = [], dict(_imported_wrappers(tree, calls))
     for wrapper in find_wrappers(tree, calls):
         try:
-            conversions.append(_read(tree, wrapper, calls))
-            _check_names(tree, wrapper, borrowed)
+            conversions.append(_read(tree, wrapper, calls, borrowed))
+            _check_names(tree, conversions[-1], borrowed)
             _check_mixins(tree, conversions[-1].contents, unmarked)
         except Obstacle as obstacle:
             left[wrapper] = obstacle
@@ -74,7 +86,7 @@ def make_plan(tree: Tree, borrowed: Mapping[str, Path]) -> Plan:
 def generated_names(wrapper: cst.ClassDef) -> set[str]:
     """Those that `create_test_class` may put into the module."""
     classes = (node for node in statements(wrapper.body) if isinstance(node, cst.ClassDef))
-    return {f"{node.name.value}_{dtype}" for node in classes for dtype in DTYPES}
+    return {f"{node.name.value}_{dtype}" for node in classes for dtype in _DTYPES}
 
 
 def _imported_wrappers(
@@ -86,11 +98,14 @@ def _imported_wrappers(
 
 
 def _read(
-    tree: Tree, wrapper: cst.ClassDef, calls: Mapping[cst.BaseExpression, cst.Call]
+    tree: Tree,
+    wrapper: cst.ClassDef,
+    calls: Mapping[cst.BaseExpression, cst.Call],
+    borrowed: Mapping[str, Path],
 ) -> Conversion:
     contents = read_contents(tree, wrapper)
     inner = {node.name.value for node in contents.classes}
-    if not inner:
+    if not (inner or contents.uses_table):
         raise Obstacle(wrapper, "it holds no classes. Remove it.")
     registrations, references = [], []
     for use in tree.uses(wrapper.name.value, wrapper):
@@ -98,10 +113,10 @@ def _read(
         if tree.bindings(use) != [wrapper]:
             raise Obstacle(use, "its name may mean something else here. Give it a name of its own.")
         if use in calls:
-            registrations.append(read_registration(tree, calls[use]))
+            registrations.append(read_registration(tree, calls[use], wrapper))
         elif isinstance(parent, cst.Attribute) and parent.attr.value in inner:
             references.append(parent)
-        elif not _in_constructor(tree, use, wrapper):
+        elif not _in_constructor(tree, use, wrapper, contents):
             raise Obstacle(
                 use,
                 "it is used here, other than in create_test_class. Remove this use, or refer to "
@@ -111,40 +126,53 @@ def _read(
         raise Obstacle(
             wrapper, "this file never passes it to create_test_class. Add the loop, or remove it."
         )
-    op, dtypes = _coverage(wrapper, contents, registrations)
-    return Conversion(wrapper, contents, tuple(registrations), tuple(references), op, dtypes)
-
-
-def _in_constructor(tree: Tree, use: cst.Name, wrapper: cst.ClassDef) -> bool:
-    """As in `super(Wrapper, self).__init__()`, which goes with the wrapper."""
-    functions = (node for node in tree.lineage(use) if isinstance(node, cst.FunctionDef))
-    return any(tree.parent(function) is wrapper.body for function in functions)
-
-
-def _coverage(
-    wrapper: cst.ClassDef, contents: Contents, registrations: list[Registration]
-) -> tuple[cst.SimpleString, tuple[str, ...]]:
-    """Registering a dtype twice makes its classes once, so several calls add up."""
-    if len({found.op and found.op.raw_value for found in registrations}) > 1:
-        raise Obstacle(
-            registrations[-1].call,
-            "it is registered again, with dtypes from another source. Use one loop for it.",
-        )
-    op = registrations[0].op or op_literal(contents.op_name)
+    op = next(filter(None, (found.op for found in registrations)), op_literal(contents.op_name))
     if op is None:
         raise Obstacle(wrapper, "its op_name is not a plain string. Set it to the operator's name.")
-    return op, tuple(dict.fromkeys(name for found in registrations for name in found.dtypes))
+    taken = {name: borrowed.get(f"{wrapper.name.value}.{name}") for name in sorted(inner)}
+    lent = {name: path for name, path in taken.items() if path}
+    # A class that derives from one of these would inherit a skip, and could not undo it.
+    is_base = bool(lent) or any(wrapper not in tree.lineage(node) for node in references)
+    references += _uses_of_self(tree, contents, inner)
+    covered = coverage(registrations, may_skip=not is_base)
+    return Conversion(wrapper, contents, tuple(registrations), tuple(references), op, covered, lent)
 
 
-def _check_names(tree: Tree, wrapper: cst.ClassDef, borrowed: Mapping[str, Path]) -> None:
+def _in_constructor(tree: Tree, use: cst.Name, wrapper: cst.ClassDef, contents: Contents) -> bool:
+    """As in `super(Wrapper, self).__init__()`, which goes with the wrapper."""
+    functions = (node for node in tree.lineage(use) if isinstance(node, cst.FunctionDef))
+    return any(tree.parent(f) is wrapper.body and f is not contents.table for f in functions)
+
+
+def _uses_of_self(tree: Tree, contents: Contents, inner: set[str]) -> Iterator[cst.Attribute]:
+    if (table := contents.table) is None:
+        return
+    known = inner | ({"op_name"} if op_literal(contents.op_name) else set())
+    if tree.code(table.params) != "self":
+        raise Obstacle(table, "dynamic_create_class has other parameters. Leave only self.")
+    for binding in tree.scope(table.params.params[0])["self"]:
+        for access in binding.references:
+            parent = tree.parent(access.node)
+            if not (isinstance(parent, cst.Attribute) and parent.attr.value in known):
+                raise Obstacle(
+                    parent, "dynamic_create_class needs the wrapper here. Use only its classes."
+                )
+            yield parent
+
+
+def _check_names(tree: Tree, conversion: Conversion, borrowed: Mapping[str, Path]) -> None:
     """The wrapper's name and those of the classes made from it go, so nothing may need them."""
+    wrapper, own = conversion.wrapper, conversion.wrapper.name.value
     generated = generated_names(wrapper)
-    going = generated | {wrapper.name.value}
-    for name in sorted((going | {EVERYTHING}) & borrowed.keys()):
+    going = generated | {own}
+    # Where other files only derive from its classes, the name stays, as a holder of those.
+    is_held = conversion.lent and not own.startswith("Test")
+    needed = {f"{own}.{EVERYTHING}" if is_held else own, EVERYTHING, *generated}
+    for name in sorted(needed & borrowed.keys()):
         raise Obstacle(
             wrapper,
-            f"{borrowed[name]} imports {name} from this file. Move what they share to a class "
-            "outside the wrapper, and import that by name.",
+            f"{borrowed[name]} imports {name.partition('.')[0]} from this file. Move what they "
+            "share to a class outside the wrapper, and import that by name.",
         )
     mentions: list[cst.CSTNode] = [
         *(node for name in generated for node in (*tree.used[name], *tree.bound[name])),
@@ -194,6 +222,8 @@ def _reference_fault(
     name, parent = reference.attr.value, tree.parent(reference)
     if tree.line(reference) != tree.last_line(reference):
         return Obstacle(reference, f"the reference to {name} spans lines. Put it on one.")
+    if owner.contents.table in tree.lineage(reference):
+        return None
     match parent, tree.parent(parent):
         case cst.Attribute(), _:
             return None
@@ -202,9 +232,8 @@ def _reference_fault(
         case cst.Arg(), cst.ClassDef() as subclass:
             if all(node in unmarked for node in owner.contents.classes if node.name.value == name):
                 return None
-            for other in conversions:
-                if subclass in other.contents.classes and (other.dtypes or not owner.dtypes):
-                    return None
+            if any(subclass in other.contents.classes for other in conversions):
+                return None
     return Obstacle(
         reference,
         f"a class derived from {name} here would inherit its marker, and run for other dtypes. "
@@ -212,7 +241,19 @@ def _reference_fault(
     )
 
 
-MARKER = "pytest_opverify.op_case"
+def implies_its_dtypes(tree: Tree, plan: Plan, node: cst.ClassDef) -> bool:
+    """An `XPUOpTest` does, unless it has a base class from elsewhere, which may name others."""
+    verdicts = []
+    for base in (arg.value for arg in node.bases):
+        known = tree.scope(node)[base.value] if isinstance(base, cst.Name) else ()
+        nodes = [found.node for found in known if isinstance(found, Assignment)]
+        parents = [
+            n for n in nodes if isinstance(n, cst.ClassDef) and tree.line(n) < tree.line(node)
+        ]
+        if not parents:
+            verdicts.append(tree.helper(base) == "XPUOpTest")
+        verdicts += [implies_its_dtypes(tree, plan, n) for n in parents if n not in plan.mixins]
+    return all(verdicts)
 
 
 @dataclass(frozen=True)
@@ -226,6 +267,7 @@ def rename_classes(tree: Tree, plan: Plan) -> dict[cst.ClassDef, Renaming]:
     wrappers = [conversion.wrapper for conversion in plan.conversions]
     # The name of a converted wrapper is free, for Paddle often repeats it inside.
     taken = {name for name, nodes in tree.bound.items() if set(nodes) - set(wrappers)}
+    taken |= {found.wrapper.name.value for found in plan.conversions if found.lent}
     taken |= {name for name, uses in tree.used.items() if not all(map(tree.bindings, uses))}
     for wrapper in (*wrappers, *plan.left):
         taken |= generated_names(wrapper) if isinstance(wrapper, cst.ClassDef) else set()
@@ -243,7 +285,7 @@ def rename_classes(tree: Tree, plan: Plan) -> dict[cst.ClassDef, Renaming]:
             else:
                 taken.add(name)
                 continue
-            renaming = Renaming(_unused(stem, taken | spelled), why)
+            renaming = Renaming(unused(stem, taken | spelled), why)
             taken.add(renaming.name)
             renamed |= dict.fromkeys(alike, renaming)
     return renamed
@@ -260,25 +302,6 @@ def _shadows(tree: Tree, plan: Plan, conversion: Conversion, name: str) -> Itera
                 yield isinstance(found, Assignment) and found.node not in moving
 
 
-def marker_name(tree: Tree, plan: Plan) -> tuple[str, bool]:
-    """What to call `op_case`, and whether the file already imports it in time."""
-    inner = {node.name.value for found in plan.conversions for node in found.contents.classes}
-    first = tree.order(plan.conversions[0].wrapper)
-    top = tree.scope(tree.module)
-
-    def means_marker(name: str) -> bool:
-        return name not in inner and {q.name for q in top.get_qualified_names_for(name)} == {MARKER}
-
-    for name, nodes in sorted(tree.bound.items()):
-        if means_marker(name) and any(
-            tree.order(n) < first and tree.stands_alone(n) for n in nodes
-        ):
-            return name, True
-    if means_marker("op_case") or not (tree.bound["op_case"] or "op_case" in inner):
-        return "op_case", False
-    return _unused("opverify_case", {node.value for node in tree.all(cst.Name)}), False
-
-
-def _unused(stem: str, taken: Container[str]) -> str:
+def unused(stem: str, taken: Container[str]) -> str:
     numbered = (f"{stem}_{number}" for number in itertools.count(2))
     return next(name for name in itertools.chain([stem], numbered) if name not in taken)

@@ -1,4 +1,4 @@
-"""Reads a parsed file: what its names mean, its wrapper classes, and `create_test_class` calls."""
+"""Reads a parsed file: what its names mean, and what its wrapper classes hold."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from libcst import metadata
 from libcst.helpers import get_full_name_for_node
 
 from pytest_opverify.migrate.files import FileFault
+from pytest_opverify.migrate.imports import HARNESS
 
 Node = TypeVar("Node", bound=cst.CSTNode)
 
-# Paddle's helper module, under any package.
-HELPERS = re.compile(r"(?:.*\.)?get_test_cover_info(?:\.(\w+))?")
+HELPERS = re.compile(rf"{HARNESS}(?:\.(\w+))?")
 
 
 class Obstacle(Exception):
@@ -115,8 +115,21 @@ class Tree:
     def qualified(self, node: cst.CSTNode) -> set[metadata.QualifiedName]:
         return set(self.scope(node).get_qualified_names_for(node))
 
-    def helper(self, node: cst.CSTNode) -> str | None:
-        """Which name of Paddle's helper module an expression means, however it was imported."""
+    def code(self, node: cst.CSTNode) -> str:
+        return self.module.code_for_node(node)
+
+    def spelling(self, name: str) -> str:
+        """What to call a name that we import, where the file may use it for something else."""
+        top = self.scope(self.module)
+        ours = rf"({HARNESS}\.|pytest_opverify\.)?{name}"
+        is_free = name not in {node.name.value for node in self.all(cst.ClassDef)} and all(
+            found.source is metadata.QualifiedNameSource.IMPORT and re.fullmatch(ours, found.name)
+            for found in top.get_qualified_names_for(name)
+        )
+        return name if is_free else f"opverify_{name.removeprefix('op_')}"
+
+    def helper(self, node: cst.CSTNode | None) -> str | None:
+        """Which name of Paddle's harness an expression means, however it was imported."""
         if not isinstance(node, (cst.Name, cst.Attribute)):
             return None
         names = [found.name for found in self.qualified(node)]
@@ -125,48 +138,57 @@ class Tree:
         meanings = {match[1] if (match := HELPERS.fullmatch(name)) else None for name in names}
         return meanings.pop() if len(meanings) == 1 else None
 
+    def within(self, node: cst.CSTNode, *kinds: type) -> bool:
+        return any(isinstance(outer, kinds) for outer in self.lineage(node))
+
     def in_function(self, node: cst.CSTNode) -> bool:
-        return any(isinstance(n, (cst.FunctionDef, cst.Lambda)) for n in self.lineage(node))
+        return self.within(node, cst.FunctionDef, cst.Lambda)
 
     def bindings(self, use: cst.Name) -> list[cst.CSTNode]:
         """The module-level bindings whose value a name can have at this use."""
         if use not in self.used[use.value]:
             return []
-        bound, lineage = self.bound[use.value], list(self.lineage(use))
-        at, later = self.order(use), self.in_function(use)
-        loop = lineage[-1]
-        if (
-            isinstance(loop, cst.For)
-            and loop.target in bound
-            and loop.body in lineage
-            and not later
-        ):
-            return [node for node in bound if self.order(node) == at]
-        certain = [self.order(node) for node in bound if self._always_binds(node)]
-        since = max((order for order in certain if order < at), default=0)
+        bound, lineage = self.bound[use.value], [*self.lineage(use), self.module]
+        later, loops = self.in_function(use), [n for n in lineage if isinstance(n, cst.For)]
+        earlier = [node for node in bound if self._precedes(node, use)]
+        since = max((self.line(n) for n in earlier if self._block(n) in lineage), default=0)
         return [
             node
             for node in bound
-            if (since <= self.order(node) and (later or self.order(node) <= at))
+            if (since <= self.line(node) and (later or node in earlier))
+            or any(loop.body in lineage and loop.body in self.lineage(node) for loop in loops)
             or (isinstance(node, cst.Name) and self.in_function(node))
         ]
+
+    def _precedes(self, binding: cst.CSTNode, use: cst.Name) -> bool:
+        whole = self.assignment(binding) or binding
+        if whole in self.lineage(use):
+            return self.in_function(use)
+        return self.line(binding) <= self.line(use)
+
+    def _block(self, binding: cst.CSTNode) -> cst.CSTNode | None:
+        """The block for the rest of which the binding surely holds."""
+        parent = self.parent(binding)
+        if statement := self.assignment(binding):
+            return self.parent(self.parent(statement))
+        if isinstance(binding, (cst.ClassDef, cst.FunctionDef)):
+            return parent
+        return parent.body if isinstance(parent, cst.For) else None
 
     def uses(self, name: str, binding: cst.CSTNode) -> list[cst.Name]:
         return [use for use in self.used[name] if binding in self.bindings(use)]
 
     def assignment(self, binding: cst.CSTNode) -> cst.Assign | cst.AnnAssign | None:
-        """The statement, where it is a plain `name = value` at module level."""
+        """The statement, where it is a plain `name = value` on a line of its own."""
         statement = self.parent(binding)
         if isinstance(statement, cst.AssignTarget):
             statement = self.parent(statement)
         match statement:
             case cst.Assign(targets=[_]) | cst.AnnAssign(value=cst.BaseExpression()):
-                return statement if self.stands_alone(statement) else None
+                line = self.parent(statement)
+                if isinstance(line, cst.SimpleStatementLine) and len(line.body) == 1:
+                    return statement
         return None
-
-    def _always_binds(self, binding: cst.CSTNode) -> bool:
-        is_definition = isinstance(binding, (cst.ClassDef, cst.FunctionDef))
-        return binding in self._order if is_definition else self.assignment(binding) is not None
 
 
 def statements(block: cst.CSTNode) -> list[cst.CSTNode]:
@@ -174,15 +196,6 @@ def statements(block: cst.CSTNode) -> list[cst.CSTNode]:
     if isinstance(block, (cst.BaseSuite, cst.SimpleStatementLine)):
         return [statement for part in block.body for statement in statements(part)]
     return [block]
-
-
-def arguments(call: cst.Call, *parameters: str) -> dict[str, cst.BaseExpression]:
-    """By the parameter's name. Unpacked and surplus ones go under "*"."""
-    names = iter(parameters)
-    return {
-        "*" if arg.star else arg.keyword.value if arg.keyword else next(names, "*"): arg.value
-        for arg in call.args
-    }
 
 
 _SETTINGS = ("op_name", "use_dynamic_create_class")
@@ -194,6 +207,9 @@ class Contents:
     classes: tuple[cst.ClassDef, ...]
     docstrings: tuple[cst.SimpleString, ...]
     op_name: cst.BaseExpression | None
+    table: cst.FunctionDef | None
+    """`dynamic_create_class`."""
+    uses_table: bool
 
 
 def find_wrappers(tree: Tree, registered: Collection[cst.BaseExpression]) -> list[cst.ClassDef]:
@@ -214,30 +230,34 @@ def find_wrappers(tree: Tree, registered: Collection[cst.BaseExpression]) -> lis
 def read_contents(tree: Tree, wrapper: cst.ClassDef) -> Contents:
     _check_header(tree, wrapper)
     classes, docstrings, settings, others = [], [], {}, []
+    table = None
     for statement in _members(wrapper):
         match statement:
             case cst.ClassDef() if tree.parent(statement) is wrapper.body:
                 classes.append(statement)
+            case cst.FunctionDef(name=cst.Name(value="dynamic_create_class"), decorators=[]) if (
+                not table and tree.parent(statement) is wrapper.body
+            ):
+                table = statement
             case cst.Expr(value=cst.SimpleString() as docstring):
                 docstrings.append(docstring)
             case cst.Assign(targets=[target]) if name := _setting(tree, target.target):
                 settings[name] = statement.value
             case _ if not _does_nothing(statement):
                 others.append(statement)
-    dynamic = settings.get("use_dynamic_create_class", cst.Name("False"))
-    if not dynamic.deep_equals(cst.Name("False")):
-        raise Obstacle(
-            dynamic,
-            "it makes classes in dynamic_create_class(). Write them out as inner classes, and "
-            "remove that method and use_dynamic_create_class.",
-        )
     if others:
         raise Obstacle(
             others[0],
-            "it holds more than classes, op_name and use_dynamic_create_class. Move this "
+            "it holds more than classes, its two settings and dynamic_create_class. Move this "
             "statement out of the wrapper, or remove it.",
         )
-    return Contents(tuple(classes), tuple(docstrings), settings.get("op_name"))
+    switch = settings.get("use_dynamic_create_class", cst.Name("False"))
+    is_on = tree.code(switch) != "False"
+    if is_on and not (table and tree.code(switch) == "True"):
+        raise Obstacle(
+            switch, "use_dynamic_create_class must be False, or True with dynamic_create_class."
+        )
+    return Contents(tuple(classes), tuple(docstrings), settings.get("op_name"), table, is_on)
 
 
 def _check_header(tree: Tree, wrapper: cst.ClassDef) -> None:
@@ -250,7 +270,7 @@ def _check_header(tree: Tree, wrapper: cst.ClassDef) -> None:
         if not is_object and tree.helper(base.value) != "XPUOpTestWrapper":
             raise Obstacle(
                 base,
-                f"it inherits from {tree.module.code_for_node(base.value)}. Derive it from "
+                f"it inherits from {tree.code(base.value)}. Derive it from "
                 "XPUOpTestWrapper alone, with a subclass of each inner class that it inherited.",
             )
 
@@ -308,149 +328,3 @@ def mixins(tree: Tree) -> dict[cst.ClassDef, bool]:
             found[node] = inherits_tests or any(name.startswith("test") for name in methods)
         by_name |= {known.name: node for known in tree.qualified(node)}
     return found
-
-
-# The names that Paddle's helper accepts.
-DTYPES = (
-    *("bool", "uint8", "int8", "int16", "int32", "int64"),
-    *("bfloat16", "float16", "float32", "float64", "complex64", "complex128"),
-)
-_VERSION_FILTERS = ("ignore_device_version", "test_device_version")
-_PARAMETERS = ("func_globals", "test_class", "test_type", "test_grad", *_VERSION_FILTERS)
-_READERS = ("len", "print", "list", "tuple", "set", "sorted")
-_PLAIN_LIST = "Loop over get_xpu_op_support_types('name') itself, or over a list of dtype names."
-
-
-@dataclass(frozen=True)
-class Registration:
-    """One call. It has either the operator whose dtypes it takes, or the dtypes themselves."""
-
-    call: cst.Call
-    op: cst.SimpleString | None
-    dtypes: tuple[str, ...]
-    loop: cst.For | None = None
-    variable: cst.Name | None = None
-
-
-def registered(tree: Tree) -> dict[cst.BaseExpression, cst.Call]:
-    """Each call of `create_test_class`, by the expression that names its wrapper."""
-    calls = filter(lambda call: _creates_classes(tree, call), tree.all(cst.Call))
-    return {arguments(call, *_PARAMETERS).get("test_class", call): call for call in calls}
-
-
-def _creates_classes(tree: Tree, node: cst.CSTNode) -> bool:
-    return isinstance(node, cst.Call) and tree.helper(node.func) == "create_test_class"
-
-
-def read_registration(tree: Tree, call: cst.Call) -> Registration:
-    dtype = _read_arguments(call)
-    statement = tree.parent(call)
-    *_, loop = tree.lineage(call)
-    if isinstance(statement, cst.Expr) and tree.stands_alone(statement):
-        return Registration(call, None, (_dtype(dtype),))
-    if not isinstance(loop, cst.For):
-        raise Obstacle(
-            call,
-            "it is registered under a condition, in a function or among other statements. Move "
-            "the call to module level, and put any condition in a skip on the classes.",
-        )
-    _check_loop(tree, loop, call, dtype)
-    variable, dtypes = _follow(tree, loop.iter)
-    if variable is not None:
-        _check_unchanged(tree, variable, loop)
-    if isinstance(dtypes, (cst.List, cst.Tuple, cst.Set)) and dtypes.elements:
-        names = tuple(_dtype(element.value) for element in dtypes.elements)
-        return Registration(call, None, names, loop, variable)
-    return Registration(call, _supported_op(tree, dtypes), (), loop, variable)
-
-
-def _read_arguments(call: cst.Call) -> cst.BaseExpression:
-    """Gives the dtype's argument."""
-    given = arguments(call, *_PARAMETERS)
-    for name in _VERSION_FILTERS:
-        match given.get(name):
-            case None | cst.List(elements=[]) | cst.Tuple(elements=[]):
-                continue
-        raise Obstacle(
-            call, f"{name} limits it to some XPU versions. Replace that by a skip on the classes."
-        )
-    match given.get("func_globals"):
-        case cst.Call(func=cst.Name(value="globals"), args=[]):
-            if "test_type" in given and given.keys() <= set(_PARAMETERS):
-                return given["test_type"]
-    raise Obstacle(
-        call, "its call has other arguments. Write create_test_class(globals(), wrapper, dtype)."
-    )
-
-
-def _check_loop(tree: Tree, loop: cst.For, call: cst.Call, dtype: cst.BaseExpression) -> None:
-    body = statements(loop.body)
-    calls = [s.value for s in body if isinstance(s, cst.Expr) and _creates_classes(tree, s.value)]
-    shares_a_line = len({tree.line(statement) for statement in body}) < len(body)
-    if call not in calls or len(calls) < len(body) or shares_a_line or loop.orelse:
-        raise Obstacle(
-            loop,
-            "its loop does more than call create_test_class. Leave only the calls in it, one to "
-            "a line, and put any condition in a skip on the classes.",
-        )
-    if not (isinstance(dtype, cst.Name) and dtype.deep_equals(loop.target)):
-        raise Obstacle(call, "its dtype is not the loop's variable. Pass the variable itself.")
-    for use in tree.uses(dtype.value, loop.target):
-        if loop not in tree.lineage(use):
-            raise Obstacle(
-                use,
-                f"{use.value}, the variable of its loop, is used outside the loop. In a test, "
-                "use self.in_type_str.",
-            )
-
-
-def _follow(tree: Tree, value: cst.BaseExpression) -> tuple[cst.Name | None, cst.BaseExpression]:
-    """From a variable to its one binding and value. Anything else is its own value."""
-    if isinstance(value, cst.Name):
-        match tree.bindings(value):
-            case [cst.Name() as binding] if statement := tree.assignment(binding):
-                return binding, statement.value or value
-    return None, value
-
-
-def _check_unchanged(tree: Tree, variable: cst.Name, loop: cst.For) -> None:
-    for use in tree.uses(variable.value, variable):
-        *_, statement = tree.lineage(use)
-        # A test's methods run only after the whole module has.
-        in_method = isinstance(statement, cst.ClassDef) and tree.in_function(use)
-        if tree.order(use) < tree.order(loop) and not in_method and not _only_reads(tree, use):
-            raise Obstacle(use, f"{use.value} may be changed before its loop. {_PLAIN_LIST}")
-
-
-def _only_reads(tree: Tree, use: cst.Name) -> bool:
-    parent = tree.parent(use)
-    match tree.parent(parent):
-        case cst.Call(func=cst.Name(value=function)) if isinstance(parent, cst.Arg):
-            return function in _READERS
-    return isinstance(
-        parent,
-        (cst.For, cst.CompFor, cst.ComparisonTarget, cst.If, cst.Assert, cst.BinaryOperation),
-    )
-
-
-def _supported_op(tree: Tree, dtypes: cst.BaseExpression) -> cst.SimpleString:
-    if isinstance(dtypes, cst.Call) and tree.helper(dtypes.func) == "get_xpu_op_support_types":
-        given = arguments(dtypes, "op_name", "dev_id")
-        device = given.pop("dev_id", cst.Integer("0"))
-        if given.keys() == {"op_name"} and device.deep_equals(cst.Integer("0")):
-            _, op = _follow(tree, given["op_name"])
-            if name := op_literal(op):
-                return name
-    raise Obstacle(dtypes, f"its dtypes are filtered or computed. {_PLAIN_LIST}")
-
-
-def op_literal(node: cst.CSTNode | None) -> cst.SimpleString | None:
-    if isinstance(node, cst.SimpleString) and re.fullmatch(r"[\w.:-]+", node.raw_value):
-        return node
-    return None
-
-
-def _dtype(node: cst.BaseExpression) -> str:
-    if isinstance(node, cst.SimpleString) and node.raw_value in DTYPES:
-        return node.raw_value
-    raise Obstacle(node, "a dtype is not given by its name. Write it out, as in 'float32'.")
