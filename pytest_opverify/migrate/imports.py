@@ -47,8 +47,11 @@ class _Statement:
     comment: str = ""
 
 
-def rewrite_imports(text: str, borrowed: Collection[str]) -> tuple[str, list[str]]:
-    """Also gives what the file still imports from the XPU harness."""
+def rewrite_imports(text: str, borrowed: Collection[str], is_new: bool) -> tuple[str, list[str]]:
+    """Also gives what the file still imports from the XPU harness.
+
+    Imports that are all from `optest` already are tidied only if the text `is_new`.
+    """
     file = _File(text, borrowed)
     found = [
         file.read(node) for node in file.nodes if isinstance(node, (ast.Import, ast.ImportFrom))
@@ -59,7 +62,9 @@ def rewrite_imports(text: str, borrowed: Collection[str]) -> tuple[str, list[str
         for name in (_full_name(each.node, alias) for alias in each.stays)
         if set(name.split(".")[-2:]) & set(XPU_MODULES)
     ]
-    found = [each for each in found if each.stays != each.node.names]
+    found = [each for each in found if each.names or each.stays != each.node.names]
+    if not is_new and all(getattr(each.node, "module", "") == OPTEST for each in found):
+        return text, left
     top = [each for each in found if each.node in file.module.body and file.is_alone(each.node)]
     for later in top[1:]:
         moving = {name for name in later.names if name.rpartition(" ")[2] not in file.own_names}
@@ -87,6 +92,8 @@ class _File:
         # A string may be an entry of `__all__`.
         strings = {node.value for node in self.nodes if isinstance(node, ast.Constant)}
         self._exported = {*strings, *borrowed, *(NAMES if EVERYTHING in borrowed else ())}
+        aliases = (node for node in self.nodes if isinstance(node, ast.alias))
+        self._imported = {alias.asname or alias.name for alias in aliases}
         self.own_names = set(self._own_names())
 
     def _own_names(self) -> Iterator[str]:
@@ -114,7 +121,8 @@ class _File:
             if full.startswith(OPTEST):
                 stays = True
             elif re.fullmatch(rf"{HARNESS}\.\*", full):
-                unbound = self._used - self.own_names - {*vars(builtins), "__file__"}
+                known = {*self.own_names, *self._imported, *vars(builtins), "__file__"}
+                unbound = self._used - known
                 new.names |= unbound & NAMES
                 stays = bool(unbound - NAMES) or EVERYTHING in self._exported
             elif re.fullmatch(HARNESS, full):

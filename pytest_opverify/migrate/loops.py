@@ -163,7 +163,7 @@ class _Mover(cst.CSTTransformer):
         assert isinstance(moved, cst.CSTNode)
         return self.tree.code(moved)
 
-    def leave_Call(self, original_node: cst.Call, updated_node: cst.Call) -> cst.Call:  # noqa: N802
+    def leave_Call(self, original_node: cst.Call, updated_node: cst.Call) -> cst.Call:
         given = _arguments(updated_node, "op_name", "dev_id")
         if (
             self.tree.helper(original_node.func) == "get_xpu_op_support_types"
@@ -173,7 +173,7 @@ class _Mover(cst.CSTTransformer):
             self.supported.append((op, tidy(self.tree.code(updated_node))))
         return updated_node
 
-    def leave_Name(self, original_node: cst.Name, updated_node: cst.Name) -> cst.BaseExpression:  # noqa: N802
+    def leave_Name(self, original_node: cst.Name, updated_node: cst.Name) -> cst.BaseExpression:
         tree, use = self.tree, original_node
         bindings = tree.bindings(use)
         if self.loop and bindings == [self.loop.target]:
@@ -182,9 +182,13 @@ class _Mover(cst.CSTTransformer):
             value = getattr(tree.assignment(binding), "value", None)
             is_plain = op_literal(value) or tree.helper(getattr(value, "func", None))
             is_late = tree.line(binding) >= self.start
-            if value and (is_plain or is_late) and not self._changes(use, tree.line(binding)):
+            changes = [removal(tree, other) for other in self._changes(use, tree.line(binding))]
+            if value and (is_plain or is_late) and all(changes):
                 self.followed.append(binding)
-                return cst.parse_expression(f"({self.code(value)})")
+                code = self.code(value)
+                if dropped := [name for _, name in filter(None, changes)]:
+                    code = f"[dtype for dtype in ({code}) if dtype not in {dropped}]"
+                return cst.parse_expression(f"({code})")
         if any(isinstance(binding, cst.Name) for binding in bindings):
             for change in self._changes(use, self.start):
                 raise Obstacle(
@@ -199,7 +203,7 @@ class _Mover(cst.CSTTransformer):
 
     def _changes(self, use: cst.Name, since: int) -> list[cst.Name]:
         tree = self.tree
-        until = max(tree.line(use), tree.last_line(self.loop or use))
+        until = tree.last_line(self.loop if self.loop in list(tree.lineage(use)) else use)
         return [
             other
             for other in tree.used[use.value]
@@ -209,6 +213,17 @@ class _Mover(cst.CSTTransformer):
             # A test's methods run only after the whole module has.
             and not (tree.in_function(other) and tree.within(other, cst.ClassDef))
         ]
+
+
+def removal(tree: Tree, use: cst.Name) -> tuple[cst.CSTNode, str] | None:
+    """The statement and the dtype, where a use is part of `types.remove("int8")`."""
+    *_, statement = tree.lineage(use)
+    if not tree.within(use, cst.ClassDef, cst.FunctionDef):
+        code = ast.unparse(ast.parse(tree.code(statement)))
+        pattern = rf"(?:if '(\w+)' in {use.value}:\s+)?{use.value}\.remove\('(\w+)'\)"
+        if (found := re.fullmatch(pattern, code)) and found[1] in (None, found[2]):
+            return statement, found[2]
+    return None
 
 
 def _only_reads(tree: Tree, use: cst.Name) -> bool:

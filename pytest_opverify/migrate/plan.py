@@ -222,7 +222,7 @@ def _reference_fault(
     name, parent = reference.attr.value, tree.parent(reference)
     if tree.line(reference) != tree.last_line(reference):
         return Obstacle(reference, f"the reference to {name} spans lines. Put it on one.")
-    if owner.contents.table in tree.lineage(reference):
+    if owner.contents.table in list(tree.lineage(reference)):
         return None
     match parent, tree.parent(parent):
         case cst.Attribute(), _:

@@ -18,6 +18,7 @@ import libcst as cst
 
 from pytest_opverify.migrate.files import FileFault, parse
 from pytest_opverify.migrate.imports import HARNESS, OPTEST, WIDTH, rewrite_imports
+from pytest_opverify.migrate.loops import removal
 from pytest_opverify.migrate.plan import (
     Conversion,
     Plan,
@@ -52,14 +53,15 @@ def migrate(text: str, borrowed: Mapping[str, Path]) -> Result:
     has_wrapper = "create_test_class" in text or "XPUOpTestWrapper" in text
     result = _convert(text, borrowed) if has_wrapper else Result(text)
     try:
-        new, left = rewrite_imports(result.text, borrowed)
+        new, left = rewrite_imports(result.text, borrowed, is_new=result.converted > 0)
         parse(new)
     except FileFault as fault:
         raise FileFault(f"it stays as it is, since the result would be broken ({fault})") from None
     notes = list(result.notes)
     for name in left:
         lines = enumerate(io.StringIO(text, newline=""), 1)
-        line = next(n for n, code in lines if "import" in code and name.split(".")[0] in code)
+        pattern = re.compile(rf"(from|import)\b.*\b{name.partition('.')[0]}\b")
+        line = next((number for number, code in lines if pattern.search(code)), 1)
         notes.append(Note(line, f"it still imports {name}, for what {OPTEST} does not have."))
     return Result(new, result.converted, result.left, tuple(sorted(notes)))
 
@@ -273,13 +275,16 @@ def _remove_calls(draft: Draft, plan: Plan, borrowed: Mapping[str, Path]) -> Non
         # An `elif` can go only with its `if`.
         gone |= {n for n in outer if is_idle(n) and not isinstance(tree.parent(n), cst.If)}
         for variable in variables:
-            is_used = not all(map(is_gone, tree.uses(variable.value, variable)))
-            if not is_used and variable.value not in named:
+            uses = [use for use in tree.uses(variable.value, variable) if not is_gone(use)]
+            changes = [removal(tree, use) for use in uses]
+            if all(changes) and variable.value not in named:
+                gone.update(statement for statement, _ in filter(None, changes))
                 gone.update(filter(None, [tree.assignment(variable)]))
     for node in gone:
         if not is_gone(tree.parent(node)):
             draft.remove(draft.lines(node), in_block=True)
-    for node in (*tree.all(cst.For), *tree.all(cst.If)):
+    compounds: list[cst.For | cst.If] = [*tree.all(cst.For), *tree.all(cst.If)]
+    for node in compounds:
         for block in () if is_gone(node) else _blocks(node):
             if gone.issuperset(parts := statements(block)):
                 draft.empty(parts[0])

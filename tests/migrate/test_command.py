@@ -36,8 +36,8 @@ for t in types:
 done = True
 """
 AFTER = """\
-from op_test_xpu import XPUOpTest
 from pytest_opverify import op_case
+from pytest_opverify.optest import XPUOpTest
 
 
 @op_case('relu', backends='paddle', places='xpu')
@@ -47,7 +47,6 @@ class TestA(XPUOpTest):
 
 done = True
 """
-HINT = "Migrated files still run with pytest --op-legacy.\n"
 
 
 @pytest.fixture(autouse=True)
@@ -87,25 +86,25 @@ def test_it_writes_only_when_asked_and_only_once(migrate):
     code, diff, err = migrate(path)
     assert (code, path.read_text()) == (0, BEFORE)
     assert diff.startswith(b"--- a/test_a.py\n+++ b/test_a.py\n@@ ")
-    assert err == "Would convert 1 wrapper in 1 of 1 file. Add --write to change the files. " + HINT
-    written = "test_a.py: written\nConverted 1 wrapper in 1 of 1 file. " + HINT
+    assert err == "Would convert 1 wrapper and change 1 of 1 file. Add --write to change the files.\n"
+    written = "test_a.py: written\nConverted 1 wrapper and changed 1 of 1 file.\n"
     assert migrate("--write", path) == (0, b"", written)
     assert (path.read_text(), os.listdir()) == (AFTER, ["test_a.py"])
-    assert migrate("--write", path) == (0, b"", "Converted 0 wrappers in 0 of 1 file.\n")
+    assert migrate("--write", path) == (0, b"", "Converted 0 wrappers and changed 0 of 1 file.\n")
 
 
 def test_a_wrapper_that_is_left_is_named_by_line_and_is_no_error(migrate):
     code, diff, err = migrate(put(data=BEFORE.replace("class Wrap", "@odd\nclass Wrap")))
-    assert (code, diff) == (0, b"")
+    assert code == 0 and b"+from pytest_opverify.optest import (" in diff
     assert err.startswith("test_a.py:5: Wrap is left as it is: it has a decorator. Move")
-    assert err.endswith("; 1 wrapper left.\n")
+    assert "; 1 wrapper left." in err
 
 
 def test_folders_are_searched_but_not_hidden_ones_or_environments(migrate):
     found = [put("a/test_a.py"), put("a/b/other.py")]
     others = [put(".git/a.py"), put("env/lib/a.py"), put("a/a.txt"), put("a/.#a.py")]
     put("env/pyvenv.cfg", "")
-    assert "2 wrappers in 2 of 2 files" in migrate("--write", ".", found[0])[2]
+    assert "2 wrappers and changed 2 of 2 files" in migrate("--write", ".", found[0])[2]
     assert [path.read_text() for path in found + others] == [AFTER] * 2 + [BEFORE] * 4
 
 
@@ -150,7 +149,7 @@ def test_missing_and_read_only_files(migrate):
         "missing.py: error: cannot read it: No such file or directory.",
         "locked.py: error: cannot write it: it is read-only.",
         "test_a.py: written",
-        "Converted 1 wrapper in 1 of 2 files; 2 errors. " + HINT.strip(),
+        "Converted 1 wrapper and changed 1 of 2 files; 2 errors.",
     ]
 
 
@@ -171,6 +170,7 @@ def test_a_failed_write_leaves_the_file_and_nothing_else(migrate, monkeypatch):
         ("from test_a import Wrap as Base", "Wrap"),
         ("from xpu.test_a import TestA_float32", "TestA_float32"),
         ("from .test_a import *", "*"),
+        ("from test_a import Wrap\nclass TestB(Wrap.TestA): ...", "Wrap"),
         ("import xpu.test_a\nxpu.test_a.Wrap", "Wrap"),
         ("from . import test_a as a\nclass B(a.Wrap.TestA): ...", "Wrap"),
     ],
@@ -180,7 +180,16 @@ def test_a_wrapper_that_another_file_imports_is_left(migrate, other, name):
     put("test_b.py", other)
     _, _, err = migrate("--write", ".")
     assert f"test_a.py:5: Wrap is left as it is: test_b.py imports {name} from this file" in err
-    assert path.read_text() == BEFORE
+    assert path.read_text().endswith(BEFORE.partition("\n\n")[2])
+
+
+def test_only_folders_of_xpu_tests_change_and_the_harness_does_not(migrate):
+    plain = "from op_test import OpTest\n"
+    paths = [put(name, plain) for name in ("xpu/test_b.py", "xpu/op_test_xpu.py", "cpu/test_c.py")]
+    put("xpu/test_a.py")
+    migrate("--write", ".")
+    moved = "from pytest_opverify.optest import OpTest\n"
+    assert [path.read_text() for path in paths] == [moved, plain, plain]
 
 
 def test_a_variable_that_another_file_imports_stays(migrate):
@@ -252,7 +261,7 @@ def test_without_libcst(spawn, root):
         "-c", hide + "runpy.run_module('pytest_opverify', None, '__main__')", "migrate", "."
     )
     assert done.returncode == 1
-    for text in (done.stderr, (root / "docs/legacy.md").read_bytes()):
+    for text in (done.stderr, (root / "docs/migrating.md").read_bytes()):
         assert b'pip install "pytest-opverify[migrate]"' in text
     assert b"Traceback" not in done.stderr
 
@@ -290,7 +299,7 @@ def test_comments_line_ends_and_encoding_survive(encoding, ends, indent, trailin
         return [token.string for token in found if token.type == wanted]
 
     def kept(data):
-        starts = (b"from op_test_xpu", b"size", b"class TestA", b"done", b"# above")
+        starts = (b"size", b"class TestA", b"done", b"# above")
         lines = (line.lstrip() for line in data.removeprefix(b"\xef\xbb\xbf").splitlines(True))
         return [line for line in lines if line.startswith(starts)]
 

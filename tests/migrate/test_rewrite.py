@@ -9,7 +9,9 @@ from pytest_opverify.migrate.rewrite import migrate
 
 HELPERS = "XPUOpTestWrapper, create_test_class, get_xpu_op_support_types"
 IMPORTS = f"from get_test_cover_info import {HELPERS}\nfrom op_test_xpu import XPUOpTest\n"
-NEW_IMPORTS = "from op_test_xpu import XPUOpTest\nfrom pytest_opverify import op_case\n"
+OPTEST = "from pytest_opverify.optest import"
+NEW_IMPORTS = f"from pytest_opverify import op_case\n{OPTEST} XPUOpTest\n"
+SUPPORTED = "get_xpu_op_support_types"
 
 
 def wrapper(name="Wrap", op="relu", body="class TestA(XPUOpTest): ...", base="XPUOpTestWrapper"):
@@ -32,8 +34,8 @@ def file(*parts, imports=IMPORTS):
     return "\n\n\n".join([imports.rstrip("\n"), *parts]) + "\n"
 
 
-def new_file(*parts):
-    return file(*parts, imports=NEW_IMPORTS)
+def new_file(*parts, names=()):
+    return file(*parts, imports=NEW_IMPORTS.replace("XPUOpTest", ", ".join(["XPUOpTest", *names])))
 
 
 def run(text):
@@ -41,6 +43,11 @@ def run(text):
     again = migrate(result.text, {})
     assert (again.text, again.converted, again.left) == (result.text, 0, result.left)
     return result
+
+
+def body(text):
+    """What follows the imports."""
+    return text.partition("\n\n\n")[2]
 
 
 def notes(result):
@@ -110,12 +117,10 @@ def test_the_usual_form_with_comments_everywhere():
 
         import unittest
 
-        from get_test_cover_info import (
-            # the base
-            big_shapes,
-        )
-        from op_test_xpu import XPUOpTest
         from pytest_opverify import op_case
+        # the base
+        from get_test_cover_info import big_shapes
+        from pytest_opverify.optest import XPUOpTest
 
         import paddle
 
@@ -159,7 +164,9 @@ def test_the_usual_form_with_comments_everywhere():
             unittest.main()
         """
     result = run(textwrap.dedent(before))
-    assert (result.text, result.converted, result.notes) == (textwrap.dedent(after), 1, ())
+    assert (result.text, result.converted) == (textwrap.dedent(after), 1)
+    (note,) = result.notes
+    assert (note.line, note.text.split(",")[0]) == (5, "it still imports get_test_cover_info.big_shapes")
 
 
 @pytest.mark.parametrize(
@@ -292,30 +299,14 @@ def test_forms_of_the_import(imports, prefix):
 
 
 @pytest.mark.parametrize(
-    ("before", "after"),
-    [
-        (f"import big, {HELPERS}  # why", "import big  # why"),
-        (f"import ({HELPERS},  # why\n    big)", "import (big)\n# why"),
-        ("import *", "import *"),
-    ],
-)
-def test_imports_that_are_still_used_stay(before, after):
-    text = file(wrapper(), loop(), "big()").replace(f"import {HELPERS}", before)
-    expected = f"from get_test_cover_info {after}\n" + new_file(marked(), "big()")
-    assert run(text).text == expected
-
-
-@pytest.mark.parametrize(
     ("earlier", "name", "added"),
     [
         ("from pytest_opverify import op_case", "op_case", ""),
-        ("from pytest_opverify import op_case as case", "case", ""),
         ("op_case = 1", "opverify_case", "from pytest_opverify import op_case as opverify_case\n"),
     ],
 )
 def test_the_name_of_the_marker(earlier, name, added):
-    imports = "from op_test_xpu import XPUOpTest\n" + added
-    expected = file(earlier, marked().replace("op_case", name), imports=imports)
+    expected = file(earlier, marked().replace("op_case", name), imports=f"{added}{OPTEST} XPUOpTest")
     assert run(file(earlier, wrapper(), loop())).text == expected
 
 
@@ -325,14 +316,17 @@ def test_an_import_of_the_marker_that_comes_too_late():
 
 
 def test_several_wrappers_rebind_the_variable_and_one_stays():
-    stays = [wrapper("Old", "tanh"), loop("Old", "tanh", ", test_device_version=[2]")]
+    stays = ["@odd\n" + wrapper("Old", "tanh"), loop("Old", "tanh")]
     last = wrapper("Last", "exp", "class TestC(XPUOpTest): ...")
     result = run(file(wrapper(), loop(), *stays, last, loop("Last", "exp")))
-    imports = IMPORTS + "from pytest_opverify import op_case"
-    assert result.text == file(
-        marked(), *stays, marked("TestC(XPUOpTest): ...", "exp"), imports=imports
-    )
+    assert body(result.text) == body(file(marked(), *stays, marked("TestC(XPUOpTest): ...", "exp")))
     assert (result.converted, result.left) == (2, 1)
+    assert "    create_test_class,\n" in result.text and "get_test_cover_info" not in result.text
+
+
+def test_a_wrapper_that_was_left_is_converted_once_it_is_mended():
+    left = run(file("@odd\n" + wrapper(), loop())).text
+    assert run(left.replace("@odd\n", "")).text == new_file(marked())
 
 
 def test_one_loop_for_several_wrappers():
@@ -361,8 +355,7 @@ def test_a_wrapper_name_that_is_defined_twice():
 def test_a_variable_that_is_used_again_stays(body, later):
     variable = "types = get_xpu_op_support_types('relu')"
     result = run(file(wrapper(body=f"class {body}"), loop(), *later))
-    kept = "from get_test_cover_info import get_xpu_op_support_types\n"
-    assert result.text == kept + new_file(marked(body), variable, *later)
+    assert result.text == new_file(marked(body), variable, *later, names=[SUPPORTED])
 
 
 def test_a_local_of_the_same_name_is_no_use():
@@ -374,7 +367,12 @@ def test_references_to_inner_classes_are_rewritten():
     body = "TestA(XPUOpTest):\n    def f(self):\n        super(Wrap.TestA, self).f(Wrap.TestA.n)"
     other = wrapper("Other", "exp", "class TestB(Wrap.TestA): ...")
     text = file(wrapper(body=f"class {body}"), loop(), other, loop("Other", "exp"))
-    expected = new_file(marked(body.replace("Wrap.", "")), marked("TestB(TestA): ...", "exp"))
+    expected = new_file(
+        marked(body.replace("Wrap.", "")),
+        f"exp_dtypes = {SUPPORTED}('exp')",
+        marked("TestB(TestA): ...", "exp", ", dtypes=exp_dtypes"),
+        names=[SUPPORTED],
+    )
     assert run(text).text == expected
 
 
@@ -461,12 +459,11 @@ def after(statement):
 
 # The line that the note must name ends in "# !".
 LEFT = [
-    ("some XPU versions", [wrapper(), loop(more=", ignore_device_version=[V1]") + "  # !"]),
-    ("some XPU versions", [wrapper(), loop(more=", True, [], [V2]") + "  # !"]),
     ("other arguments", [wrapper(), loop(more=", **options") + "  # !"]),
     ("other arguments", [wrapper(), loop().replace("globals()", "{}") + "  # !"]),
     ("not the loop's variable", [wrapper(), loop().replace(", t)", ", t.lower())  # !")]),
-    ("dynamic_create_class", with_member("use_dynamic_create_class = True  # !")),
+    ("needs the wrapper", with_member("def dynamic_create_class(self):\n    return self.f()  # !")),
+    ("must be False", with_member("use_dynamic_create_class = True  # !")),
     ("holds more", with_member("def helper(self): ...  # !")),
     ("holds more", with_member("TestB = TestA  # !")),
     ("holds more", with_member("if big:  # !\n    class TestB(TestA): ...")),
@@ -479,25 +476,19 @@ LEFT = [
     ("holds no classes", ["class Wrap(XPUOpTestWrapper): ...  # !", loop()]),
     ("not defined at module", ["if x:\n  class Wrap(XPUOpTestWrapper): ...  # !", loop()]),
     ("defined in another file", ["from other import Wrap", loop() + "  # !"]),
-    ("may be changed", between("types.remove('int8')  # !")),
+    ("may be changed", between("types.remove(worst)  # !")),
+    ("may be changed", between("if old: types.remove('int8')  # !")),
     ("may be changed", between("trim(types)  # !")),
     ("may be changed", between("del types[0]  # !")),
-    ("filtered or computed", between("types = [t for t in types if t != 'int8']  # !")),
-    ("filtered or computed", ["types = ['int8']\ntypes += ['bool']", *over("types")]),
-    ("filtered or computed", ["types = ['int8']\nif x:\n    types = ['bool']", *over("types")]),
-    ("filtered or computed", over("get_xpu_op_support_types('relu')[:1]")),
-    ("filtered or computed", over("get_xpu_op_support_types('relu', 1)")),
-    ("filtered or computed", over("[]")),
-    ("not given by its name", over("['float']")),
-    ("not given by its name", over("['int8', *more]")),
-    ("under a condition", [wrapper(), "if x:\n" + textwrap.indent(loop(), "    ") + "  # !"]),
-    ("loop does more", [wrapper(), over("['int8']")[1] + "\n    print(t)"]),
-    ("loop does more", [wrapper(), over("['int8']")[1] + "\nelse:\n    done()"]),
-    ("loop does more", [wrapper(), over("['int8']")[1].replace("!", "!\n  if t != 'a':")]),
+    ("Move this above", [wrapper(), "def mine(): ...  # !", over("mine()")[1]]),
+    ("Move this above", [wrapper(), "if x:\n    types = ['bool']  # !", over("types")[1]]),
+    ("outside any function", [wrapper(), "def f():\n" + textwrap.indent(loop(), "    ") + "  # !"]),
+    ("second loop", [wrapper(), "for op in ops:\n" + textwrap.indent(loop(), "    ") + "  # !"]),
+    ("jumps here", [wrapper(), loop() + "\n    break  # !"]),
+    ("jumps here", [wrapper(), loop().replace(":", ":\n    if a:\n        f(); continue  # !")]),
+    ("not the loop's variable", [wrapper(), loop().replace(":", ":\n    t = 'int8'") + "  # !"]),
     ("outside the loop", with_member("class TestB(TestA):\n    def f(self): return t  # !")),
     ("outside the loop", after("print(t)")),
-    ("registered again", after("create_test_class(globals(), Wrap, 'int8')")),
-    ("registered again", after(loop(op="exp"))),
     ("used here", after("print(Wrap().op_name)")),
     ("may mean something else", [wrapper(), "if x:\n    Wrap = Other", loop() + "  # !"]),
     ("would be gone", after("TestA_float32.atol = 1")),
@@ -516,7 +507,7 @@ def test_what_is_left_as_it_is(reason, parts):
     text = file(*parts)
     result = run(text)
     (note,) = result.notes
-    assert (result.text, result.converted, result.left) == (text, 0, 1)
+    assert (body(result.text), result.converted, result.left) == (body(text), 0, 1)
     assert note.text.startswith("Wrap is left as it is: ")
     assert reason in note.text
     assert text.split("\n")[note.line - 1].endswith("# !")
@@ -525,7 +516,7 @@ def test_what_is_left_as_it_is(reason, parts):
 def test_a_wrapper_that_inherits_from_one_keeps_both():
     text = file(wrapper(), loop(), wrapper("Child", "exp", base="Wrap"), loop("Child", "exp"))
     result = run(text)
-    assert (result.text, result.left) == (text, 2)
+    assert (body(result.text), result.left) == (body(text), 2)
 
 
 def test_a_wrapper_that_stays_keeps_those_whose_classes_it_derives_from():
@@ -533,17 +524,114 @@ def test_a_wrapper_that_stays_keeps_those_whose_classes_it_derives_from():
     last = ["@odd\n" + wrapper("Last", "exp", "class TestC(Middle.TestB): ..."), loop("Last")]
     text = file(wrapper(), loop(), *middle, *last)
     result = run(text)
-    assert (result.text, result.left) == (text, 3)
-
-
-def test_named_dtypes_do_not_leak_into_a_subclass():
-    first = [wrapper(), "create_test_class(globals(), Wrap, 'int8')"]
-    other = [wrapper("Other", "exp", "class TestB(Wrap.TestA): ..."), loop("Other", "exp")]
-    result = run(file(*first, *other))
-    assert result.text.endswith(file(*first, marked("TestB(Wrap.TestA): ...", "exp"), imports=""))
+    assert (body(result.text), result.left) == (body(text), 3)
 
 
 def test_a_function_of_the_same_name_is_not_paddles():
-    text = "import get_test_cover_info\ndef create_test_class(*a): ...\ncreate_test_class(1, 2)\n"
+    text = "def create_test_class(*a): ...\ncreate_test_class(1, 2)\n"
     result = run(text)
     assert (result.text, result.notes) == (text, ())
+
+
+def test_a_filter_becomes_a_list_and_takes_its_comment_along():
+    skipping = loop().replace(":", ":\n    # No kernel yet.\n    if t == 'int8':\n        continue")
+    assert run(file("# The tests.\n" + wrapper(), skipping)).text == new_file(
+        f"# No kernel yet.\nrelu_dtypes = [t for t in {SUPPORTED}('relu') if t != 'int8']",
+        "# The tests.\n" + marked(more=", dtypes=relu_dtypes"),
+        names=[SUPPORTED],
+    )
+
+
+def test_a_version_filter_becomes_a_skip_that_subclasses_inherit():
+    classes = wrapper(body="class TestA(XPUOpTest): ...\n\nclass TestB(TestA): ...")
+    skip = "@unittest.skipIf(xpu_version() in [V1], 'not for this XPU version')\nclass"
+    expected = new_file(
+        marked().replace("class", skip), marked("TestB(TestA): ..."), names=["xpu_version"]
+    )
+    text = file(classes, loop(more=", ignore_device_version=[V1]"))
+    assert run(text).text == "import unittest\n" + expected
+
+
+def test_what_else_a_loop_or_condition_does_stays():
+    call = "create_test_class(globals(), Wrap, t)"
+    code = f"for t in ['int8']:\n    if t:\n        {call}\n    else:\n        print(t)"
+    assert run(file(wrapper(), code)).text.endswith(code.replace(call, "pass") + "\n")
+
+
+TABLE = """
+    use_dynamic_create_class = True
+
+    def dynamic_create_class(self):
+        base = self.TestA
+        return base, [[f'{self.op_name}_{n}', {'n': n}] for n in (1, 2)]
+
+    class TestA(XPUOpTest): ...
+"""
+
+
+def test_dynamic_create_class_becomes_a_function():
+    function = "def relu_classes():\n    base = TestA\n    return base, [['relu' + n, {}]]"
+    table = TABLE.replace("f'{self.op_name}_{n}', {'n': n}] for n in (1, 2)", "self.op_name + n, {}]")
+    call = "add_subclasses(globals(), *relu_classes())"
+    expected = new_file(function, marked(), call, names=["add_subclasses"])
+    assert run(file(wrapper(body=table), loop())).text == expected
+
+
+def test_a_table_that_is_switched_off_makes_no_classes():
+    result = run(file(wrapper(body=TABLE.replace("True", "False")), loop()))
+    assert "def relu_classes():" in result.text and "add_subclasses" not in result.text
+
+
+def test_a_class_that_is_no_xpu_op_test_is_told_its_dtypes():
+    assert run(file(wrapper(body="class TestA(TestCase): ..."), loop())).text.endswith(
+        f"relu_dtypes = {SUPPORTED}('relu')\n\n\n"
+        + marked("TestA(TestCase): ...\n", more=", dtypes=relu_dtypes")
+    )
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("from op_test_xpu import XPUOpTest as Base  # why", f"{OPTEST} XPUOpTest as Base  # why"),
+        (
+            "from ..op_test import OpTest\nimport a\nfrom op import Operator",
+            f"{OPTEST} OpTest, Operator\nimport a",
+        ),
+        (
+            "from tests.op_test import (OpTest,  # why\n    mine)",
+            f"# why\nfrom tests.op_test import mine\n{OPTEST} OpTest",
+        ),
+        ("import os, xpu.op_test_xpu\nxpu.op_test_xpu.XPUOpTest", f"import os\n{OPTEST} XPUOpTest\nXPUOpTest"),
+        (
+            "from legacy_test import op_test as t\nf('é', t.OpTest, t.mine)",
+            f"from legacy_test import op_test as t\n{OPTEST} OpTest\nf('é', OpTest, t.mine)",
+        ),
+        (
+            "import op_test\nclass OpTest(op_test.OpTest): ...",
+            f"{OPTEST} OpTest as opverify_OpTest\nclass OpTest(opverify_OpTest): ...",
+        ),
+        ("from op_test import *\nprint(OpTest)", f"{OPTEST} OpTest\nprint(OpTest)"),
+        (
+            "from op_test import *\nnp.f(OpTest)",
+            f"from op_test import *\n{OPTEST} OpTest\nnp.f(OpTest)",
+        ),
+        ("def f():\n\tfrom op_test import OpTest", f"def f():\n\t{OPTEST} OpTest"),
+        ("if a: f(); from op_test import OpTest", f"if a: f(); {OPTEST} OpTest"),
+        (
+            "from op import Operator\nif a:\n  from get_test_cover_info import create_test_class",
+            f"{OPTEST} Operator\nif a:\n  pass",
+        ),
+        (
+            "from op import Operator\nOpTest = 1\nfrom op_test import OpTest",
+            f"{OPTEST} Operator\nOpTest = 1\n{OPTEST} OpTest",
+        ),
+        ("import get_test_cover_info", f"{OPTEST} xpu_version  # noqa: F401 (starts the harness)"),
+        ("from my_op_test import OpTest\nfrom mine.op import Operator", None),
+        ("from eager_op_test import OpTest", None),
+        (f"{OPTEST} (\n    XPUOpTest,\n    OpTest,\n)", None),
+    ],
+)
+@pytest.mark.parametrize("end", ["\n", "\r\n"])
+def test_forms_of_an_import_without_a_wrapper(before, after, end):
+    expected = f"{after or before}\n".replace("\n", end)
+    assert run(f"{before}\n".replace("\n", end)).text == expected
