@@ -243,17 +243,18 @@ def _reference_fault(
 
 def implies_its_dtypes(tree: Tree, plan: Plan, node: cst.ClassDef) -> bool:
     """An `XPUOpTest` does, unless it has a base class from elsewhere, which may name others."""
-    verdicts = []
-    for base in (arg.value for arg in node.bases):
-        known = tree.scope(node)[base.value] if isinstance(base, cst.Name) else ()
-        nodes = [found.node for found in known if isinstance(found, Assignment)]
-        parents = [
-            n for n in nodes if isinstance(n, cst.ClassDef) and tree.line(n) < tree.line(node)
-        ]
-        if not parents:
-            verdicts.append(tree.helper(base) == "XPUOpTest")
-        verdicts += [implies_its_dtypes(tree, plan, n) for n in parents if n not in plan.mixins]
-    return all(verdicts)
+    earlier = {
+        other.name.value: other
+        for other in tree.all(cst.ClassDef)
+        if tree.line(other) < tree.line(node)
+        and tree.parent(other) in (tree.module, tree.parent(node))
+    }
+    return all(
+        parent in plan.mixins or implies_its_dtypes(tree, plan, parent)
+        if (parent := earlier.get(tree.code(base.value)))
+        else tree.helper(base.value) == "XPUOpTest"
+        for base in node.bases
+    )
 
 
 @dataclass(frozen=True)

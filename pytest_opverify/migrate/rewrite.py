@@ -18,7 +18,7 @@ import libcst as cst
 
 from pytest_opverify.migrate.files import FileFault, parse
 from pytest_opverify.migrate.imports import HARNESS, OPTEST, WIDTH, rewrite_imports
-from pytest_opverify.migrate.loops import removal
+from pytest_opverify.migrate.loops import op_literal, removal
 from pytest_opverify.migrate.plan import (
     Conversion,
     Plan,
@@ -246,9 +246,13 @@ def _rename(
             is_inner = any(found.scope is scope for found in access.referents)
             if is_inner and isinstance(access.node, cst.Name) and access.node.value in names:
                 draft.replace(access.node, names[access.node.value])
-    values = names | {"op_name": tree.code(conversion.contents.op_name or conversion.op)}
     for reference in conversion.references:
-        draft.replace(reference, values.get(reference.attr.value, reference.attr.value))
+        new = names.get(reference.attr.value, reference.attr.value)
+        if new == "op_name" and (op := op_literal(conversion.contents.op_name)):
+            # Inside an f-string it needs the other quotes.
+            outer = [n.end for n in tree.lineage(reference) if isinstance(n, cst.FormattedString)]
+            new = f'"{op.raw_value}"' if "'" in outer else repr(op.raw_value) if outer else op.value
+        draft.replace(reference, new)
     return names
 
 

@@ -86,7 +86,9 @@ def test_it_writes_only_when_asked_and_only_once(migrate):
     code, diff, err = migrate(path)
     assert (code, path.read_text()) == (0, BEFORE)
     assert diff.startswith(b"--- a/test_a.py\n+++ b/test_a.py\n@@ ")
-    assert err == "Would convert 1 wrapper and change 1 of 1 file. Add --write to change the files.\n"
+    assert (
+        err == "Would convert 1 wrapper and change 1 of 1 file. Add --write to change the files.\n"
+    )
     written = "test_a.py: written\nConverted 1 wrapper and changed 1 of 1 file.\n"
     assert migrate("--write", path) == (0, b"", written)
     assert (path.read_text(), os.listdir()) == (AFTER, ["test_a.py"])
@@ -128,7 +130,7 @@ def test_a_link_stays_one_and_its_target_keeps_its_mode(migrate):
         (BEFORE.encode() + b"# \xe9\n", "bad.py: error: cannot decode it: "),
         (BEFORE.encode("utf-16"), "bad.py: error: cannot decode it: "),
         ("# coding: nonesuch\n" + BEFORE, "bad.py: error: cannot decode it: "),
-        (BEFORE.replace("\n", "\n# coding: latin-1\n", 1), "become its coding line"),
+        ("from op_test_xpu import (  # coding: latin-1\nOpTest)", "become its coding line"),
     ],
     ids=["syntax", "return", "null", "not-utf-8", "utf-16", "unknown-coding", "late-coding"],
 )

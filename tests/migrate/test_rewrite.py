@@ -166,7 +166,10 @@ def test_the_usual_form_with_comments_everywhere():
     result = run(textwrap.dedent(before))
     assert (result.text, result.converted) == (textwrap.dedent(after), 1)
     (note,) = result.notes
-    assert (note.line, note.text.split(",")[0]) == (5, "it still imports get_test_cover_info.big_shapes")
+    assert (note.line, note.text.split(",")[0]) == (
+        5,
+        "it still imports get_test_cover_info.big_shapes",
+    )
 
 
 @pytest.mark.parametrize(
@@ -227,7 +230,7 @@ def test_a_constructor_between_the_classes():
 
 def test_an_operator_named_by_a_constant():
     text = file("OP = 'relu'", wrapper(), loop().replace("'relu'", "OP"))
-    assert run(text).text == new_file("OP = 'relu'", marked())
+    assert run(text).text == new_file(marked())
 
 
 @pytest.mark.parametrize(
@@ -306,7 +309,9 @@ def test_forms_of_the_import(imports, prefix):
     ],
 )
 def test_the_name_of_the_marker(earlier, name, added):
-    expected = file(earlier, marked().replace("op_case", name), imports=f"{added}{OPTEST} XPUOpTest")
+    expected = file(
+        earlier, marked().replace("op_case", name), imports=f"{added}{OPTEST} XPUOpTest"
+    )
     assert run(file(earlier, wrapper(), loop())).text == expected
 
 
@@ -481,7 +486,10 @@ LEFT = [
     ("may be changed", between("trim(types)  # !")),
     ("may be changed", between("del types[0]  # !")),
     ("Move this above", [wrapper(), "def mine(): ...  # !", over("mine()")[1]]),
-    ("Move this above", [wrapper(), "if x:\n    types = ['bool']  # !", over("types")[1]]),
+    (
+        "Move this above",
+        [wrapper(), "types = []  # !\nif x:\n    types = ['bool']", over("types")[1]],
+    ),
     ("outside any function", [wrapper(), "def f():\n" + textwrap.indent(loop(), "    ") + "  # !"]),
     ("second loop", [wrapper(), "for op in ops:\n" + textwrap.indent(loop(), "    ") + "  # !"]),
     ("jumps here", [wrapper(), loop() + "\n    break  # !"]),
@@ -571,7 +579,9 @@ TABLE = """
 
 def test_dynamic_create_class_becomes_a_function():
     function = "def relu_classes():\n    base = TestA\n    return base, [['relu' + n, {}]]"
-    table = TABLE.replace("f'{self.op_name}_{n}', {'n': n}] for n in (1, 2)", "self.op_name + n, {}]")
+    table = TABLE.replace(
+        "f'{self.op_name}_{n}', {'n': n}] for n in (1, 2)", "self.op_name + n, {}]"
+    )
     call = "add_subclasses(globals(), *relu_classes())"
     expected = new_file(function, marked(), call, names=["add_subclasses"])
     assert run(file(wrapper(body=table), loop())).text == expected
@@ -601,7 +611,10 @@ def test_a_class_that_is_no_xpu_op_test_is_told_its_dtypes():
             "from tests.op_test import (OpTest,  # why\n    mine)",
             f"# why\nfrom tests.op_test import mine\n{OPTEST} OpTest",
         ),
-        ("import os, xpu.op_test_xpu\nxpu.op_test_xpu.XPUOpTest", f"import os\n{OPTEST} XPUOpTest\nXPUOpTest"),
+        (
+            "import os, xpu.op_test_xpu\nxpu.op_test_xpu.XPUOpTest",
+            f"import os\n{OPTEST} XPUOpTest\nXPUOpTest",
+        ),
         (
             "from legacy_test import op_test as t\nf('é', t.OpTest, t.mine)",
             f"from legacy_test import op_test as t\n{OPTEST} OpTest\nf('é', OpTest, t.mine)",

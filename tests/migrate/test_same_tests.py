@@ -196,7 +196,9 @@ def test_it_runs_on_paddle_without_the_flag_or_the_old_modules(tmp_path, monkeyp
     command = [sys.executable, "-m", "pytest", "-v", "--op-place=xpu", "--op-redirect=xpu=cpu"]
     lines = subprocess.run(command, capture_output=True, text=True).stdout.splitlines()
     suffix = "::test_it[paddle-xpu_on_cpu-float32]"
-    ends = [line.partition("::")[2].split(suffix) for line in lines if line.startswith("test_abs.py::")]
+    ends = [
+        line.partition("::")[2].split(suffix) for line in lines if line.startswith("test_abs.py::")
+    ]
     assert {name: end.split()[0] for name, end in ends} == {
         "TestPlain": "PASSED",
         "Shape(3)": "PASSED",
