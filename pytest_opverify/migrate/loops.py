@@ -292,6 +292,16 @@ def _listed(code: str) -> list[str]:
     return [ast.unparse(item) for item in getattr(_parsed(code), "elts", ())]
 
 
+def clauses(code: str) -> list[str]:
+    """Those of a list comprehension, each of which may stand on a line."""
+    match _parsed(code):
+        case ast.ListComp(elt=item, generators=[each]):
+            loop = ast.comprehension(each.target, each.iter, [], 0)
+            tests = (ast.unparse(ast.BoolOp(ast.And(), [test])) for test in each.ifs)
+            return [ast.unparse(item), ast.unparse(loop).strip(), *(f"if {t}" for t in tests)]
+    return []
+
+
 def tidy(code: str) -> str:
     """On one line, and without needless brackets."""
     return ast.unparse(_parsed(code))

@@ -270,7 +270,7 @@ def rename_classes(tree: Tree, plan: Plan) -> dict[cst.ClassDef, Renaming]:
     taken = {name for name, nodes in tree.bound.items() if set(nodes) - set(wrappers)}
     taken |= {found.wrapper.name.value for found in plan.conversions if found.lent}
     taken |= {name for name, uses in tree.used.items() if not all(map(tree.bindings, uses))}
-    for wrapper in (*wrappers, *plan.left):
+    for wrapper in plan.left:
         taken |= generated_names(wrapper) if isinstance(wrapper, cst.ClassDef) else set()
     spelled = {node.value for node in tree.all(cst.Name)}
     renamed: dict[cst.ClassDef, Renaming] = {}

@@ -18,7 +18,7 @@ import libcst as cst
 
 from pytest_opverify.migrate.files import FileFault, parse
 from pytest_opverify.migrate.imports import HARNESS, OPTEST, WIDTH, rewrite_imports
-from pytest_opverify.migrate.loops import op_literal, removal
+from pytest_opverify.migrate.loops import clauses, op_literal, removal
 from pytest_opverify.migrate.plan import (
     Conversion,
     Plan,
@@ -116,7 +116,6 @@ class _Writer:
             is_root = not any(tree.code(base.value) in earlier for base in node.bases)
             for call in filter(None, (marker, skip if is_root else None)):
                 draft.insert(tree.line(node), *self._call(f"@{call[0]}", *call[1:]))
-        end = draft.lines(conversion.wrapper)[-1]
         if table := contents.table:
             name = self._new_name(conversion, "classes")
             draft.replace(table.name, name)
@@ -128,12 +127,14 @@ class _Writer:
                 lines = self._call(
                     tree.spelling("add_subclasses"), "globals()", f"*{name}()", *more
                 )
-                draft.append(end, "", "", *lines)
+                # Where the loop was, since the function may need what is defined up to there.
+                *_, loop = tree.lineage(conversion.registrations[-1].call)
+                draft.append(loop, "", "", *lines)
         if conversion.lent:
             users = ", ".join(sorted({path.name for path in conversion.lent.values()}))
             lines = [f"{self._indent}{name} = {names.get(name, name)}" for name in conversion.lent]
             header = f"class {conversion.wrapper.name.value}:"
-            draft.append(end, "", "", f"# For {users}.", header, *lines)
+            draft.append(conversion.wrapper, "", "", f"# For {users}.", header, *lines)
 
     def _marker(self, conversion: Conversion, marked: list[cst.ClassDef]) -> list[str]:
         """The function and its arguments. Computed dtypes get a variable."""
@@ -147,11 +148,8 @@ class _Writer:
             return [*marker, f"dtypes={coverage.dtypes}"]
         name = self._new_name(conversion, "dtypes")
         lines = [f"{name} = {coverage.dtypes}"]
-        parts = re.fullmatch(
-            r"\[(\w+) (for \w+ in [^\[]+?) (if [^\]]*|if .*\[.*)\]", coverage.dtypes
-        )
-        if parts and len(lines[0]) > WIDTH:
-            lines = [f"{name} = [", *(self._indent + part for part in parts.groups()), "]"]
+        if len(lines[0]) > WIDTH and (parts := clauses(coverage.dtypes)):
+            lines = [f"{name} = [", *(self._indent + part for part in parts), "]"]
         guards = (guard for found in conversion.registrations for guard in found.guards)
         comments = [comment for guard in guards for comment in self._draft.take_comments(guard)]
         above = self._draft.comments_above(conversion.wrapper)
@@ -346,8 +344,8 @@ class Draft:
         at = 0 if first else len(self._inserted[before])
         self._inserted[before][at:at] = lines
 
-    def append(self, after: int, *lines: str) -> None:
-        self._appended[after] += lines
+    def append(self, after: cst.CSTNode, *lines: str) -> None:
+        self._appended[self.lines(after)[-1]] += lines
 
     def remove(self, lines: range, *, in_block: bool = False) -> None:
         """Their comments stay: at the margin, or as far in as the block around them."""
@@ -403,7 +401,7 @@ class Draft:
                 # Python counts the indentation from the last form feed.
                 text = re.sub(rf"^(\s*\f|){re.escape(self._dedented[number])}", r"\1", text)
             kept = self._removed.get(number, text)
-            yield None if kept is None else kept + end
+            yield None if kept is None else kept + (newline if self._appended[number] else end)
             yield from (line + newline for line in self._appended[number])
 
 

@@ -550,6 +550,14 @@ def test_a_filter_becomes_a_list_and_takes_its_comment_along():
     )
 
 
+def test_a_long_filter_is_wrapped_and_keeps_the_files_quotes():
+    text = file(wrapper(), loop().replace(":", ":\n  if t in ('int32', 'int64'):")).replace(
+        "'", '"'
+    )
+    lines = ["t", f'for t in {SUPPORTED}("relu")', 'if t in ("int32", "int64")']
+    assert "relu_dtypes = [\n    " + "\n    ".join(lines) + "\n]\n" in run(text).text
+
+
 def test_a_version_filter_becomes_a_skip_that_subclasses_inherit():
     classes = wrapper(body="class TestA(XPUOpTest): ...\n\nclass TestB(TestA): ...")
     skip = "@unittest.skipIf(xpu_version() in [V1], 'not for this XPU version')\nclass"
@@ -585,6 +593,12 @@ def test_dynamic_create_class_becomes_a_function():
     call = "add_subclasses(globals(), *relu_classes())"
     expected = new_file(function, marked(), call, names=["add_subclasses"])
     assert run(file(wrapper(body=table), loop())).text == expected
+
+
+def test_a_table_is_built_where_its_loop_was():
+    text = run(file(wrapper(body=TABLE), "late = 1", loop()).rstrip()).text
+    assert "[f'{\"relu\"}_{n}'" in text
+    assert text.endswith("late = 1\n\n\nadd_subclasses(globals(), *relu_classes())\n")
 
 
 def test_a_table_that_is_switched_off_makes_no_classes():
