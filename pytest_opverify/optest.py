@@ -26,6 +26,7 @@ _NAMES = {
         get_xpu_op_support_types is_empty_grad_op_type type_dict_paddle_to_numpy
         type_dict_paddle_to_str type_dict_str_to_numpy type_dict_str_to_paddle xpu_version
     """,
+    "migrated": "add_subclasses",
 }
 """By their module in `legacy.supplied`."""
 _HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}

@@ -187,11 +187,8 @@ class _Writer:
         for name in ("unittest", *_ORIGINS):
             own = tree.spelling(name)
             if re.search(rf"\b{own}[.(]", self._written) and not {*tree.bound[own]} & {*earlier}:
-                line = (
-                    f"from {_ORIGINS[name]} import {name}"
-                    if name in _ORIGINS
-                    else "import unittest"
-                )
+                origin = f"from {_ORIGINS[name]} " if name in _ORIGINS else ""
+                line = f"{origin}import {name}"
                 lines.append(line if own == name else f"{line} as {own}")
         harness = [tree.line(n) for n in earlier if re.search(rf"\b{HARNESS}\b", tree.code(n))]
         if harness:
