@@ -15,6 +15,7 @@ import pytest
 import pytest_opverify
 from pytest_opverify import optest
 from pytest_opverify.__main__ import main
+from pytest_opverify.legacy.supplied.migrated import add_subclasses
 from pytest_opverify.migrate.imports import NAMES
 
 SUPPORTED = {"relu": ["float32", "float16", "int8"], "exp": ["float32", "bool"]}
@@ -141,6 +142,17 @@ def test_files_that_share_classes_run_alike_whichever_could_be_written(tmp_path,
         assert main(["migrate", "--write", str(tmp_path)]) == code
         assert sum("create_test_class" not in path.read_text() for path in paths) == count
         assert [running(paths, version) for version in (1, 2)] == expected
+
+
+def test_each_dtype_gets_its_own_copy_of_a_table():
+    shape, module = [2, 3], {"Taken": None}
+    add_subclasses(module, object, [["A", {"shape": shape}], ["Taken", {"shape": shape}]])
+    first, same, other = (
+        type("Case", (module[name],), {"in_type_str": dtype})
+        for name, dtype in [("A", "int8"), ("Taken_", "int8"), ("A", "bool")]
+    )
+    first.shape[0] = 1
+    assert (same.shape, other.shape, module["Taken"]) == ([1, 3], [2, 3], None)
 
 
 REAL = """\

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -21,12 +22,37 @@ def add_subclasses(
             counts. A name that the module already has gets underscores at its end.
         decorators: Applied to each subclass.
     """
-    for name, members in {row[0]: row[1] for row in table}.items():
+    rows = {row[0]: row[1] for row in table}
+    copies: dict[str, dict[str, Any]] = {}
+
+    def for_dtype(key: str, dtype: str) -> dict[str, Any]:
+        # Some tests change a shape in place, which must not shrink the next dtype's data.
+        if dtype not in copies:
+            try:
+                copies[dtype] = copy.deepcopy(rows)
+            except (TypeError, copy.Error):
+                copies[dtype] = rows
+        return copies[dtype][key]  # type: ignore[no-any-return]
+
+    def subclass(key: str, name: str) -> type:
+        def prepare(case: type) -> None:
+            """The marker derives a class for each case, with the dtype in its body."""
+            super(made, case).__init_subclass__()
+            if "in_type_str" in vars(case):
+                for attribute, value in for_dtype(key, vars(case)["in_type_str"]).items():
+                    if attribute not in vars(case):
+                        setattr(case, attribute, value)
+
+        own = {"__module__": namespace.get("__name__"), "__init_subclass__": prepare}
+        made: Any = type(name, (base,), {**rows[key], **own})
+        return made  # type: ignore[no-any-return]
+
+    for key in rows:
         # pytest cannot select a class that has brackets in its name, as one made from a shape has.
-        name = name.replace("[", "(").replace("]", ")")
+        name = key.replace("[", "(").replace("]", ")")
         while name in namespace:
             name += "_"
-        cls = type(name, (base,), {**members, "__module__": namespace.get("__name__")})
+        cls = subclass(key, name)
         for decorator in decorators:
             cls = decorator(cls)
         namespace[name] = cls
