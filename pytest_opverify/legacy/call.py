@@ -55,7 +55,7 @@ class Call:
     attrs: dict[str, Any]
     """Those that the registry knows, by today's names."""
     given: dict[str, Any]
-    """All attributes, as the test has them."""
+    """All of the test's attributes, for `python_api`."""
     overlooked: list[str]
 
     def with_inputs(self, values: Mapping[str, Array]) -> Call:
@@ -116,7 +116,7 @@ def read_call(name: Any, inputs: Any, outputs: Any, attrs: Any, has_api: bool = 
         _read_variables("input", operator.inputs if operator else None, inputs, overlooked),
         _read_variables("output", operator.outputs if operator else None, outputs, overlooked),
         known_attributes(operator, attrs, overlooked) if operator else attrs,
-        attrs,
+        {imports.attribute_now(name, key): value for key, value in attrs.items()},
         overlooked,
     )
     for slot in (slots := operator.inputs if operator else ()):

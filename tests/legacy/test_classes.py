@@ -157,7 +157,7 @@ class TestFar(TestSingle): error = 5e-3
 class TestDouble(TestSingle): dtype = np.float64
 """
     ).run(ON_CPU)
-    assert list(run.outcomes.values()) == ["passed", "failed", "failed"]
+    assert (len(run.having("failed")), run.having("passed")) == (2, ["TestSingle::test_it"])
 
 
 def cases_of(run):

@@ -9,6 +9,11 @@ def test_a_mixin_is_no_test_and_one_that_nothing_uses_is_a_skip(old):
         class TestReal(TestMixin, Square): pass
         class TestForgotten(TestMixin): pass
 
+        class TestNeedsAName:
+            def test_it(self): assert self.name
+
+        class TestNamed(TestNeedsAName, unittest.TestCase): name = "relu"
+
         class TestPlain:
             def test_it(self): unittest.TestCase().assertEqual(1, 1)
 
@@ -17,6 +22,7 @@ def test_a_mixin_is_no_test_and_one_that_nothing_uses_is_a_skip(old):
     assert run.outcomes == {
         "TestReal::test_it": "passed",
         "TestForgotten::test_it": "skipped",
+        "TestNamed::test_it": "passed",
         "TestPlain::test_it": "passed",
         "TestAlsoUnittest::test_it": "passed",
     }

@@ -78,6 +78,38 @@ def test_a_convention_at_a_tie_keeps_its_old_verdict(old, paddle):
     assert run.rows == {"clip paddle cpu": "unchecked float32"} and "WeakTestWarning" in run.text
 
 
+def test_data_that_differences_cannot_judge(old):
+    run = old("""
+        from op_test_xpu import XPUOpTest
+
+        class TestNaN(Square):
+            def check(self, op_type, outputs=("Out",), **attrs):
+                self.x[::3, 1], self.x[4, 4] = np.nan, np.inf
+                self.op_type, self.attrs = op_type, attrs
+                self.outputs = dict.fromkeys(outputs, self.x)
+                self.check_grad(["X"], "Out")
+
+            def test_square(self): self.check("square")
+            def test_sort(self): self.check("argsort", ("Out", "Indices"))
+
+            def test_wrong(self):
+                self.python_api = lambda x: 1.5 * x * x
+                self.check("square")
+
+        class TestNaNOnXPU(XPUOpTest, TestNaN):
+            test_wrong = None
+
+        class TestOneTriangle(Square):
+            def test_it(self):
+                self.op_type, self.attrs = "eigvalsh", {"UPLO": "L"}
+                self.inputs = {"X": self.x.astype("float64")}
+                self.outputs = {"Eigenvalues": self.x[0], "Eigenvectors": self.x}
+                self.check_grad(["X"], "Eigenvalues", max_relative_error=0.01)
+    """).run("--op-redirect=xpu=cpu")
+    assert run.having("failed") == ["TestNaN::test_wrong"], run.text
+    assert len(run.having("passed")) == 5
+
+
 def test_stated_gradients_that_are_wrong(old):
     run = old("""
         class TestSmall(Square):
@@ -87,7 +119,7 @@ def test_stated_gradients_that_are_wrong(old):
             shape = (100, 100)
             def test_it(self): self.check_grad(["X"], "Out", user_defined_grads=[self.x / 10_000])
     """).run()
-    assert list(run.outcomes.values()) == ["failed", "passed"]
+    assert run.outcomes == {"TestSmall::test_it": "failed", "TestLarge::test_it": "passed"}
     assert "the gradient is far from user_defined_grads" in run.text
 
 

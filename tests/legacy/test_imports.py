@@ -57,25 +57,84 @@ def test_a_run_leaves_paddle_as_it_was(old, paddle):
 
 
 @pytest.mark.parametrize("workers", [(), ("-p", "xdist.plugin", "-n1")], ids=["alone", "xdist"])
-def test_a_directorys_own_module_wins_and_the_header_says_so(project, paddle, workers):
-    project.write(USES, "a/test_a").write(USES, "b/test_b").write("OWNER = 'b'", "b/op_test")
+def test_our_harness_wins_and_the_header_says_so(project, paddle, workers):
+    project.write(USES, "a/test_a").write(USES, "b/test_b").write("1 / 0", "b/op_test")
     run = project.spawn("--op-legacy", "-rP", *workers)
     assert run.code == 0
-    assert [line for line in run.text.splitlines() if line[:5] == "from "] == ["from us", "from b"]
+    assert [line for line in run.text.splitlines() if line[:5] == "from "] == ["from us"] * 2
     assert run.header == [
         "op_test: supplied by --op-legacy",
-        f"op_test: the project's own, {project.pytester.path / 'b' / 'op_test.py'}",
+        f"op_test: supplied by --op-legacy, in place of {project.path / 'b' / 'op_test.py'}",
     ]
 
 
+OWN = """
+    import unittest
+    OWNER = "the project"
+    def convert_float_to_uint16(x): return "theirs"
+    class OpTest(unittest.TestCase):
+        def check_output(self): pass
+        def doubled(self, x): return 2 * x
+"""
+
+
+def test_what_we_lack_comes_from_the_projects_module(old):
+    project = old("""
+        from op_test import *
+
+        class TestIt(Square):
+            def test_it(self):
+                assert (OWNER, self.doubled(2)) == ("the project", 4)
+                assert convert_float_to_uint16(1.0) == 0x3F80 and not hasattr(self, "tripled")
+                self.check_output()
+    """)
+    run = project.write(OWN, "op_test").run()
+    run.assert_green(1)
+    assert run.rows == {"square paddle cpu": "verified float32"}
+
+
+def test_a_name_from_a_projects_module_that_does_not_load(project, paddle):
+    project.write("import prim_op_test; mine = 1", "op_test").write("from op_test import mine")
+    assert "op_test.py raised ModuleNotFoundError" in project.run("--op-legacy").text
+
+
+def test_a_kept_module_stays_the_projects(project, paddle):
+    project.write(USES).write(OWN, "op_test").ini("op_legacy_keep = op_test, op_test_xpu")
+    run = project.run("--op-legacy", "-s")
+    assert "from the project" in run.text and "op_test: the project's own" in run.header[0]
+    project.ini("op_legacy_keep = optest").run("--op-legacy").assert_refused("'op_test'?")
+
+
 @pytest.mark.parametrize(
-    ("source", "error"),
-    [("import prim_op_test", "ModuleNotFoundError"), ("../Paddle/op_test.py", "SyntaxError")],
+    ("source", "owner"), [("OWNER = 'them'", "them"), ("../Paddle/utils.py", "us")]
 )
-def test_an_own_module_that_does_not_work_gives_way(project, paddle, source, error):
-    run = project.write(USES).write(source, "op_test").run("--op-legacy", "-s")
-    assert (run.code, "from us" in run.text) == (0, True)
-    assert "op_test: supplied by --op-legacy, since" in run.header[0] and error in run.header[0]
+def test_a_projects_helper_module_stays_its_own_if_it_works(project, paddle, source, owner):
+    project.write(USES.replace("op_test", "utils")).write(source, "utils")
+    run = project.run("--op-legacy", "-s")
+    assert f"from {owner}" in run.text
+    assert ("SyntaxError" in run.header[0]) == (owner == "us")
+
+
+def test_optest_needs_no_flag_and_replaces_nothing(project, paddle):
+    project.write(OWN, "op_test").write("""
+        import paddle
+        paddle.enable_static()
+        import op_test
+        from pytest_opverify.optest import XPUOpTest
+
+        class TestIt(XPUOpTest):
+            def test_it(self):
+                assert op_test.OWNER and not hasattr(paddle, "fluid")
+                self.op_type, x = "abs", np.float32([-1, 2])
+                self.inputs, self.outputs = {"X": x}, {"Out": abs(x)}
+                self.check_output_with_place(paddle.XPUPlace(0))
+                assert not paddle.in_dynamic_mode()
+    """)
+    project.write("import paddle\ndef test_it(): assert paddle.in_dynamic_mode()", "test_later")
+    run = project.run("--op-redirect=xpu=cpu", "--op-name=abs")
+    assert (run.code, run.rows) == (0, {"abs paddle xpu on cpu": "redirected float32"}), run.text
+    absent = project.run("--op-place=xpu", "test_it.py")
+    assert absent.code == 1 and "no XPU support" in absent.text
 
 
 def test_an_import_that_then_fails_names_the_first_error(project, paddle):

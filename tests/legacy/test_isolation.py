@@ -15,8 +15,9 @@ STATIC = """
             paddle.disable_static()
 
         def test_2(self):
-            assert not paddle.in_dynamic_mode() and paddle.get_default_dtype() == "float64"
+            assert paddle.in_dynamic_mode() and paddle.get_default_dtype() == "float64"
             assert OpTest()._get_places() == []
+            paddle.enable_static()
 """
 EAGER = """
     assert paddle.in_dynamic_mode()
@@ -37,6 +38,24 @@ EAGER = """
 def test_files_do_not_see_each_others_settings(old, how):
     old(STATIC, "test_a"), old(EAGER, "test_b"), old(STATIC, "test_c")
     assert "= 8 passed" in getattr(old(EAGER, "test_d"), how)().text
+
+
+def test_classes_run_as_under_unittest_and_one_that_fails_leaves_nothing(old):
+    run = old("""
+        class TestC(unittest.TestCase):
+            def test_it(self):
+                assert not paddle.in_dynamic_mode()
+                self.assertRaises(TypeError, np.dtype, "uint4")
+
+        class TestB(unittest.TestCase):
+            def test_it(self):
+                paddle.disable_static()
+                self.fail()
+
+        class TestA(unittest.TestCase):
+            def test_it(self): paddle.enable_static()
+    """).run()
+    assert (run.having("failed"), len(run.having("passed"))) == (["TestB::test_it"], 2)
 
 
 def test_a_file_gets_the_mode_of_one_that_it_imports(old):

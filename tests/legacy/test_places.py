@@ -60,7 +60,7 @@ def test_a_redirect_runs_them_and_is_not_verified(old, workers):
 )
 def test_the_flags_select(old, flag, expected):
     run = old(ON_NPU).run("--op-redirect=npu=cpu", flag, "-rs")
-    assert (run.code, passed(run)) == (0, expected)
+    assert (run.code, passed(run)) == (0, sorted(expected))
     assert len(expected) == 3 or f"left out by {flag}" in run.text
     assert "skipped" not in run.summary[-1]
 
