@@ -13,11 +13,12 @@ from paddle.base import core
 from pytest_opverify.backends.paddle import state, tensors
 from pytest_opverify.backends.paddle.fallback import HOST_RESULTS, UNHEARD
 from pytest_opverify.core.backend import Store
-from pytest_opverify.core.dtypes import is_dtype, parse_dtype
+from pytest_opverify.core.dtypes import Array, is_dtype, parse_dtype
 from pytest_opverify.core.errors import Unsupported, UsageError
 from pytest_opverify.core.names import EAGER
 from pytest_opverify.core.scope import Scope
 from pytest_opverify.core.slots import Binding, Slot, names_in
+from pytest_opverify.core.trees import leaves
 
 __tracebackhide__ = True
 
@@ -33,6 +34,9 @@ _SPARE = "@opverify"
 _KINDS = core.VarDesc.VarType
 # An output starts out with these, which no operator declares, to show whether it declares any.
 _NO_SHAPE, _NO_DTYPE = [-1] * 9, _KINDS.RAW
+
+Declared = dict[str, tuple[list[int] | None, Any, Array]]
+"""For each output of a program: its declared shape and dtype, and an array like the real one."""
 
 
 class RegistryOperator:
@@ -68,9 +72,20 @@ class RegistryOperator:
         self, scope: Scope, mode: str, inputs: Binding, outputs: Binding, attrs: Mapping[str, Any]
     ) -> None:
         scratch = _names_for(self._scratch, outputs)
-        _execute(self._describe(inputs, {**scratch, **outputs}, attrs), scope, mode)
+        declared = _execute(self._describe(inputs, {**scratch, **outputs}, attrs), scope, mode)
         scope.native.erase(list(scratch.values()))
         _check_places(self.name, scope, [n for names in outputs.values() for n in names_in(names)])
+        self._check_declared(declared, scope, inputs)
+
+    def _check_declared(self, declared: Declared, scope: Scope, inputs: Binding) -> None:
+        if not declared:
+            return
+        # A tensor such as `OutSize` overrules the attribute by which a program declares shapes.
+        optional = leaves([inputs.get(slot.name, []) for slot in self.inputs if not slot.required])
+        is_overruled = any(_may_be_sizes(scope.store_of(name).get(name)) for name in optional)
+        for name, (shape, dtype, like) in declared.items():
+            title = f"{name!r} of {self.name}"
+            tensors.check_declared(title, None if is_overruled else shape, dtype, like)
 
     def prepared(self, inputs: Binding, outputs: Binding, attrs: Mapping[str, Any]) -> Any:
         """Paddle's own operator object, which runs again at next to no cost."""
@@ -92,7 +107,7 @@ class RegistryOperator:
         forward = self._describe(
             inputs, {**_names_for(self.intermediates, outputs), **outputs}, attrs
         )
-        _execute(forward, scope, mode)
+        self._check_declared(_execute(forward, scope, mode), scope, inputs)
         unwanted = {name + _GRAD for name in forward.input_arg_names() if name not in wanted}
         steps = core.get_grad_op_desc(forward, unwanted, [])[0]
         for name, source in incoming.items():
@@ -103,6 +118,7 @@ class RegistryOperator:
                 if name not in scope and origin in scope and _holds_data(scope, origin):
                     scope[name] = np.zeros_like(scope[origin])  # An output that feeds nothing.
             step.check_attrs()
+            # What it declares is void: a program declares each gradient like its variable.
             _execute(step, scope, mode)
             _check_places(step.type(), scope, [n for n in step.output_arg_names() if n in scope])
         found = {name: name + _GRAD for name in wanted if name + _GRAD in scope}
@@ -134,22 +150,28 @@ def _holds_data(scope: Scope, name: str) -> bool:
     return tensors.holds_data(scope.store_of(name).get(name))
 
 
+def _may_be_sizes(value: Any) -> bool:
+    if not (isinstance(value, core.DenseTensor) and tensors.holds_data(value)):
+        return False
+    return len(value.shape()) <= 1 and tensors.dtype_name(value._dtype()) in ("int32", "int64")
+
+
 def _variables(*names: str) -> list[str]:
     """Without the stand-in that a gradient operator has for a gradient that nobody wants."""
     return [name for name in dict.fromkeys(names) if name != core.empty_var_name()]
 
 
-def _execute(desc: Any, scope: Scope, mode: str) -> None:
+def _execute(desc: Any, scope: Scope, mode: str) -> Declared:
     created = [name for name in _variables(*desc.output_arg_names()) if name not in scope]
     try:
         program = _program_of(desc, scope)
         for name in set(_variables(*desc.output_arg_names())) - set(desc.input_arg_names()):
             _prepare(name, program.block(0).find_var(name.encode()).type(), scope.store_of(name))
         with state.switched_to(scope.place, mode):
-            if mode == EAGER:
-                _run_at_once(desc, scope)
-            else:
-                _run_as_program(program, scope)
+            if mode != EAGER:
+                return _run_as_program(program, scope)
+            core.Operator.create(desc.serialize_to_string()).run(scope.native, scope.place.native)
+            return {}
     except BaseException:
         scope.native.erase(created)
         raise
@@ -202,11 +224,7 @@ def _check_places(operator: str, scope: Scope, outputs: list[str]) -> None:
         scope.place.report_fallback(f"{operator} ran on the CPU")
 
 
-def _run_at_once(desc: Any, scope: Scope) -> None:
-    core.Operator.create(desc.serialize_to_string()).run(scope.native, scope.place.native)
-
-
-def _run_as_program(described: Any, scope: Scope) -> None:
+def _run_as_program(described: Any, scope: Scope) -> Declared:
     """Only a program in the old IR can hold an operator by its registry name."""
     place, block = scope.place, described.block(0)
     desc = block.op(0)
@@ -222,14 +240,15 @@ def _run_as_program(described: Any, scope: Scope) -> None:
                 _hand_over(name, store, work)
             program = paddle.static.Program.parse_from_string(described.serialize_to_string())
             paddle.static.Executor(place.native).run(program, scope=work.native)
+        found: Declared = {}
         for name in outputs:
             _hand_over(name, work, owners[name])
-        for name in outputs:
             value = work.get(name)
             is_dense = isinstance(value, core.DenseTensor) and tensors.holds_data(value)
             if is_dense and _SPARE not in name:
                 like = np.broadcast_to(np.zeros((), parse_dtype(value._dtype())), value.shape())
-                tensors.check_declared(f"{name!r} of {desc.type()}", *declared[name], like)
+                found[name] = (*declared[name], like)
+        return found
     finally:
         work.native.erase(work.names())
 

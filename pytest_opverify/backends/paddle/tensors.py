@@ -170,6 +170,7 @@ def shared(dense: Any) -> Any:
 
 
 def share(source: Any, target: Any) -> None:
+    """With its LoD, also one that `set_lod` would refuse, as `gru` saves for its backward."""
     target._share_data_nocheck_with(source)
 
 
@@ -228,13 +229,8 @@ class PaddleStore:
             own.set_height(tensor.height())
             own.set_rows(tensor.rows())
             share(tensor.get_tensor(), own.get_tensor())
-            return
-        own, lod = variable.get_tensor(), tensor.lod()
-        share(tensor, own)
-        own.set_lod([])
-        # Some kernels pass their input's LoD on to a result that it does not fit.
-        with contextlib.suppress(ValueError):
-            own.set_lod(lod)
+        else:
+            share(tensor, variable.get_tensor())
 
     def set_array(self, name: str, tensors: list[Any]) -> None:
         self.erase(name)
@@ -254,7 +250,8 @@ class PaddleStore:
             share(self.pack(to_array(tensor.get_tensor())), rows.get_tensor())
             return rows
         dense = self.pack(array)
-        dense.set_lod(lod_of(tensor))
+        if lod := lod_of(tensor):
+            dense.set_lod(lod)
         return dense
 
     def unpack(self, tensor: Any, name: str) -> Array:

@@ -53,14 +53,24 @@ def test_declarations_in_the_old_ir(paddle, place, gen, wrong):
             graph.fetch([y])
 
 
+@op_case("registry.solve", modes="static")
+def test_a_registry_operators_declaration(paddle, op, gen):
+    if not paddle.__version__.startswith("3.3"):
+        pytest.skip("it takes a defect of Paddle 3.3")
+    matrices = np.stack([np.eye(3)] * 2)
+    op.check(matrices, y := gen((2, 3, 1)), expect=y)
+    with pytest.raises(AssertionError, match=r"shape \[2, 3, 3\] .* of solve.* gives \[2, 3\]"):
+        op(matrices, gen((2, 3)))
+
+
 @op_case("reshape2", modes="static")
-def test_a_registry_operators_declaration(op, scope, gen):
-    scope["x"], scope["y"], scope["shape"] = gen(6), gen(1), np.int32([2, 3])
-    slots = {"X": "x", "Shape": "shape"}, {"Out": "y"}
-    op.run(scope, *slots, {"shape": [2, 3]})
-    # The program goes by the attribute, and the kernel by the tensor.
-    with pytest.raises(AssertionError, match=r"shape \[3, 2\] for 'y' of reshape2"):
-        op.run(scope, *slots, {"shape": [3, 2]})
+def test_no_shape_is_declared_that_a_tensor_gives(op, gen):
+    op.check(x := gen(6), np.int32([2, 3]), shape=[3, 2], expect=x.reshape(2, 3))
+
+
+@op_case("registry.where", ref=np.where, modes="static")
+def test_a_gradient_is_declared_like_its_variable(op, gen):
+    op.check_grad(np.arange(4) < 2, gen(4), gen(4))
 
 
 def normalised(x, epsilon=1e-5):
@@ -135,6 +145,11 @@ def test_a_lod_tensor_as_an_argument(paddle, op, place, gen):
     op.explore(tensor, **attrs, only="sizes, layouts", skip="empty", budget=3)
     with pytest.raises(AssertionError, match="differs"):
         op.check(sequences(paddle, place, x, (3, 2)), **attrs)
+
+
+@op_case("registry.gru", dtypes="float64")
+def test_a_backward_gets_the_lod_that_its_forward_saved(paddle, op, place, gen):
+    op.check_grad(sequences(paddle, place, gen((5, 3))), Weight=gen((1, 3)))
 
 
 @op_case("sequence_softmax")
