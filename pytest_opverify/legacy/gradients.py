@@ -41,6 +41,8 @@ __tracebackhide__ = True
 
 # Beyond twice the test's own rate, and this share of its size, a stated gradient is another one.
 _FAR = 0.025
+# Paddle clamps a sigmoid where its slope falls below about this.
+_SATURATED = 1e-5
 # An operator with such an attribute reads half of a symmetric matrix. Its gradient is by convention
 # shared between the halves, which differences know nothing of.
 _ONE_TRIANGLE = {"UPLO"}
@@ -210,16 +212,23 @@ class GradientCheck:
         if _ONE_TRIANGLE & self._request.call.attrs.keys() or self._is_like_the_cpus():
             return False
         rng, moved = np.random.default_rng(0), {}
-        for name in self._request.inputs:
-            array = self._request.call.inputs.values[name]
+        gradients = self._request.gradients(self._place, random_seeds(self._results))
+        values = [self._request.call.inputs.values[name] for name in self._request.inputs]
+        # Where an operator saturates, its forward may be clamped and its backward not. Go far then.
+        least = _SATURATED * max(map(typical, self._results))
+        is_flat = any(
+            typical(g) * typical(x) < least for g, x in zip(gradients, values, strict=True)
+        )
+        share = 0.45 if is_flat else 1 / 128
+        for name, array in zip(self._request.inputs, values, strict=True):
             # Towards zero, and zeros upwards, which keeps within the usual domains.
             steps = np.where(array == 0, typical(array) or 1, -array.astype(widened(array.dtype)))
-            moved[name] = as_like(array + steps * rng.uniform(1, 2, array.shape) / 128, array)
+            moved[name] = as_like(array + steps * rng.uniform(1, 2, array.shape) * share, array)
         nearby = dataclasses.replace(self._request, call=self._request.call.with_inputs(moved))
         check = GradientCheck(nearby, self._rule, self._entry)
-        return check._is_within(self._allowed, _mean_size) is False
+        return check._is_within(self._allowed) is False
 
-    def _is_within(self, rate: float, size: Callable[[Array], float] = typical) -> bool | None:
+    def _is_within(self, rate: float) -> bool | None:
         """Whether no element is off by more than `rate` of its own and of the typical size.
 
         None if the differences cannot tell.
@@ -229,7 +238,7 @@ class GradientCheck:
         for name, gradient in zip(request.inputs, gradients, strict=True):
             one = dataclasses.replace(request, inputs=[name])
             try:
-                self._by_the_core(one, Tolerance(rate, rate * size(gradient)))
+                self._by_the_core(one, Tolerance(rate, rate * typical(gradient)))
             except AssertionError:
                 return False
             except Unsupported:
@@ -327,12 +336,6 @@ class GradientCheck:
         pairs = _pairs(self._request.inputs, actual, expected)
         findings = [f for p in pairs for f in self._rule.compare(p.name, p.actual, p.expected)]
         return require_agreement(findings, self._title)
-
-
-def _mean_size(gradient: Array) -> float:
-    """Where most of an operator saturates, the typical element is no measure of what matters."""
-    sizes = np.abs(gradient.astype(widened(gradient.dtype)))
-    return max(typical(gradient), float(sizes[np.isfinite(sizes)].sum()) / max(sizes.size, 1))
 
 
 def _finite_stand_ins(call: Call) -> dict[str, Array]:

@@ -120,7 +120,7 @@ class _Harness(ModuleType):
             names = {*vars(self)}
             with contextlib.suppress(ImportError):
                 names.update(vars(self._own.module) if self._own else ())
-            return sorted(key for key in names if not key.startswith("_"))
+            return sorted(key for key in names if key[0].isalpha())
         if self._own is None or not self._own.may_have(name):
             raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
         return getattr(self._own.module, name)

@@ -35,7 +35,7 @@ def tolerance(test: Any, dtype: DType, half: str) -> Tolerance:
 
 
 def _whole(route: ByFunction) -> ByFunction:
-    return dataclasses.replace(route, mode=EAGER, decomposition=None)
+    return dataclasses.replace(route, mode=EAGER, is_old_ir=False, decomposition=None)
 
 
 def _findings(

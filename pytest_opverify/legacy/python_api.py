@@ -249,6 +249,9 @@ class ByFunction:
             if self.mode != EAGER and shapes != [list(seed.shape) for seed in seeds.values()]:
                 shapes = [list(array.shape) for array in results(self, call, place, [*seeds])]
             fitted = list(map(_fitted, seeds.values(), outputs, shapes, seeds))
+            if self.is_old_ir:  # There some rules lose an incoming gradient that is fed.
+                outputs = [out * seed for out, seed in zip(outputs, fitted, strict=True)]
+                fitted = [None] * len(outputs)
             gradients = differentiate(lambda *_: outputs, [values[name] for name in asked], fitted)
             if self.decomposition:
                 self.decomposition.check_backward(call.name)

@@ -156,9 +156,9 @@ _TRANSLATING = {"FLAGS_enable_pir_in_executor": True}
 
 
 def _tensor(scope: Scope, name: str) -> Any:
-    return scope.native.find_var(name).get_tensor()
+    return scope.store_of(name).get(name)
 
 
 def _output(tensor: Any) -> Output:
     array = tensors.to_array(tensor) if tensors.holds_data(tensor) else None
-    return Output(array, [np.diff(offsets).tolist() for offsets in tensor.lod()])
+    return Output(array, [np.diff(offsets).tolist() for offsets in tensors.lod_of(tensor)])

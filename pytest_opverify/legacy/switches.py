@@ -8,6 +8,7 @@ import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from pytest_opverify.backends.paddle import tensors
 from pytest_opverify.checks.failure import exhibits_of, failure
 from pytest_opverify.core.errors import UsageError, WrongPlaceError, describe, unknown
 from pytest_opverify.legacy.call import Call
@@ -136,10 +137,19 @@ class Switches:
 def taking(route: Route, entry: OpTestRun) -> Iterator[None]:
     """Puts the route on record, and in the message of what goes wrong on it."""
     try:
-        yield
+        with tensors.misdeclarations() as faults:
+            yield
+        # Only here does the old harness hold a program to its shapes.
+        if faults and isinstance(route, ByFunction) and route.infers_symbols:
+            raise faults[0]
     except (NoKernel, WrongPlaceError, UsageError):
         raise
     except Exception as error:
+        if isinstance(route, ByFunction) and route.is_old_ir and _ONLY_IN_PIR in str(error):
+            entry.unhonoured.add(
+                "check_prim: in this Paddle the function has no form in the old IR"
+            )
+            return
         # A test may expect Paddle's own error, which the first route raises as it is.
         if (isinstance(route, BySlots) and route.mode == entry.modes[0]) or lack_in(
             error, entry.case, entry.place
@@ -150,6 +160,9 @@ def taking(route: Route, entry: OpTestRun) -> Iterator[None]:
         heading = f"{entry.case.title}, on the route {_LONG_NAMES.get(route.name, route.name)!r}"
         raise failure(f"{heading}: {text}", *exhibits_of(error)) from error
     entry.routes.add(route.name)
+    for fault in faults[:1]:
+        entry.overlook(f"a static program declares another shape or dtype than it gives.\n{fault}")
 
 
+_ONLY_IN_PIR = "Value, but got Variable"
 _LONG_NAMES = {"dygraph": "python_api in dygraph", "PIR": "python_api in PIR"}

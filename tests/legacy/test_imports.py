@@ -102,7 +102,7 @@ def test_a_kept_module_stays_the_projects(project, paddle):
     project.write(USES).write(OWN, "op_test").ini("op_legacy_keep = op_test, op_test_xpu")
     run = project.run("--op-legacy", "-s")
     assert "from the project" in run.text and "op_test: the project's own" in run.header[0]
-    project.ini("op_legacy_keep = optest").run("--op-legacy").assert_refused("'op_test'?")
+    project.ini("op_legacy_keep = optest").run("--op-legacy").assert_refused("mean 'op_test'")
 
 
 @pytest.mark.parametrize(
@@ -117,10 +117,9 @@ def test_a_projects_helper_module_stays_its_own_if_it_works(project, paddle, sou
 
 def test_optest_needs_no_flag_and_replaces_nothing(project, paddle):
     project.write(OWN, "op_test").write("""
-        import paddle
-        paddle.enable_static()
-        import op_test
+        import op_test, paddle
         from pytest_opverify.optest import XPUOpTest
+        paddle.enable_static()
 
         class TestIt(XPUOpTest):
             def test_it(self):

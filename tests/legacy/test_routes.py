@@ -38,7 +38,7 @@ def test_a_right_api_is_verified_on_the_routes_of_the_chosen_modes(checks, flags
     run = project.run("--op-strict", "--op-report=r.json", *flags)
     run.assert_green(2)
     assert project.outcomes() == ["verified"] * 2
-    assert [set(names) - {"symbolic shapes"} for names in routes(project)][0] == expected
+    assert all(set(names) - {"symbolic shapes"} == expected for names in routes(project))
     (line,) = (line for line in run.summary if line.startswith("OpTest cases by route"))
     assert all(f"{name} 2" in line for name in expected)
 
@@ -144,10 +144,11 @@ def test_prim_decomposes_and_is_held_to_the_kernel(checks):
                 super().adjust()
 
         class TestPrimitive(TestComposite):
-            api, prim_op_type = paddle.tanh, "prim"
+            api, prim_op_type = (lambda x: paddle.transpose(x, [1, 0])), "prim"
 
             def adjust(self):
-                self.op_type, self.outputs = "tanh", {"Out": np.tanh(self.x)}
+                self.op_type, self.attrs = "transpose2", {"axis": [1, 0]}
+                self.outputs, self.python_out_sig = {"Out": self.x.T}, ["Out"]
                 Checks.adjust(self)
 
         class TestWrong(TestComposite):
@@ -163,6 +164,7 @@ def test_prim_decomposes_and_is_held_to_the_kernel(checks):
     run = project.run("--op-report=r.json")
     assert {name.partition("::")[0] for name in run.having("failed")} == {"TestWrong", "TestWhole"}
     assert len(run.having("failed")) == 3 and "Paddle has decomposed none of" in run.text
+    assert "softmax (check_prim: in this Paddle the function has no form" in run.text
     assert {"prim PIR", "prim program", "prim dygraph"} <= set().union(*routes(project))
 
 

@@ -290,7 +290,7 @@ def _hand_over(name: str, source: Store, target: Store) -> None:
     value = source.get(name)
     if source.is_array(name):
         target.set_array(name, [tensors.shared(value[i]) for i in range(len(value))])
-    else:
+    elif -1 not in tensors.values_of(value).shape():  # Or else it was declared, and never written.
         target.set(name, value)
 
 

@@ -93,9 +93,19 @@ class Graph:
         finally:
             # Paddle keeps every scope until the process ends, so give the memory back.
             scope.erase(scope.local_var_names())
+        knows_shapes = not self._has_tensor_array()
         for symbol, array in zip(symbols, arrays, strict=True):
-            tensors.check_declared(_origin(symbol), symbol.shape, symbol.dtype, array)
+            shape = symbol.shape if knows_shapes else None
+            tensors.check_declared(_origin(symbol), shape, symbol.dtype, array)
         return arrays
+
+    def _has_tensor_array(self) -> bool:
+        """Its items may differ in rank, so what a program declares for one is a guess."""
+        if isinstance(self._main, paddle.pir.Program):
+            results = (value for op in self._main.global_block().ops for value in op.results())
+            return any(v.initialized() and v.is_dense_tensor_array_type() for v in results)
+        kind = core.VarDesc.VarType.DENSE_TENSOR_ARRAY
+        return any(variable.type == kind for variable in self._main.list_vars())
 
     def _check(self, symbol: Any) -> None:
         if not isinstance(symbol, paddle.pir.Value):

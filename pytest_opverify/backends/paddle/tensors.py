@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,9 @@ class Misdeclared(AssertionError):
     """A static program declares another shape or dtype than its kernel gives."""
 
 
+_EXCUSED: ContextVar[list[Misdeclared] | None] = ContextVar("opverify_excused", default=None)
+
+
 def check_declared(name: str, shape: Sequence[int] | None, dtype: object, array: Array) -> None:
     """Hold what a program declares for `name` against its value. None is no declaration."""
     fits = shape is None or (
@@ -43,10 +47,24 @@ def check_declared(name: str, shape: Sequence[int] | None, dtype: object, array:
         declared, real = f"the dtype {dtype_name(dtype)}", array.dtype.name
     else:
         return
-    raise Misdeclared(
+    fault = Misdeclared(
         f"the static program declares {declared} for {name}, but the kernel gives {real}. "
         "The operators after it are built on that declaration, which comes from its InferMeta."
     )
+    if (excused := _EXCUSED.get()) is None:
+        raise fault
+    excused.append(fault)
+
+
+@contextlib.contextmanager
+def misdeclarations() -> Iterator[list[Misdeclared]]:
+    """Gathers them, so that the values can still be read."""
+    found: list[Misdeclared] = []
+    token = _EXCUSED.set(found)
+    try:
+        yield found
+    finally:
+        _EXCUSED.reset(token)
 
 
 def dtype_name(dtype: object) -> str:
