@@ -63,6 +63,13 @@ class Call:
         return dataclasses.replace(self, inputs=inputs)
 
     @property
+    def has_sizes(self) -> bool:
+        """Whether an input such as `OutSize` may overrule the attributes that declare shapes."""
+        optional = [s.name for s in self.operator.inputs if not s.required] if self.operator else []
+        arrays = (self.inputs.values.get(name) for name in self.inputs.named(optional))
+        return any(a is not None and a.dtype.kind == "i" and a.ndim <= 1 for a in arrays)
+
+    @property
     def halves(self) -> dict[str, Array]:
         return {name: a for name, a in self.inputs.values.items() if is_half(a.dtype)}
 

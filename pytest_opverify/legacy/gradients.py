@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -142,6 +143,15 @@ class GradientCheck:
         if 2 * self._allowed >= 1:
             entry.overlook(f"max_relative_error={rule.rate:g} is so large that zeros could pass.")
 
+    @functools.cached_property
+    def seeds(self) -> list[Array]:
+        return random_seeds(self._results)
+
+    @functools.cached_property
+    def sample(self) -> list[Array]:
+        """The gradients for that random incoming one."""
+        return self._request.gradients(self._place, self.seeds)
+
     def against_differences(self, against_cpu: bool) -> None:
         """`against_cpu` says that the old method compares with the CPU's gradient kernel."""
         try:
@@ -199,8 +209,15 @@ class GradientCheck:
 
     def _fault(self) -> AssertionError | None:
         """What is wrong, unless rounding or the test's own rate allows it."""
+        request, rate = self._request, self._rule.rate
+        if not request.call.halves and rate <= _FAR:
+            # First, since it is slow to search for errors that are allowed.
+            with contextlib.suppress(AssertionError, Unsupported):
+                tolerance = Tolerance(rate, rate * min(map(typical, self.sample)))
+                self._entry.agreed(self._by_the_core(request, tolerance), GRADIENT)
+                return None
         try:
-            self._entry.agreed(self._by_the_core(self._request, None), GRADIENT)
+            self._entry.agreed(self._by_the_core(request, None), GRADIENT)
         except AssertionError as fault:
             if not self._is_within(self._rule.rate):
                 return fault
@@ -212,7 +229,7 @@ class GradientCheck:
         if _ONE_TRIANGLE & self._request.call.attrs.keys() or self._is_like_the_cpus():
             return False
         rng, moved = np.random.default_rng(0), {}
-        gradients = self._request.gradients(self._place, random_seeds(self._results))
+        gradients = self.sample
         values = [self._request.call.inputs.values[name] for name in self._request.inputs]
         # Where an operator saturates, its forward may be clamped and its backward not. Go far then.
         least = _SATURATED * max(map(typical, self._results))
@@ -234,8 +251,7 @@ class GradientCheck:
         None if the differences cannot tell.
         """
         request, is_known = self._request, True
-        gradients = request.gradients(self._place, random_seeds(self._results))
-        for name, gradient in zip(request.inputs, gradients, strict=True):
+        for name, gradient in zip(request.inputs, self.sample, strict=True):
             one = dataclasses.replace(request, inputs=[name])
             try:
                 self._by_the_core(one, Tolerance(rate, rate * typical(gradient)))
@@ -249,8 +265,7 @@ class GradientCheck:
         """Then the device is not to blame, whatever the differences say."""
         if not self._is_device:
             return False
-        seeds, single = random_seeds(self._results), self._request.in_float32()
-        actual = self._request.gradients(self._place, seeds)
+        seeds, actual, single = self.seeds, self.sample, self._request.in_float32()
         try:
             with self._place._unwatched():
                 results = single.results(self._place._cpu())
@@ -349,19 +364,20 @@ def _finite_stand_ins(call: Call) -> dict[str, Array]:
 
 
 def on_every_route(
-    request: Request, routes: Sequence[Route], entry: OpTestRun, judge: Callable[[Request], None]
+    request: Request,
+    routes: Sequence[Route],
+    entry: OpTestRun,
+    judge: Callable[[Request], GradientCheck],
 ) -> None:
     """A route whose gradients are those of the first, up to rounding, shares its verdict."""
-    seeds: list[Array] = []
-    judged: list[Array] = []
+    first: GradientCheck | None = None
     for route in routes:
         with taking(route, entry):
             own = request.by(route)
-            if not (judged and _are_alike(own.gradients(entry.place, seeds), judged)):
+            if first is None:
+                first = judge(own)
+            elif not _are_alike(own.gradients(entry.place, first.seeds), first.sample):
                 judge(own)
-            if route is routes[0] and routes[1:]:
-                seeds = random_seeds(own.results(entry.place))
-                judged = own.gradients(entry.place, seeds)
 
 
 def _are_alike(actual: Sequence[Array], judged: Sequence[Array]) -> bool:

@@ -164,7 +164,8 @@ class Decomposition:
             outputs = paddle.decomposition.decompose(program, outputs)
         else:
             paddle.incubate.autograd.primapi.to_prim(program.blocks)
-        if is_due and _operators() == before:
+        # A function may return its input as it is, as dropout does at a rate of 0.
+        if is_due and set(before) - {"pd_op.data"} and _operators() == before:
             raise AssertionError(f"Paddle has decomposed none of {', '.join(before)}.")
         return outputs
 
@@ -192,6 +193,8 @@ class ByFunction:
     is_old_ir: bool = False
     infers_symbols: bool = False
     """Also hold the shapes that Paddle's compiler would infer against the real ones."""
+    knows_shapes: bool = False
+    """Then a wrong declaration is a failure."""
     decomposition: Decomposition | None = None
     is_public: bool = False
     """The function is Paddle's own and no wrapper, so it may return fewer outputs."""
@@ -250,7 +253,9 @@ class ByFunction:
                 shapes = [list(array.shape) for array in results(self, call, place, [*seeds])]
             fitted = list(map(_fitted, seeds.values(), outputs, shapes, seeds))
             if self.is_old_ir:  # There some rules lose an incoming gradient that is fed.
-                outputs = [out * seed for out, seed in zip(outputs, fitted, strict=True)]
+                for output, shape in zip(outputs, shapes, strict=True):
+                    output.desc.set_shape(shape)
+                outputs = [output * seed for output, seed in zip(outputs, fitted, strict=True)]
                 fitted = [None] * len(outputs)
             gradients = differentiate(lambda *_: outputs, [values[name] for name in asked], fitted)
             if self.decomposition:
@@ -322,12 +327,9 @@ def _fitted(seed: Any, output: Any, real: Sequence[int], name: str) -> Any:
             raise AssertionError(f"{name} has shape {tuple(real)}, expected {tuple(seed.shape)}.")
         seed = seed.reshape(list(real))
     seed = seed if seed.dtype == output.dtype else seed.astype(output.dtype)
-    if list(output.shape) != list(real):
+    if isinstance(seed, paddle.pir.Value) and list(output.shape) != list(real):
         seed = paddle.assign(seed)
-        if isinstance(seed, paddle.pir.Value):
-            seed.set_type(output.type())
-        else:
-            seed.desc.set_shape(output.shape)
+        seed.set_type(output.type())
     return seed
 
 

@@ -81,7 +81,10 @@ class Switches:
             yield self._function("python_api")
         if self._is_on("check_pir") and self._can_call("check_pir", "python_api", entry):
             infers = self._is_on("check_symbol_infer")
-            yield self._function("python_api", name="PIR", mode=STATIC, infers_symbols=infers)
+            knows = infers and not self._call.has_sizes
+            yield self._function(
+                "python_api", name="PIR", mode=STATIC, infers_symbols=infers, knows_shapes=knows
+            )
 
     def decompositions(self, entry: OpTestRun, of_gradient: bool) -> Iterator[ByFunction]:
         """Each is held to the same function in dygraph, as it is before decomposition."""
@@ -140,7 +143,7 @@ def taking(route: Route, entry: OpTestRun) -> Iterator[None]:
         with tensors.misdeclarations() as faults:
             yield
         # Only here does the old harness hold a program to its shapes.
-        if faults and isinstance(route, ByFunction) and route.infers_symbols:
+        if faults and isinstance(route, ByFunction) and route.knows_shapes:
             raise faults[0]
     except (NoKernel, WrongPlaceError, UsageError):
         raise

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -105,7 +106,13 @@ def _xpu_precision(place: Place) -> dict[str, str | None]:
 
 def current_flags() -> dict[str, Any]:
     table = core.globals()
-    return {name: table[name] for name in table.keys() if table.is_public(name)}  # noqa: SIM118
+    return {name: table[name] for name in _public_flags()}
+
+
+@functools.cache
+def _public_flags() -> list[str]:
+    table = core.globals()
+    return [name for name in table.keys() if table.is_public(name)]  # noqa: SIM118
 
 
 def restore_flags(flags: dict[str, Any]) -> None:

@@ -17,6 +17,7 @@ from paddle.base import core
 
 from pytest_opverify.backends.paddle.devices import native_with
 from pytest_opverify.checks.failure import require_agreement
+from pytest_opverify.core.arrays import same_bits
 from pytest_opverify.core.case import Case
 from pytest_opverify.core.dtypes import Array, DType
 from pytest_opverify.core.errors import UsageError
@@ -34,6 +35,7 @@ from pytest_opverify.legacy.checking import (
 from pytest_opverify.legacy.gradients import GradientCheck, Request, on_every_route
 from pytest_opverify.legacy.ledger import OpTestRun, current_ledger
 from pytest_opverify.legacy.outputs import GradientRule, OutputCheck, output_tolerance
+from pytest_opverify.legacy.python_api import ByFunction
 from pytest_opverify.legacy.routes import Output
 from pytest_opverify.legacy.suite import SUITES, current_suite
 from pytest_opverify.legacy.switches import taking
@@ -73,6 +75,7 @@ class OpTest(unittest.TestCase):
         seed = current_suite().selection.seed
         np.random.seed((123 + seed) % 2**32)
         random.seed(124 + seed)
+        core.default_cpu_generator().manual_seed(seed)
 
     def check_output(
         self, atol: float = 1e-5, rtol: float = 1e-5, *args: Any, **options: Any
@@ -116,11 +119,17 @@ class OpTest(unittest.TestCase):
         subject = subject_of(self, **{"check_dygraph": False, **routes})
 
         def check(entry: OpTestRun) -> None:
-            for route in subject.switches.routes(entry):
+            seen: list[Array] = []
+            routes = subject.switches.routes(entry)
+            # One of the registry's, since each run of a statistical checker may fail by chance.
+            for route in [*routes[:1], *(r for r in routes[1:] if isinstance(r, ByFunction))]:
                 with taking(route, entry):
                     found = route.run(subject.call, entry.place, subject.outputs())
                     arrays = [np.array(output.as_tensor()) for output in found.values()]
-                    checker(sorted(arrays, key=lambda array: len(array) if array.ndim else 0))
+                    arrays.sort(key=lambda array: len(array) if array.ndim else 0)
+                    if len(arrays) != len(seen) or not all(map(same_bits, arrays, seen)):
+                        seen = [array.copy() for array in arrays]
+                        checker(arrays)
             entry.doubts.add("the test's own checker judges the result")
 
         subject.check(place, check)
@@ -167,12 +176,13 @@ class OpTest(unittest.TestCase):
                 entry.gap = ("uncompared", "nothing was compared: inputs_to_check is empty")
                 return
 
-            def judge(request: Request) -> None:
+            def judge(request: Request) -> GradientCheck:
                 gradients = GradientCheck(request, rule, entry)
                 if len(stated) and not self._compares_with_the_cpu:
                     gradients.against_stated(stated)
                 else:
                     gradients.against_differences(self._compares_with_the_cpu)
+                return gradients
 
             with entry.kernels.differentiating():
                 on_every_route(request, subject.switches.routes(entry), entry, judge)
