@@ -252,9 +252,8 @@ class ByFunction:
             if self.mode != EAGER and shapes != [list(seed.shape) for seed in seeds.values()]:
                 shapes = [list(array.shape) for array in results(self, call, place, [*seeds])]
             fitted = list(map(_fitted, seeds.values(), outputs, shapes, seeds))
-            if self.is_old_ir:  # There some rules lose an incoming gradient that is fed.
-                for output, shape in zip(outputs, shapes, strict=True):
-                    output.desc.set_shape(shape)
+            if self.is_old_ir and shapes == [list(output.shape) for output in outputs]:
+                # There some rules lose an incoming gradient that is fed.
                 outputs = [output * seed for output, seed in zip(outputs, fitted, strict=True)]
                 fitted = [None] * len(outputs)
             gradients = differentiate(lambda *_: outputs, [values[name] for name in asked], fitted)
@@ -327,9 +326,12 @@ def _fitted(seed: Any, output: Any, real: Sequence[int], name: str) -> Any:
             raise AssertionError(f"{name} has shape {tuple(real)}, expected {tuple(seed.shape)}.")
         seed = seed.reshape(list(real))
     seed = seed if seed.dtype == output.dtype else seed.astype(output.dtype)
-    if isinstance(seed, paddle.pir.Value) and list(output.shape) != list(real):
+    if list(output.shape) != list(real):
         seed = paddle.assign(seed)
-        seed.set_type(output.type())
+        if isinstance(seed, paddle.pir.Value):
+            seed.set_type(output.type())
+        else:
+            seed.desc.set_shape(output.shape)
     return seed
 
 
