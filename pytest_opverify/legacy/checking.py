@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import random
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -200,6 +200,11 @@ class CheckSetup:
         incoming: Any,
     ) -> Request:
         call = self.call
+        for names in (names for names in (inputs, outputs) if not isinstance(names, Iterable)):
+            raise UsageError(
+                f"{call.name}: check_grad takes the names of inputs and then of outputs, not "
+                f"{names!r}. Only check_grad_with_place takes a place before them."
+            )
         request = Request(
             call,
             self.switches.witness,

@@ -42,6 +42,8 @@ __tracebackhide__ = True
 
 # Beyond twice the test's own rate, and this share of its size, a stated gradient is another one.
 _FAR = 0.025
+# With more elements, a search by differences can take minutes, where the CPU answers at once.
+_LARGE = 2**17
 # Paddle clamps a sigmoid where its slope falls below about this.
 _SATURATED = 1e-5
 # An operator with such an attribute reads half of a symmetric matrix. Its gradient is by convention
@@ -154,6 +156,11 @@ class GradientCheck:
 
     def against_differences(self, against_cpu: bool) -> None:
         """`against_cpu` says that the old method compares with the CPU's gradient kernel."""
+        is_large = max(gradient.size for gradient in self.sample) > _LARGE
+        if against_cpu and is_large and (matches := self._like_the_cpus()):
+            self._doubt_if_alone()
+            self._entry.agreed(matches, GRADIENT)
+            return
         try:
             fault = self._fault()
         except Unsupported as reason:
@@ -226,7 +233,7 @@ class GradientCheck:
 
     def _is_plainly_wrong(self) -> bool:
         """Also at nearby inputs: at a tie or a bound, a gradient is a matter of convention."""
-        if _ONE_TRIANGLE & self._request.call.attrs.keys() or self._is_like_the_cpus():
+        if _ONE_TRIANGLE & self._request.call.attrs.keys() or self._like_the_cpus():
             return False
         rng, moved = np.random.default_rng(0), {}
         gradients = self.sample
@@ -261,10 +268,20 @@ class GradientCheck:
                 is_known = False
         return is_known or None
 
-    def _is_like_the_cpus(self) -> bool:
-        """Then the device is not to blame, whatever the differences say."""
+    def _doubt_if_alone(self) -> None:
+        """The CPU stands in for the device, and is also its reference."""
+        request = self._request
+        if (
+            self._place.kind == "cpu"
+            and request.route == request.witness
+            and not request.call.halves
+        ):
+            self._entry.doubts.add(SAME_KERNEL)
+
+    def _like_the_cpus(self) -> list[Match]:
+        """If there are any, the device is not to blame, whatever the differences say."""
         if not self._is_device:
-            return False
+            return []
         seeds, actual, single = self.seeds, self.sample, self._request.in_float32()
         try:
             with self._place._unwatched():
@@ -272,8 +289,9 @@ class GradientCheck:
                 seeds = [as_like(*both) for both in zip(seeds, results, strict=True)]
                 expected = single.gradients(self._place._cpu(), seeds)
         except (RuntimeError, ValueError):
-            return False
-        return not explain(in_proportion(self._request.inputs, actual, expected, self._allowed))
+            return []
+        findings = in_proportion(self._request.inputs, actual, expected, self._allowed)
+        return [] if explain(findings) else require_agreement(findings, self._title)
 
     def _by_the_core(self, request: Request, tolerance: Tolerance | None) -> list[Match]:
         values = request.call.inputs.values
@@ -299,8 +317,7 @@ class GradientCheck:
         is_floating = all(is_inexact(array.dtype) for array in (*values, *self._results))
         actual = request.gradients(self._place, request.seeds(self._results))
         if has_half or (against_cpu and self._is_device):
-            if not has_half and self._place.kind == "cpu" and request.route == request.witness:
-                self._entry.doubts.add(SAME_KERNEL)
+            self._doubt_if_alone()
             with self._witness() as place:
                 expected = request.in_float32().own_gradients(place)
         elif is_floating:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -153,6 +154,9 @@ def taking(route: Route, entry: OpTestRun) -> Iterator[None]:
                 "check_prim: in this Paddle the function has no form in the old IR"
             )
             return
+        if isinstance(error, AttributeError) and _NATIVE_MODULE.match(str(error)):
+            entry.overlook(f"python_api calls a function that this Paddle lacks.\n{error}")
+            return
         # A test may expect Paddle's own error, which the first route raises as it is.
         if (isinstance(route, BySlots) and route.mode == entry.modes[0]) or lack_in(
             error, entry.case, entry.place
@@ -167,5 +171,6 @@ def taking(route: Route, entry: OpTestRun) -> Iterator[None]:
         entry.overlook(f"a static program declares another shape or dtype than it gives.\n{fault}")
 
 
+_NATIVE_MODULE = re.compile(r"module 'paddle\.(base\.libpaddle|_C_ops|_legacy_C_ops)")
 _ONLY_IN_PIR = "Value, but got Variable"
 _LONG_NAMES = {"dygraph": "python_api in dygraph", "PIR": "python_api in PIR"}

@@ -141,6 +141,8 @@ def test_a_rate_that_lets_zeros_pass_and_a_comparison_with_itself(old):
 def test_a_name_that_is_no_variable_is_refused(old):
     run = old("class TestIt(Square):\n    def test_it(self): self.check_grad(['X'], 'out')").run()
     assert "unknown output 'out'. Did you mean 'Out'?" in run.text
+    source = "class TestIt(Square):\n    def test_it(self): self.check_grad(paddle.CPUPlace(), 'X')"
+    assert "Only check_grad_with_place takes a place" in old(source).run().text
 
 
 def test_the_reference_runs_a_few_times_and_not_twice_for_each_element(old):
@@ -190,6 +192,9 @@ ON_TOY = """
         def test_large_nan(self): self.spoil("nan", "_GRAD_MIDDLE"); self.check(10_000)
         def test_slightly(self): self.spoil("1.02"); self.check(3000)
 
+        def test_huge_right(self): self._compares_with_the_cpu = True; self.check(140_000)
+        def test_huge_tenth(self): self.spoil("1.1"); self.test_huge_right()
+
         def test_large_stated(self):
             self.spoil("0")
             self.inputs["X"] = x = np.full(10_000, 0.7, "float32")
@@ -216,11 +221,11 @@ def test_wrong_kernels_on_a_device_fail_and_missing_ones_skip(old, toy):
         for outcome in ("passed", "skipped", "failed")
     }
     assert names == {
-        "passed": {"right", "allowed"},
+        "passed": {"right", "allowed", "huge_right"},
         "skipped": {"no_kernel", "no_gradient"},
         "failed": {
             *("output", "one_percent", "float64", "by_hand", "large_stated", "slightly"),
-            *("large_zero", "large_tenth", "large_one_element", "large_nan"),
+            *("large_zero", "large_tenth", "large_one_element", "large_nan", "huge_tenth"),
         },
     }, run.text
     assert run.text.count("the gradient of argument 'X' is wrong in") >= 7

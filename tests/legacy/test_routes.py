@@ -182,6 +182,18 @@ def test_a_switch_that_cannot_be_honoured_is_reported(checks):
     assert "translated program 2" in run.text
 
 
+def test_what_this_build_lacks_is_no_failure_and_not_verified(checks):
+    run = checks("""
+        class TestRemoved(Checks): api = lambda x: paddle._C_ops.final_state_square(x)
+
+        class TestNoOpProto(Checks):
+            def adjust(self): self.op_type = "mean_all"
+    """).run("-rs")
+    assert (len(run.having("passed")), len(run.having("skipped"))) == (2, 2)
+    assert run.rows == {"square paddle cpu": "unchecked float32"}
+    assert "a function that this Paddle lacks" in run.text and "no OpProto" in run.text
+
+
 def test_sequences_and_sparse_gradients(old):
     old("""
         class TestIt(OpTest):

@@ -19,7 +19,7 @@ from pytest_opverify.backends.paddle.devices import native_with
 from pytest_opverify.checks.failure import require_agreement
 from pytest_opverify.core.arrays import same_bits
 from pytest_opverify.core.case import Case
-from pytest_opverify.core.dtypes import Array, DType
+from pytest_opverify.core.dtypes import Array, DType, is_inexact
 from pytest_opverify.core.errors import UsageError
 from pytest_opverify.core.names import PlaceName
 from pytest_opverify.core.run import current_run
@@ -174,6 +174,14 @@ class OpTest(unittest.TestCase):
         def check(entry: OpTestRun) -> None:
             if not request.inputs:
                 entry.gap = ("uncompared", "nothing was compared: inputs_to_check is empty")
+                return
+            values = [request.call.inputs.values[name] for name in request.inputs]
+            has_slope = all(is_inexact(array.dtype) for array in values)
+            if not (has_slope or len(stated) or entry.place.kind != "cpu"):
+                entry.gap = (
+                    "uncompared",
+                    "the gradient cannot be checked: an input is not floating",
+                )
                 return
 
             def judge(request: Request) -> GradientCheck:
