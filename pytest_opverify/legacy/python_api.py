@@ -125,18 +125,26 @@ def _is_tensor(value: object) -> bool:
     return is_symbol(value) or isinstance(value, paddle.Tensor)
 
 
+def prim_switches() -> tuple[bool, ...]:
+    """Those for the forward, a program's backward and dygraph's. They are no flags."""
+    getters = (core._is_fwd_prim_enabled, core._is_bwd_prim_enabled, core._is_eager_prim_enabled)
+    return tuple(bool(getter()) for getter in getters)
+
+
+def set_prim_switches(forward: bool, backward: bool, eager: bool) -> None:
+    core._set_prim_forward_enabled(forward)
+    core._set_prim_backward_enabled(backward)
+    core.set_prim_eager_enabled(eager)
+
+
 @contextlib.contextmanager
 def decomposing(forward: bool, backward: bool, eager: bool) -> Iterator[None]:
-    """Set Paddle's three switches for prim, which are no flags."""
-    with contextlib.ExitStack() as undo:
-        for value, setter, getter in (
-            (forward, core._set_prim_forward_enabled, core._is_fwd_prim_enabled),
-            (backward, core._set_prim_backward_enabled, core._is_bwd_prim_enabled),
-            (eager, core.set_prim_eager_enabled, core._is_eager_prim_enabled),
-        ):
-            undo.callback(setter, bool(getter()))
-            setter(value)
+    before = prim_switches()
+    set_prim_switches(forward, backward, eager)
+    try:
         yield
+    finally:
+        set_prim_switches(*before)
 
 
 @dataclass(frozen=True)

@@ -121,6 +121,8 @@ class BySlots:
         incoming: Mapping[str, Array],
         no_grad: Collection[str],
     ) -> list[Array | None]:
+        if place.kind == "cpu" and call.name in _OVERRUN_IN_HALF and call.halves:
+            raise NoKernel(f"the CPU's {call.name}_grad writes past its buffer in the half types")
         # Not the wanted ones alone: some kernels cannot leave out one gradient of several.
         every = [name for name in call.inputs.values if name in wanted or name not in no_grad]
         with self._scope(call, place) as scope:
@@ -152,6 +154,9 @@ class BySlots:
             yield run
 
 
+# Its memset takes four bytes for each element (phi/kernels/cpu/c_embedding_grad_kernel.cc). Only a
+# redirect reaches that kernel, and the process would then hang, with all later files.
+_OVERRUN_IN_HALF = ("c_embedding",)
 _TRANSLATING = {"FLAGS_enable_pir_in_executor": True}
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -24,6 +25,7 @@ from paddle.base import core
 
 from pytest_opverify.backends.paddle import state
 from pytest_opverify.legacy.checking import Streams, random_streams, set_random_streams
+from pytest_opverify.legacy.python_api import prim_switches, set_prim_switches
 from pytest_opverify.legacy.supplied.op_test_class import OpTest
 from pytest_opverify.legacy.supplied.xpu import XPUOpTest
 
@@ -41,7 +43,14 @@ def current() -> Settings:
         "place": paddle.base.framework._current_expected_place_(),
         "dtype": paddle.get_default_dtype(),
         "grad": paddle.is_grad_enabled(),
+        "prim": prim_switches(),
+        "environment": sorted(_environment().items()),
     }
+
+
+def _environment() -> dict[str, str]:
+    """The variables that Paddle reads as it runs."""
+    return {name: os.environ[name] for name in os.environ if name.startswith(("FLAGS_", "XPU"))}
 
 
 def apply(wanted: Settings) -> None:
@@ -50,6 +59,10 @@ def apply(wanted: Settings) -> None:
     state.switch(wanted["eager"], wanted["place"])
     paddle.set_default_dtype(wanted["dtype"])
     paddle.set_grad_enabled(wanted["grad"])
+    set_prim_switches(*wanted["prim"])
+    for name in _environment():
+        del os.environ[name]
+    os.environ.update(wanted["environment"])
     for owner in _CLASSES:
         for name in vars(owner).keys() - wanted[owner].keys():
             delattr(owner, name)
@@ -72,6 +85,8 @@ class FileSettings:
     changes: Settings
     # A file's tests add to the default programs, and another file would have to feed all that.
     programs: tuple[Any, Any]
+    scope: Any
+    """Its global one. A variable there keeps its kind and its LoD for the next of its name."""
     streams: Streams
 
     @contextlib.contextmanager
@@ -79,7 +94,7 @@ class FileSettings:
         with restored():
             apply(current() | self.changes)
             set_random_streams(self.streams)
-            with paddle.static.program_guard(*self.programs):
+            with paddle.static.program_guard(*self.programs), paddle.static.scope_guard(self.scope):
                 yield
 
 
@@ -93,6 +108,7 @@ class Importing:
         apply(self._before | start)
         fresh = (paddle.static.Program(), paddle.static.Program())
         self._undo.enter_context(paddle.static.program_guard(*fresh))
+        self._undo.enter_context(paddle.static.scope_guard(core.Scope()))
 
     def finish(self, eager: bool | None, is_static_as_script: bool) -> FileSettings:
         """`eager` is what a module that it imports from has chosen, perhaps for an earlier file."""
@@ -103,7 +119,7 @@ class Importing:
             changes = changes | STATIC if is_static_as_script else changes
             static = paddle.static
             programs = (static.default_main_program(), static.default_startup_program())
-            return FileSettings(changes, programs, random_streams())
+            return FileSettings(changes, programs, static.global_scope(), random_streams())
 
 
 def _same(left: Any, right: Any) -> bool:

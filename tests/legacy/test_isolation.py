@@ -7,11 +7,16 @@ STATIC = """
     paddle.set_default_dtype("float64")
     paddle.set_flags({"FLAGS_check_nan_inf": True})
     OpTest._get_places = lambda self: []
+    import os
+    os.environ["FLAGS_mine"] = "1"
+    paddle.base.core._set_prim_all_enabled(True)
 
     class TestStatic(unittest.TestCase):
         def test_1_leaves_eager_mode_on(self):
             assert not paddle.in_dynamic_mode()
             paddle.static.data("never_fed", [1]) + 1
+            assert os.environ["FLAGS_mine"] and paddle.base.core._is_fwd_prim_enabled()
+            paddle.static.global_scope().var("left")
             paddle.disable_static()
 
         def test_2(self):
@@ -26,6 +31,9 @@ EAGER = """
         def test_it(self):
             assert paddle.in_dynamic_mode() and paddle.get_default_dtype() == "float32"
             assert not paddle.get_flags("FLAGS_check_nan_inf")["FLAGS_check_nan_inf"]
+            import os
+            assert "FLAGS_mine" not in os.environ and not paddle.base.core._is_fwd_prim_enabled()
+            assert paddle.static.global_scope().find_var("left") is None
             self.check_output()
             paddle.enable_static()
             assert paddle.static.Executor().run(fetch_list=[paddle.ones([1])]) == [1]
