@@ -71,8 +71,8 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
         os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     # Already now, since a conftest may import what the legacy plugin supplies.
     _begin(early_config)
-    if options.is_catalog_run(early_config):
-        early_config.pluginmanager.register(_CatalogRun())
+    if options.is_catalog_run(early_config) or options.redirects_a_suite(early_config):
+        early_config.pluginmanager.register(_InAWorker())
 
 
 def _outdate_reports(config: pytest.Config) -> None:
@@ -214,8 +214,8 @@ class _ExitGuard:
         undo.enter_context(guarded_against_exit(self._config))
 
 
-class _CatalogRun:
-    """The catalog crashes and hangs released kernels, so its run has a worker."""
+class _InAWorker:
+    """The catalog crashes released kernels, and so do tests that were written for another place."""
 
     @pytest.hookimpl(wrapper=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:

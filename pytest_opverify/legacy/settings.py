@@ -21,7 +21,7 @@ import ml_dtypes
 import numpy as np
 import paddle
 import pytest
-from paddle.base import core
+from paddle.base import core, framework
 
 from pytest_opverify.backends.paddle import state
 from pytest_opverify.legacy.checking import Streams, random_streams, set_random_streams
@@ -80,22 +80,39 @@ def restored() -> Iterator[None]:
         apply(before)
 
 
+class Defaults:
+    """A file's own default programs, in both IRs, and its global scope.
+
+    Its tests add to them, and another file would have to feed all that, and find its names taken.
+    """
+
+    def __init__(self) -> None:
+        self._pir = (paddle.pir.Program(), paddle.pir.Program())
+        self._old = (framework.Program(), framework.Program())
+        self._scope = core.Scope()
+
+    @contextlib.contextmanager
+    def in_force(self) -> Iterator[None]:
+        with (
+            paddle.pir.core.program_guard(*self._pir),
+            framework.program_guard(*self._old),
+            paddle.static.scope_guard(self._scope),
+        ):
+            yield
+
+
 @dataclass
 class FileSettings:
     changes: Settings
-    # A file's tests add to the default programs, and another file would have to feed all that.
-    programs: tuple[Any, Any]
-    scope: Any
-    """Its global one. A variable there keeps its kind and its LoD for the next of its name."""
+    defaults: Defaults
     streams: Streams
 
     @contextlib.contextmanager
     def in_force(self) -> Iterator[None]:
-        with restored():
+        with restored(), self.defaults.in_force():
             apply(current() | self.changes)
             set_random_streams(self.streams)
-            with paddle.static.program_guard(*self.programs), paddle.static.scope_guard(self.scope):
-                yield
+            yield
 
 
 class Importing:
@@ -106,9 +123,8 @@ class Importing:
         self._before = current()
         self._undo.callback(apply, self._before)
         apply(self._before | start)
-        fresh = (paddle.static.Program(), paddle.static.Program())
-        self._undo.enter_context(paddle.static.program_guard(*fresh))
-        self._undo.enter_context(paddle.static.scope_guard(core.Scope()))
+        self._defaults = Defaults()
+        self._undo.enter_context(self._defaults.in_force())
 
     def finish(self, eager: bool | None, is_static_as_script: bool) -> FileSettings:
         """`eager` is what a module that it imports from has chosen, perhaps for an earlier file."""
@@ -117,9 +133,7 @@ class Importing:
             changes = {k: v for k, v in current().items() if not _same(v, before.get(k, v))}
             changes = changes if eager is None else {"eager": eager} | changes
             changes = changes | STATIC if is_static_as_script else changes
-            static = paddle.static
-            programs = (static.default_main_program(), static.default_startup_program())
-            return FileSettings(changes, programs, static.global_scope(), random_streams())
+            return FileSettings(changes, self._defaults, random_streams())
 
 
 def _same(left: Any, right: Any) -> bool:

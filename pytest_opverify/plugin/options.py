@@ -147,6 +147,13 @@ def read_switch(config: pytest.Config, key: str) -> bool:
         raise pytest.UsageError(f"{key}: write true or false ({error}).") from None
 
 
+def redirects_a_suite(config: pytest.Config) -> bool:
+    """Whether whole folders of old tests are to run on a place that stands in for theirs."""
+    given = config.known_args_namespace
+    has_folder = any(Path(path).is_dir() for path in given.file_or_dir)
+    return has_folder and bool(getattr(given, "op_redirect", None)) and wants_legacy(config)
+
+
 def is_catalog_run(config: pytest.Config) -> bool:
     paths = (str(arg) for arg in config.known_args_namespace.file_or_dir)
     return any("catalog" in p and re.search(r"pytest_opverify[./\\]catalog\b", p) for p in paths)

@@ -17,6 +17,8 @@ STATIC = """
             paddle.static.data("never_fed", [1]) + 1
             assert os.environ["FLAGS_mine"] and paddle.base.core._is_fwd_prim_enabled()
             paddle.static.global_scope().var("left")
+            with paddle.pir_utils.OldIrGuard():
+                paddle.static.data("taken", [len(__name__), ord(__name__[-1])])
             paddle.disable_static()
 
         def test_2(self):

@@ -45,6 +45,13 @@ def test_a_file_that_cannot_run_here_stops_no_other(old):
         assert reason in run.text
 
 
+def test_a_crash_in_a_redirected_folder_stops_no_other_file(project):
+    project.write("import os\ndef test_it(): os.abort()", "xpu/test_a")
+    project.write("def test_it(): pass", "xpu/test_b")
+    run = project.spawn("-p", "xdist.plugin", "--op-legacy", "--op-redirect=xpu=cpu", "xpu")
+    assert "1 failed, 1 passed" in run.text
+
+
 TABLE = """
   static XPUOpMap s_xpu3_kernels{
       {"abs_grad", XPUKernelSet({phi::DataType::FLOAT64})},
