@@ -7,6 +7,7 @@ test changes stays until the file ends, unless the test has failed or skipped ha
 from __future__ import annotations
 
 import contextlib
+import multiprocessing
 from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -50,11 +51,15 @@ def _opverify_test_settings(request: pytest.FixtureRequest) -> Iterator[None]:
 
     item, before = request.node, settings.current()
     item.stash[_WAS_STATIC] = not before["eager"]
+    children = multiprocessing.active_children()
     is_old = is_unittest(item) and not case_of(item) and "ml_dtypes" not in vars(item.module)
     with settings.without_extra_dtypes() if is_old else contextlib.nullcontext():
         yield
     if not (is_unittest(item) and item.stash.get(_RAN_THROUGH, False)):
         settings.apply(before)
+        # Those of a test for several cards may wait for ever, and the run would wait for them.
+        for child in set(multiprocessing.active_children()) - {*children} if is_old else ():
+            child.kill()
 
 
 def _restored(request: pytest.FixtureRequest) -> contextlib.AbstractContextManager[None]:

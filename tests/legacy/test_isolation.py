@@ -68,6 +68,18 @@ def test_classes_run_as_under_unittest_and_one_that_fails_leaves_nothing(old):
     assert (run.having("failed"), len(run.having("passed"))) == (["TestB::test_it"], 2)
 
 
+def test_a_test_that_fails_leaves_no_process_behind(old):
+    run = old("""
+        import multiprocessing, time
+        child = multiprocessing.Process(target=time.sleep, args=[20])
+
+        class TestIt(unittest.TestCase):
+            def test_1(self): child.start(); self.fail()
+            def test_2(self): child.join(); assert child.exitcode < 0
+    """).run()
+    assert run.having("passed") == ["TestIt::test_2"]
+
+
 def test_a_file_gets_the_mode_of_one_that_it_imports(old):
     borrows = "from test_b import helper\ndef test_it(): assert not paddle.in_dynamic_mode()"
     old(borrows, "test_a"), old(borrows, "test_c")
