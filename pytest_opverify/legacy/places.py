@@ -91,6 +91,9 @@ def patch_places(patch: pytest.MonkeyPatch) -> None:
         patch.setattr(core, "XPUVersion", XPUVersion, raising=False)
         newest = _for_tests(lambda index=0: XPUVersion.XPU3, _ANSWERS["get_xpu_device_version"])
         patch.setattr(core, "get_xpu_device_version", newest, raising=False)
+        # One card at most, so that a test for several skips itself.
+        count = _for_tests(lambda: 0, lambda suite, real: int("xpu" in _redirected(suite)))
+        patch.setattr(core, "get_xpu_device_count", count, raising=False)
 
 
 def _asking_suite(caller: FrameType) -> Suite | None:

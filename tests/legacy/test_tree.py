@@ -63,6 +63,8 @@ TABLE = """
 """
 TYPES = """
     from get_test_cover_info import get_xpu_op_support_types as types
+    import paddle
+    assert paddle.base.core.get_xpu_device_count() == 1
     def test_it(): print("\\ntypes", sorted(types("abs")), sorted(types("reshape2")))
 """
 
