@@ -40,9 +40,10 @@ def timed(folder: Path, *arguments: object, path: str = "") -> tuple[float, bool
 def main(root: Path) -> None:
     folder = root / "test/legacy_test"
     every = [f for f in sorted(folder.glob("test_*.py")) if b"self.check_grad(" in f.read_bytes()]
-    chosen, theirs, apart = [], 0.0, 0.0
+    chosen: list[Path] = []
+    theirs = apart = 0.0
     for turn in range(FILES):
-        for file in every[turn * len(every) // FILES : (turn + 1) * len(every) // FILES]:
+        for file in (f for f in every[turn * len(every) // FILES :] if f not in chosen):
             runner = root / "tools/test_runner.py"
             seconds, passed = timed(folder, runner, file.stem, path=str(root / "test"))
             if passed:

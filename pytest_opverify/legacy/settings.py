@@ -44,6 +44,7 @@ def current() -> Settings:
         "dtype": paddle.get_default_dtype(),
         "grad": paddle.is_grad_enabled(),
         "prim": prim_switches(),
+        "program seeds": (paddle.pir.Program().random_seed, framework.global_prog_seed),
         "environment": sorted(_environment().items()),
     }
 
@@ -60,6 +61,8 @@ def apply(wanted: Settings) -> None:
     paddle.set_default_dtype(wanted["dtype"])
     paddle.set_grad_enabled(wanted["grad"])
     set_prim_switches(*wanted["prim"])
+    paddle.pir.Program().global_seed(wanted["program seeds"][0])
+    framework.global_prog_seed = wanted["program seeds"][1]
     for name in _environment():
         del os.environ[name]
     os.environ.update(wanted["environment"])

@@ -17,6 +17,7 @@ STATIC = """
             paddle.static.data("never_fed", [1]) + 1
             assert os.environ["FLAGS_mine"] and paddle.base.core._is_fwd_prim_enabled()
             paddle.static.global_scope().var("left")
+            paddle.static.Program().global_seed(7)
             with paddle.pir_utils.OldIrGuard():
                 paddle.static.data("taken", [len(__name__), ord(__name__[-1])])
             paddle.disable_static()
@@ -36,6 +37,7 @@ EAGER = """
             import os
             assert "FLAGS_mine" not in os.environ and not paddle.base.core._is_fwd_prim_enabled()
             assert paddle.static.global_scope().find_var("left") is None
+            assert paddle.static.Program().random_seed == 0
             self.check_output()
             paddle.enable_static()
             assert paddle.static.Executor().run(fetch_list=[paddle.ones([1])]) == [1]
