@@ -293,9 +293,11 @@ class ByFunction:
         """By the test's names for them."""
         for name, lod in call.inputs.lods.items() if self.mode == EAGER else ():
             values[name].get_tensor().set_recursive_sequence_lengths(lod)
-        returned = self.function(
-            *map(_spelled, arguments(self.function, call, self.signature, values))
-        )
+        function, place = self.function, current_run().place
+        if call.operator is None and place is not None:
+            # Only its name says which kernel this is, so the coverage asks what has really run.
+            function = place._backend.bind_function(function, place, self.mode)
+        returned = function(*map(_spelled, arguments(self.function, call, self.signature, values)))
         parts = list(returned) if isinstance(returned, (list, tuple)) else [returned]
         slots = self.signature.outputs
         if len(slots) == 1 and len(parts) != 1:

@@ -113,6 +113,30 @@ def test_an_operator_without_an_op_proto_can_fail(checks):
     assert len(run.having("failed")) == 4 and "Set self.python_api" in run.text
 
 
+def test_the_coverage_counts_a_kernel_without_an_op_proto_only_if_it_ran(checks):
+    project = checks("""
+        class TestIt(Checks):
+            api = paddle._C_ops.mean_all
+            def adjust(self):
+                self.op_type, self.outputs = "mean_all", {"Out": self.x.mean()}
+                super().adjust()
+
+        class TestAnother(TestIt): api = lambda x: paddle.mean(x)
+    """)
+    project.run("--op-report=r.json").assert_green(4)
+    kernels = [case["kernels"] for case in project.report()["cases"]]
+    assert kernels == [["mean_grad"], ["mean"], ["mean_all_grad"], ["mean_all"]]
+
+
+def test_the_api_runs_on_a_device_and_a_fallback_is_no_pass(checks, toy):
+    run = checks("""
+        class TestIt(Checks): api = paddle.square
+        class TestFallsBack(Checks): api = lambda x: paddle.pow(paddle.sqrt(x), 4)
+    """).spawn("--op-place=toy", "--op-strict")
+    assert run.having("passed") == ["TestIt::test_gradient", "TestIt::test_output"], run.text
+    assert len(run.having("skipped")) == 2 and "PIR 2" in run.text
+
+
 def test_a_wrong_declaration_fails_unless_the_test_has_turned_that_check_off(checks):
     run = checks("""
         def declaring(x, scale=1):

@@ -99,7 +99,8 @@ class Registry:
         if op.removeprefix(_REGISTRY_PREFIX) in self._protos:
             return str(core._get_phi_kernel_name(last))
         # Gradient operators have no entry in the registry, but old names too.
-        return op if op in self._kernels else str(core._get_phi_kernel_name(op))
+        name = op.removeprefix(_REGISTRY_PREFIX)
+        return name if name in self._kernels else str(core._get_phi_kernel_name(name))
 
     def _registry_names(self, kernel: str) -> list[str]:
         return self._by_kernel.get(kernel, [])

@@ -192,6 +192,9 @@ class OpTest(unittest.TestCase):
                     gradients.against_differences(self._compares_with_the_cpu)
                 return gradients
 
+            if request.call.operator is None and entry.kernels.is_on:
+                with taking(request.route, entry):
+                    request.results(entry.place)  # Only a forward tells which kernel it is.
             with entry.kernels.differentiating():
                 on_every_route(request, subject.switches.routes(entry), entry, judge)
                 for route in subject.switches.decompositions(entry, of_gradient=True):
