@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import functools
 import re
+import threading
 import unittest
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -35,6 +36,8 @@ T = TypeVar("T")
 
 LEDGER = pytest.StashKey["Ledger | None"]()
 """That of the running test."""
+# The routes switch Paddle's IR and prim, which belong to the whole process.
+_TURN = threading.RLock()
 SAME_KERNEL = "both gradients came from the same kernel"
 
 
@@ -77,7 +80,7 @@ class OpTestRun(CaseRun):
         """Raises `NoKernel` where Paddle has none, or takes the CPU's in its place."""
         place = self.place
         try:
-            with self.checking(), contextlib.ExitStack() as stack:
+            with self.checking(), _TURN, contextlib.ExitStack() as stack:
                 stack.enter_context(place._backend.activate(place, EAGER))
                 stack.enter_context(place._watched())
                 yield

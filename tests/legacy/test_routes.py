@@ -137,6 +137,21 @@ def test_the_api_runs_on_a_device_and_a_fallback_is_no_pass(checks, toy):
     assert len(run.having("skipped")) == 2 and "PIR 2" in run.text
 
 
+def test_threads_may_check_at_once(checks):
+    checks("""
+        from concurrent.futures import ThreadPoolExecutor
+
+        class TestIt(Checks):
+            api, test_output, test_gradient = paddle.square, None, None
+
+            def test_it(self):
+                work = [Checks.test_output, Checks.test_gradient] * 2
+                list(ThreadPoolExecutor(4).map(lambda check: check(self), work))
+                assert paddle.in_dynamic_mode() and paddle.framework.use_pir_api()
+                assert paddle.ones([1]).item() == 1
+    """).spawn("--op-strict").assert_green(1)
+
+
 def test_a_wrong_declaration_fails_unless_the_test_has_turned_that_check_off(checks):
     run = checks("""
         def declaring(x, scale=1):

@@ -26,8 +26,11 @@ def switched_to(place: Place, mode: str) -> Iterator[None]:
     """Make `place` the default device and `mode` the current mode."""
     before = (paddle.in_dynamic_mode(), framework._current_expected_place_())
     switch(mode == EAGER, place.native)
+    # `enable_static` does nothing in a thread that did not itself turn eager mode on.
+    is_stuck = mode != EAGER and paddle.in_dynamic_mode()
     try:
-        yield
+        with framework._dygraph_guard(None) if is_stuck else contextlib.nullcontext():
+            yield
     finally:
         switch(*before)
 
