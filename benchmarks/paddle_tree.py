@@ -1,9 +1,9 @@
-"""CPU time for 40 files of a Paddle checkout, under its own harness and under ours.
+"""CPU time for up to 40 files of a Paddle checkout, under its own harness and under ours.
 
     python benchmarks/paddle_tree.py PADDLE_CHECKOUT
 
 The files are evenly spaced among those of `test/legacy_test` that check a gradient. One that fails
-under Paddle's harness gives its turn to the next. That harness needs a process for each file, as
+under Paddle's harness gives its turn to a neighbour. That harness needs a process for each file, as
 its CI gives it. Ours is timed in that way too, and in one run of pytest, which is how it is used.
 """
 
@@ -43,7 +43,7 @@ def main(root: Path) -> None:
     chosen: list[Path] = []
     theirs = apart = 0.0
     for turn in range(FILES):
-        for file in (f for f in every[turn * len(every) // FILES :] if f not in chosen):
+        for file in every[turn * len(every) // FILES : (turn + 1) * len(every) // FILES]:
             runner = root / "tools/test_runner.py"
             seconds, passed = timed(folder, runner, file.stem, path=str(root / "test"))
             if passed:
