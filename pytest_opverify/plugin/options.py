@@ -150,8 +150,10 @@ def read_switch(config: pytest.Config, key: str) -> bool:
 def redirects_a_suite(config: pytest.Config) -> bool:
     """Whether whole folders of old tests are to run on a place that stands in for theirs."""
     given = config.known_args_namespace
-    has_folder = any(Path(path).is_dir() for path in given.file_or_dir)
-    return has_folder and bool(getattr(given, "op_redirect", None)) and wants_legacy(config)
+    if not (getattr(given, "op_redirect", None) and wants_legacy(config)):
+        return False
+    # Not `Path.is_dir`, which raises for a test id that is longer than a file name may be.
+    return any(map(os.path.isdir, given.file_or_dir))
 
 
 def is_catalog_run(config: pytest.Config) -> bool:
