@@ -109,6 +109,10 @@ def kind_of(dtype: DType) -> str:
 
 
 @functools.cache
+def is_half(dtype: DType) -> bool:
+    return is_inexact(dtype) and dtype.itemsize == 2
+
+
 def is_inexact(dtype: DType) -> bool:
     return kind_of(dtype) in ("floating", "complex")
 

@@ -14,7 +14,7 @@ from paddle.base import core
 
 from pytest_opverify.backends.paddle.operator import INTERNAL_ATTRS, RegistryOperator
 from pytest_opverify.core.arrays import rounded
-from pytest_opverify.core.dtypes import Array, DType, is_inexact
+from pytest_opverify.core.dtypes import Array, is_half
 from pytest_opverify.core.errors import UsageError, unknown
 from pytest_opverify.core.slots import Binding, Slot, names_in
 from pytest_opverify.legacy import imports
@@ -76,10 +76,6 @@ class Call:
 
     def in_float32(self) -> Call:
         return self.with_inputs({name: a.astype("float32") for name, a in self.halves.items()})
-
-
-def is_half(dtype: DType) -> bool:
-    return is_inexact(dtype) and dtype.itemsize == 2
 
 
 def as_array(value: Any) -> Array:

@@ -19,10 +19,10 @@ from paddle.base import core
 from pytest_opverify.core.arguments import Arguments
 from pytest_opverify.core.backend import Place
 from pytest_opverify.core.case import Case
-from pytest_opverify.core.dtypes import DType, is_inexact, parse_dtype
+from pytest_opverify.core.dtypes import DType, is_half, is_inexact, parse_dtype
 from pytest_opverify.core.errors import UsageError, unknown
 from pytest_opverify.core.names import PlaceName
-from pytest_opverify.legacy.call import Call, is_half, read_call
+from pytest_opverify.legacy.call import Call, read_call
 from pytest_opverify.legacy.gradients import Request
 from pytest_opverify.legacy.ledger import OpTestRun, current_ledger
 from pytest_opverify.legacy.places import name_of

@@ -26,12 +26,12 @@ from pytest_opverify.checks.tolerance.precision import limits_of, precision_of, 
 from pytest_opverify.core.arguments import Arguments
 from pytest_opverify.core.arrays import rounded, same_bits
 from pytest_opverify.core.backend import Place
-from pytest_opverify.core.dtypes import Array, is_inexact, widened
+from pytest_opverify.core.dtypes import Array, is_half, is_inexact, widened
 from pytest_opverify.core.errors import ReferenceFault, Unsupported
 from pytest_opverify.core.evidence import GRADIENT, Match
 from pytest_opverify.core.names import parse_place
 from pytest_opverify.core.tolerance import Tolerance
-from pytest_opverify.legacy.call import Call, as_array, as_like, is_half
+from pytest_opverify.legacy.call import Call, as_array, as_like
 from pytest_opverify.legacy.ledger import SAME_KERNEL, OpTestRun
 from pytest_opverify.legacy.outputs import GradientRule, wide_pair
 from pytest_opverify.legacy.routes import Route, results

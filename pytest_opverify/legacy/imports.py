@@ -110,7 +110,7 @@ class Replaced:
 class _Harness(ModuleType):
     """Our names, and then the project's."""
 
-    def __init__(self, name: str, ours: ModuleType, own: Replaced | None) -> None:
+    def __init__(self, name: str, ours: ModuleType, own: Replaced) -> None:
         super().__init__(name, ours.__doc__)
         vars(self).update((key, getattr(ours, key)) for key in ours.__all__)
         self.__file__, self._own = ours.__file__, own
@@ -119,9 +119,9 @@ class _Harness(ModuleType):
         if name == "__all__":
             names = {*vars(self)}
             with contextlib.suppress(ImportError):
-                names.update(vars(self._own.module) if self._own else ())
+                names.update(vars(self._own.module))
             return sorted(key for key in names if key[0].isalpha())
-        if self._own is None or not self._own.may_have(name):
+        if not self._own.may_have(name):
             raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
         return getattr(self._own.module, name)
 
@@ -187,7 +187,9 @@ class Finder:
                 return own
             if last not in HARNESS:
                 return self._loading_by(own, self._load_own)
-            replaced = self.replaced.setdefault(Path(own.origin), Replaced(own))
+            if Path(own.origin) not in self.replaced:
+                self.replaced[Path(own.origin)] = Replaced(own)
+            replaced = self.replaced[Path(own.origin)]
             why = f", in place of {replaced.path}"
             return self._spec(name, lambda module: self._supply(module, why, replaced))
         if name in _PACKAGES and path is None and self._own(name, path) is None:

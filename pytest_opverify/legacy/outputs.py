@@ -12,10 +12,10 @@ from pytest_opverify.checks.compare import Finding, FormMismatch, Pair, compare
 from pytest_opverify.checks.failure import explain, require_agreement
 from pytest_opverify.checks.tolerance.precision import limits_of
 from pytest_opverify.core.arrays import same_bits
-from pytest_opverify.core.dtypes import Array, DType, is_inexact, widened
+from pytest_opverify.core.dtypes import Array, DType, is_half, is_inexact, widened
 from pytest_opverify.core.evidence import Match, constant_in
 from pytest_opverify.core.tolerance import Tolerance
-from pytest_opverify.legacy.call import BFLOAT16, Call, as_paddle_holds, is_half
+from pytest_opverify.legacy.call import BFLOAT16, Call, as_paddle_holds
 from pytest_opverify.legacy.ledger import OpTestRun
 from pytest_opverify.legacy.routes import Output, results
 from pytest_opverify.legacy.switches import Switches, taking

@@ -18,6 +18,7 @@ import paddle
 from paddle.base import core, framework
 
 from pytest_opverify.backends.paddle import tensors
+from pytest_opverify.backends.paddle.registry import program_operators
 from pytest_opverify.backends.paddle.runtime import differentiate, is_symbol
 from pytest_opverify.core.backend import Place
 from pytest_opverify.core.dtypes import Array, is_inexact
@@ -167,28 +168,23 @@ class Decomposition:
     def of_outputs(self, outputs: list[Any], is_due: bool) -> list[Any]:
         if not self.forward or paddle.in_dynamic_mode():
             return outputs
-        program, before = paddle.static.default_main_program(), _operators()
+        program, before = paddle.static.default_main_program(), program_operators()
         if framework.in_pir_mode():
             outputs = paddle.decomposition.decompose(program, outputs)
         else:
             paddle.incubate.autograd.primapi.to_prim(program.blocks)
         # A function may return its input as it is, as dropout does at a rate of 0.
-        if is_due and set(before) - {"pd_op.data"} and _operators() == before:
+        if is_due and set(before) - {"pd_op.data"} and program_operators() == before:
             raise AssertionError(f"Paddle has decomposed none of {', '.join(before)}.")
         return outputs
 
     def check_backward(self, operator: str) -> None:
         if not self.backward or paddle.in_dynamic_mode():
             return
-        left = [name for name in _operators() if name.endswith("_grad")]
+        left = [name for name in program_operators() if name.endswith("_grad")]
         # The old IR keeps the gradient operators of its primitives.
         if f"{operator}_grad" in left or (left and framework.in_pir_mode() and not self.forward):
             raise AssertionError(f"Paddle has not decomposed {', '.join(left)}.")
-
-
-def _operators() -> list[str]:
-    block = paddle.static.default_main_program().global_block()
-    return [op.name() if framework.in_pir_mode() else op.type for op in block.ops]
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import numpy as np
 from paddle.base import core
 
 from pytest_opverify.backends.paddle import state, tensors
-from pytest_opverify.backends.paddle.operator import RegistryOperator
+from pytest_opverify.backends.paddle.operator import RegistryOperator, spare_names
 from pytest_opverify.core.backend import Place
 from pytest_opverify.core.dtypes import Array
 from pytest_opverify.core.errors import Unsupported
@@ -92,7 +92,7 @@ class BySlots:
     def _bindings(self, call: Call) -> tuple[Binding, Binding, dict[str, Any]]:
         # A kernel writes these whether or not the test looks at them.
         due = {s.name for s in self.operator.outputs if s.required and not s.many}
-        spare = {slot: f"{slot}@opverify" for slot in (*due, *self.operator.intermediates)}
+        spare = spare_names([*due, *self.operator.intermediates], call.outputs.binding)
         return call.inputs.binding, spare | call.outputs.binding, call.attrs
 
     @contextlib.contextmanager

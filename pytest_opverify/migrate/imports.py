@@ -25,7 +25,7 @@ NAMES = frozenset(
     xpu_version
     """.split()  # noqa: SIM905
 )
-"""`optest.__all__`, which cannot be imported without Paddle."""
+"""`optest.__all__`, which this layer may not import. A test keeps the two equal."""
 XPU_MODULES = ("op_test_xpu", "get_test_cover_info")
 MODULES = ("op_test", *XPU_MODULES)
 HARNESS = rf"(?:(?:.*\.)?(?:{'|'.join(MODULES)})|{re.escape(OPTEST)})"

@@ -71,7 +71,7 @@ class RegistryOperator:
     def run(
         self, scope: Scope, mode: str, inputs: Binding, outputs: Binding, attrs: Mapping[str, Any]
     ) -> None:
-        scratch = _names_for(self._scratch, outputs)
+        scratch = spare_names(self._scratch, outputs)
         declared = _execute(self._describe(inputs, {**scratch, **outputs}, attrs), scope, mode)
         scope.native.erase(list(scratch.values()))
         _check_places(self.name, scope, [n for names in outputs.values() for n in names_in(names)])
@@ -105,7 +105,7 @@ class RegistryOperator:
         if not core.has_non_empty_grad_op_maker(self.name):
             raise Unsupported(f"Paddle's registry has no gradient operator for {self.name}")
         forward = self._describe(
-            inputs, {**_names_for(self.intermediates, outputs), **outputs}, attrs
+            inputs, {**spare_names(self.intermediates, outputs), **outputs}, attrs
         )
         self._check_declared(_execute(forward, scope, mode), scope, inputs)
         unwanted = {name + _GRAD for name in forward.input_arg_names() if name not in wanted}
@@ -142,7 +142,7 @@ def _output_slot(proto: Any) -> Slot:
     return Slot(proto.name, required, many, on_demand=many or not required, has_gradient=required)
 
 
-def _names_for(slots: Sequence[str], given: Binding) -> dict[str, str]:
+def spare_names(slots: Sequence[str], given: Binding) -> dict[str, str]:
     return {slot: slot + _SPARE for slot in slots if slot not in given}
 
 

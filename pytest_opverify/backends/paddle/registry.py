@@ -162,8 +162,13 @@ def _calls() -> Counter[str]:
     if paddle.in_dynamic_mode():
         counts = core.get_low_precision_op_list().items()
         return Counter({name: sum(map(int, by_dtype.split(","))) for name, by_dtype in counts})
+    return Counter(program_operators())
+
+
+def program_operators() -> list[str]:
+    """Those of the program that is being built, in either IR."""
     block = paddle.static.default_main_program().global_block()
-    return Counter(op.name() if paddle.framework.in_pir_mode() else op.type for op in block.ops)
+    return [op.name() if paddle.framework.in_pir_mode() else op.type for op in block.ops]
 
 
 def _kernel(operator: str) -> str:

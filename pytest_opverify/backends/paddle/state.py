@@ -12,7 +12,7 @@ from paddle.base import core, framework
 
 from pytest_opverify.backends.host import environment
 from pytest_opverify.core.backend import Place
-from pytest_opverify.core.dtypes import is_inexact
+from pytest_opverify.core.dtypes import is_half
 from pytest_opverify.core.names import EAGER
 
 __tracebackhide__ = True
@@ -94,7 +94,7 @@ def _xpu_precision(place: Place) -> dict[str, str | None]:
     those for products. So all but ours are removed.
     """
     dtype = place.case_dtype
-    if dtype is not None and is_inexact(dtype) and dtype.itemsize == 2:
+    if dtype is not None and is_half(dtype):
         return {}  # They would replace the half type's own kernel, which is the one to verify.
     kinds = ("FLOAT", "LOCAL_INT16", "TF32", "FLOAT16", "INT16", "INT32", "INT32_WITH_LL")
     # TF32 came with XPU3. Older sources know full precision only by the name LOCAL_INT16.

@@ -19,13 +19,13 @@ from pytest_opverify.backends.paddle.devices import native_with
 from pytest_opverify.checks.failure import require_agreement
 from pytest_opverify.core.arrays import same_bits
 from pytest_opverify.core.case import Case
-from pytest_opverify.core.dtypes import Array, DType, is_inexact
+from pytest_opverify.core.dtypes import Array, DType, is_half, is_inexact
 from pytest_opverify.core.errors import UsageError
 from pytest_opverify.core.names import PlaceName
 from pytest_opverify.core.run import current_run
 from pytest_opverify.core.tolerance import Tolerance
 from pytest_opverify.legacy import checking, prim
-from pytest_opverify.legacy.call import as_array, as_paddle_holds, is_half
+from pytest_opverify.legacy.call import as_array, as_paddle_holds
 from pytest_opverify.legacy.checking import (
     places_of,
     random_streams,
