@@ -46,7 +46,10 @@ class Op:
         to_host: Callable[[Any], Any],
         vendor_tolerance: Callable[[], Tolerance | None],
         home_of: Callable[[Oracle], Place],
+        explore: frozenset[str],
     ) -> None:
+        """`explore` is what the whole run adds to the marker's."""
+        self._explore = explore
         self.place = run.place
         self.dtype = gen.dtype
         self._run, self._gen, self._to_host = run, gen, to_host

@@ -16,6 +16,8 @@ COMPILED = "compiled"
 ALL_MODES = ALL_BACKENDS = "all"
 GRADIENT_SUFFIX = "_grad"
 """Makes the name of a kernel that of its gradient."""
+WIDE, HUGE = "wide", "huge"
+"""What `explore=` adds to the samples of `op.explore`."""
 
 # faulthandler takes no longer one on every system.
 _LONGEST_TIMEOUT = 2_000_000
@@ -80,6 +82,20 @@ def parse_word(value: object) -> str:
     if not isinstance(value, str):
         raise UsageError(f"{value!r} is not a name. Write it as a string.")
     return value.strip().lower()
+
+
+def parse_words(option: str, value: object, choices: tuple[str, ...]) -> frozenset[str]:
+    """One or several of `choices`."""
+    words = [item.strip().lower() if isinstance(item, str) else item for item in listed(value)]
+    for word in words:
+        if word not in choices:
+            raise UsageError(f"{option} takes {' or '.join(map(repr, choices))}, not {word!r}.")
+    return frozenset(words)
+
+
+def parse_explore(option: str, value: object) -> frozenset[str]:
+    """`default` adds nothing. With it, a flag can override an ini key."""
+    return parse_words(option, value, (WIDE, HUGE, "default")) - {"default"}
 
 
 def parse_percent(text: str) -> float:

@@ -9,12 +9,16 @@ from typing import Any
 from pytest_opverify.core.arguments import Key, parse_keys
 from pytest_opverify.core.dtypes import parse_dtype
 from pytest_opverify.core.errors import UsageError
-from pytest_opverify.core.names import parse_word
+from pytest_opverify.core.names import parse_explore, parse_word, parse_words
 from pytest_opverify.core.tolerance import Tolerance, stated_tolerance
 
 __tracebackhide__ = True
 
-JUDGING = ("ref", "ref_backend", "out_dtype", "rtol", "atol", "inplace", "ties", "grad_order")
+JUDGING = (
+    *("ref", "ref_backend", "out_dtype", "rtol", "atol", "inplace", "ties", "grad_order"),
+    *("bitwise", "explore"),
+)
+REPEATS, BATCH = "repeats", "batch"
 INCOMING = "grad_output"
 """In `inplace`, it stands for the incoming gradient of the backward."""
 
@@ -33,6 +37,8 @@ class Oracle:
     ref_backend: str | None = None
     any_ties: bool = False
     grad_order: int = 1
+    bitwise: frozenset[str] = frozenset()
+    explore: frozenset[str] = frozenset()
     options: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
     """As the user wrote them."""
 
@@ -57,6 +63,8 @@ def parse_oracle(given: Mapping[str, Any]) -> Oracle:
         parse_word(options["ref_backend"]) if "ref_backend" in options else None,
         ties is not None,
         order,
+        parse_words("bitwise", options.get("bitwise", ()), (REPEATS, BATCH)),
+        parse_explore("explore", options.get("explore", ())),
         options,
     )
 

@@ -38,7 +38,7 @@ from pytest_opverify.core.names import (
     parse_place,
     parse_word,
 )
-from pytest_opverify.core.oracle import Oracle, parse_oracle
+from pytest_opverify.core.oracle import JUDGING, Oracle, parse_oracle
 from pytest_opverify.plugin.backends import Machine
 from pytest_opverify.plugin.marker import KEYWORDS, MARK, Operator
 from pytest_opverify.plugin.options import Selection
@@ -46,7 +46,7 @@ from pytest_opverify.plugin.options import Selection
 T = TypeVar("T")
 Options = dict[str, Any]
 
-_LENT = ("op", "ref", "ref_backend", "ties", "grad_order", "backends", "out_dtype", "inplace")
+_LENT = ("op", "backends", *(name for name in JUDGING if name not in ("rtol", "atol")))
 
 
 @dataclass(frozen=True)

@@ -201,7 +201,8 @@ class RunningCase:
         from pytest_opverify.op import Op
 
         reader = functools.partial(to_host, place=self.place)
-        return Op(self.run, self.gen, reader, self._vendor_tolerance, self._home_of)
+        explore = self._item.config.stash[SELECTION].explore
+        return Op(self.run, self.gen, reader, self._vendor_tolerance, self._home_of, explore)
 
     def _home_of(self, oracle: Oracle) -> Place:
         """The CPU of the reference's framework."""

@@ -36,6 +36,8 @@ def op_case(
     inplace: object = None,
     ties: str | None = None,
     grad_order: int | None = None,
+    bitwise: str | Sequence[str] | None = None,
+    explore: str | Sequence[str] | None = None,
     allow_fallback: bool | None = None,
     allow_tf32: bool | None = None,
     **unknown: object,
@@ -61,6 +63,10 @@ def op_case(
             "grad_output" lets the backward overwrite its incoming gradient.
         ties: "any" lets indices list equal values in any order.
         grad_order: With 2, gradient checks also verify the gradient of the backward.
+        bitwise: "repeats" demands the same bits from every run. "batch" demands the same bits
+            for a row alone and in any batch.
+        explore: "wide" adds samples to `op.explore` that go beyond the example's contract.
+            "huge" adds one of more than 2**31 elements.
         allow_fallback: Pass, as "fell back", when work happens on the CPU instead of the place.
             By default the ini key `op_allow_fallback`, else False.
         allow_tf32: Turn TF32 and other reduced precision on. By default they are off.
@@ -80,6 +86,8 @@ def op_case(
         "inplace": inplace,
         "ties": ties,
         "grad_order": grad_order,
+        "bitwise": bitwise,
+        "explore": explore,
         "allow_fallback": allow_fallback,
         "allow_tf32": allow_tf32,
     }

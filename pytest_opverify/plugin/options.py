@@ -23,6 +23,7 @@ from pytest_opverify.core.names import (
     PlaceName,
     listed,
     operator_names,
+    parse_explore,
     parse_mode,
     parse_percent,
     parse_place,
@@ -49,6 +50,7 @@ _KEYS: dict[str, tuple[Any, Any]] = {
     **{f"op_{name}": ("linelist", []) for name in FILTERS},
     **dict.fromkeys(("op_allow_fallback", "op_strict", "op_legacy"), ("bool", False)),
     "op_legacy_keep": ("linelist", []),
+    "op_explore": ("linelist", []),
     "op_sycl_device": (None, ""),
     "op_timeout": (None, None),
     "op_expect": ("paths", []),
@@ -79,7 +81,14 @@ def add_flags(parser: pytest.Parser) -> None:
     for name, what in FILTERS.items():
         text = f"Run only the cases of these {what}. Repeatable or comma-separated."
         values(f"--op-{name}", name.upper(), text)
-    value("--op-seed", "N", "The seed of `gen`. Default: 0.", 0, type=argument_type(parse_seed))
+    value(
+        "--op-seed",
+        "N",
+        "The seed of `gen` and of the frameworks' generators. Default: 0.",
+        0,
+        type=argument_type(parse_seed),
+    )
+    values("--op-explore", "MORE", "Add samples to every op.explore: wide, huge, or both.")
     values(
         "--op-redirect",
         "FROM=TO",
@@ -199,6 +208,7 @@ class Selection:
     names: Filter[str]
     redirects: dict[PlaceName, PlaceName]
     seed: int
+    explore: frozenset[str]
     allow_missing: bool
     allow_fallback: bool
     strict: bool
@@ -253,6 +263,7 @@ def read_selection(config: pytest.Config) -> Selection:
         names=_read_filter(config, "name", parse_word),
         redirects=_read_redirects(config.getoption("op_redirect") or []),
         seed=config.getoption("op_seed"),
+        explore=frozenset().union(*_read_filter(config, "explore", _parse_explore).values),
         allow_missing=config.getoption("op_allow_missing"),
         allow_fallback=read_switch(config, "op_allow_fallback"),
         strict=config.getoption("op_strict") or read_switch(config, "op_strict"),
@@ -274,10 +285,14 @@ def _read_filter(config: pytest.Config, name: str, parse: Callable[[Any], T]) ->
         words = listed(given or [re.split("[#;]", str(line))[0] for line in config.getini(source)])
         if given is not None and not words:
             # An unset shell variable must not quietly select everything.
-            raise UsageError(f"no value is given. Name one or more {FILTERS[name]}.")
+            raise UsageError(f"no value is given. Name one or more {FILTERS.get(name, 'words')}.")
         return Filter(source, tuple(dict.fromkeys(map(parse, words))))
     except (TypeError, ValueError) as error:
         raise pytest.UsageError(f"{source}: {error}") from None
+
+
+def _parse_explore(word: str) -> frozenset[str]:
+    return parse_explore("it", word)
 
 
 def _parse_dtype(word: str) -> DType | str:

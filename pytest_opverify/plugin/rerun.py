@@ -72,6 +72,7 @@ def rerun_command(
     if case.redirect:
         words.append(f"--op-redirect={place}={target}")
     words += [f"--op-{name}" for name in ("strict", "legacy") if config.getoption(f"op_{name}")]
+    words += [f"--op-explore={value}" for value in config.getoption("op_explore") or ()]
     words += _about_known_failures(item, is_xfailed)
     if config.getoption("op_timeout") is not None:
         words.append(f"--op-timeout={config.getoption('op_timeout'):g}")
