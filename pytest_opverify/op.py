@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from pytest_opverify.checks.explore.options import parse_options
+from pytest_opverify.checks.explore.builder import Builder
+from pytest_opverify.checks.explore.options import Options, parse_options
 from pytest_opverify.checks.explore.run import explore
 from pytest_opverify.checks.forward import Subject
 from pytest_opverify.checks.gradient.check import check_gradient
@@ -150,29 +151,53 @@ class Op:
         Args:
             domain: `(low, high)` for the values of every argument, or a dict of such ranges by
                 position or name. `None` for an argument keeps the example's values.
-            skip: Families, or the groups "sizes", "layouts" and "values", to turn off.
+            skip: Families, or the groups "sizes", "layouts", "values" and "wide", to turn off.
             only: The families to keep.
-            budget: The most samples to run. By default 200, with few sizes where each is compiled.
+            budget: The most samples to run. By default 300, with few sizes where each is compiled.
             backward: As for `check_grad`.
         """
         with self._run.checking():
             subject, example = self._host_call(args, attrs)
-            options = parse_options(example, domain, skip, only, budget)
-            explore(subject, example, options, _callable(backward))
+            options = self._options(example, domain, skip, only, budget, backward)
+            explore(subject, example, options)
 
-    def _explore_gradient(
-        self,
-        args: tuple[Any, ...],
-        attrs: dict[str, Any],
-        domain: object,
-        no_grad: Sequence[Key],
-        backward: Callable[..., Any] | None,
+    def explore_from(self, build: Callable[..., Any], /, **choices: Any) -> None:
+        """Check calls whose inputs have a structure, and shrink the parameters of those that fail.
+
+        Args:
+            build: `build(gen, **parameters)` returns a tuple of arguments, or a dict of them by
+                name. A parameter with an integer default is a length to explore.
+            choices: For a parameter, the only values that it takes: a list, a range or one value.
+                `skip`, `only`, `budget` and `backward` are as for `explore`, unless `build` has
+                such a parameter.
+        """
+        with self._run.checking():
+            builder = Builder(build, choices, self._gen._for, lambda *c: self._host_call(*c)[1])
+            example = builder.sample("example", builder.base).arguments
+            explore(self._subject, example, self._options(example, **builder.options), builder)
+
+    def _explore_in_catalog(
+        self, args: tuple[Any, ...], attrs: dict[str, Any], no_grad: Sequence[Key], **given: Any
     ) -> None:
         """`explore` has no `no_grad`: that keyword is the operator's."""
         with self._run.checking():
             subject, example = self._host_call(args, attrs)
-            options = parse_options(example, domain, (), "gradients", None)
-            explore(subject, example, options, backward, no_grad)
+            options = self._options(example, **given)
+            explore(
+                subject, example, dataclasses.replace(options, no_grad=no_grad, is_of_catalog=True)
+            )
+
+    def _options(
+        self,
+        example: Arguments,
+        domain: object = None,
+        skip: object = (),
+        only: object = None,
+        budget: object = None,
+        backward: Any = None,
+    ) -> Options:
+        more = self._explore | self._oracle.explore
+        return parse_options(example, more, domain, skip, only, budget, _callable(backward))
 
     def run(
         self,

@@ -18,7 +18,7 @@ from pytest_opverify.checks.explore.options import parse_families
 from pytest_opverify.core.backend import Place, SupportsGradients
 from pytest_opverify.core.case import Case
 from pytest_opverify.core.dtypes import NUMPY_NAMES, DType, is_inexact, parse_dtype
-from pytest_opverify.core.names import ALL_BACKENDS, ALL_MODES, listed
+from pytest_opverify.core.names import ALL_BACKENDS, ALL_MODES, WIDE, listed
 from pytest_opverify.core.oracle import Oracle, parse_out_dtype
 from pytest_opverify.core.tolerance import stated_tolerance
 from pytest_opverify.plugin.expansion import BackendCases, Spec, empty, read_specs
@@ -114,7 +114,7 @@ def _oracle(operator: Operator, differences: list[Difference], dtype: DType) -> 
         tolerance = stated_tolerance(difference.rtol, difference.atol) or tolerance
     if operator.steps:
         ref, tolerance = functools.partial(ref, dtype=dtype), tolerance or stated_tolerance(0, 0)
-    return Oracle(ref, out_dtypes, tolerance, in_place=())
+    return Oracle(ref, out_dtypes, tolerance, in_place=(), explore=frozenset([WIDE]))
 
 
 @op_case(backends=ALL_BACKENDS)
@@ -145,7 +145,7 @@ class _Forward:
     def test_explore(self, op: Op, gen: Gen, pytestconfig: pytest.Config) -> None:
         skip = {"gradients", *self._unpromised(op, pytestconfig)}
         args, attrs = self.operator.calls[0].made(gen)
-        op.explore(*args, **attrs, domain=self.operator.domain_of(op.dtype), skip=skip)
+        op._explore_in_catalog(args, attrs, (), domain=self.operator.domain_of(op.dtype), skip=skip)
 
     def _spelling(self, op: Op, config: pytest.Config) -> Spelling:
         return tables_of(config).in_use(op.place.backend, self.operator.name)
@@ -161,9 +161,10 @@ class _Differentiable(_Forward):
         calls = [call.made(gen) for call in operator.calls]
         for args, attrs in calls:
             op.check_grad(*args, **attrs, no_grad=operator.no_grad, backward=backward)
-        if "gradients" not in self._unpromised(op, pytestconfig):
-            domain = operator.domain_of(op.dtype)
-            op._explore_gradient(*calls[0], domain, operator.no_grad, backward)
+        if "gradients" not in (skip := self._unpromised(op, pytestconfig)):
+            options = {"domain": operator.domain_of(op.dtype), "skip": skip, "backward": backward}
+            only = ("gradients", "second-backward")
+            op._explore_in_catalog(*calls[0], operator.no_grad, only=only, **options)
 
 
 def class_of(operator: Operator, module: str) -> type:

@@ -113,6 +113,8 @@ def poison(shape: tuple[int, ...], dtype: DType) -> Array:
 
 
 TRANSPOSED, SLICED, OFFSET, STRIDE_0 = LAYOUTS = ("transposed", "sliced", "offset", "stride-0")
+CHANNELS_LAST, PITCHED = "channels-last", "pitched"
+"""A kind of `TRANSPOSED` and one of `SLICED`, for which kernels have paths of their own."""
 
 # Odd, so that a view which starts there is aligned for no vector load.
 _MARGIN = 3
@@ -141,6 +143,15 @@ class View:
 
 def can_lay_out(array: Array, layout: str) -> bool:
     long_axes = sum(size > 1 for size in array.shape)
+    if layout == CHANNELS_LAST:
+        return (
+            array.size > 0
+            and array.ndim > 2
+            and array.shape[1] > 1
+            and math.prod(array.shape[2:]) > 1
+        )
+    if layout == PITCHED:
+        return array.size > 0 and math.prod(array.shape[:-1]) > 1
     return array.size > 0 and long_axes >= {TRANSPOSED: 2, OFFSET: 0}.get(layout, 1)
 
 
@@ -154,6 +165,11 @@ def lay_out(array: Array, layout: str, mark: int | None = None) -> View:
         strides = _packed(shape[::-1])[::-1]
     elif layout == SLICED:
         strides = tuple(2 * stride for stride in _packed((*shape[:-1], shape[-1] + 1)))
+    elif layout == CHANNELS_LAST:
+        batch, *space, channel = _packed((shape[0], *shape[2:], shape[1]))
+        strides = (batch, channel, *space)
+    elif layout == PITCHED:
+        strides = _packed((*shape[:-1], shape[-1] + _MARGIN))
     elif layout == STRIDE_0:
         stored = [1 if _repeats(array, axis) else size for axis, size in enumerate(shape)]
         packed = zip(_packed(tuple(stored)), stored, strict=True)

@@ -134,6 +134,13 @@ class Gen:
         self._begin()
         return self._rng
 
+    def _for(self, key: str) -> Gen:
+        """One whose values depend on `key`, and not on what has been drawn so far."""
+        self._was_called = True
+        other = Gen(self.dtype, self._seed, self._key + key)
+        other._chosen = self._chosen
+        return other
+
     def _target(self, dtype: object) -> DType:
         """The dtype to draw in. One that the test names is no longer rounded to the case's."""
         if dtype is None:

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,11 +30,12 @@ from pytest_opverify.checks.tolerance.precision import (
 )
 from pytest_opverify.checks.tolerance.rounding import Model, Trial
 from pytest_opverify.core.arrays import rounded
-from pytest_opverify.core.dtypes import Array, is_inexact, kind_of, widened
+from pytest_opverify.core.dtypes import Array, DType, is_inexact, kind_of, widened
 from pytest_opverify.core.evidence import Match
+from pytest_opverify.core.references import Operation
 from pytest_opverify.core.trees import leaves, with_leaves
 
-OVERFLOW, UNDERFLOW, INVALID = "overflow", "underflow", "invalid value"
+OVERFLOW, UNDERFLOW, INVALID, DIVIDE = "overflow", "underflow", "invalid value", "divide by zero"
 _COMPARISONS = frozenset(("less", "less_equal", "greater", "greater_equal", "lt", "le", "gt", "ge"))
 # A tie survives each try half the time.
 _TIE_BREAKS = 24
@@ -45,6 +46,39 @@ def floating_point_flags() -> Iterator[set[str]]:
     flags: set[str] = set()
     with np.errstate(all="call", call=lambda kind, _: flags.add(kind)):
         yield flags
+
+
+def _narrowed(array: Array, real: DType) -> Array:
+    """Not `rounded`, which would hide the flags."""
+    return array.astype({"f": real, "c": np.dtype("complex64")}.get(array.dtype.kind, array.dtype))
+
+
+@dataclass
+class _Narrow:
+    """Runs each operation of a reference in a narrow type, whatever type its operands have."""
+
+    real: DType
+    wide: Collection[int] = ()
+
+    def apply(
+        self,
+        operation: Operation,
+        function: Callable[[list[Array]], list[Array]],
+        operands: Sequence[Array],
+    ) -> list[Array]:
+        # Every library takes the mean of float16 in float32: the sum, and its division by a count.
+        is_mean = operation.name in ("add", "sum", "mean") and operation.kind == "sum"
+        is_mean |= operation.name in ("divide", "true_divide", "div") and len(operands) == 1
+        real = np.dtype("float32") if is_mean else self.real
+        narrow = [_narrowed(array, real) for array in operands]
+        try:
+            results = function(narrow)
+        except Exception:  # It has no kernel in that type.
+            results = function([array.astype(widened(array.dtype)) for array in narrow])
+        return [_narrowed(r, real).astype(widened(r.dtype)) for r in results]
+
+    def cast(self, values: Array, dtype: DType | None) -> Array:
+        return values
 
 
 @dataclass
@@ -134,11 +168,11 @@ class Excuses:
         case = self.standard.conditions.dtype
         if not is_inexact(case) or digits_of(case) > SINGLE.digits:
             return
-        narrow = self._evaluate("float32")[0]
+        narrow = self._evaluate(np.dtype("float32"))[0]
         if narrow and not self._passes(narrow):
             yield narrow
         if not has_wide_range(case):
-            narrow, flags = self._evaluate("float16")
+            narrow, flags = self._evaluate(np.dtype("float16"))
             if narrow and (flags - self.flags) & {OVERFLOW, UNDERFLOW}:
                 yield narrow
 
@@ -157,11 +191,25 @@ class Excuses:
                 mild.append(distance(pair.actual, due) <= 8 * errors.max(initial=0))
         return [a | b for a, b in zip(self._spreading(lost), mild, strict=True)]
 
-    def _evaluate(self, real: str) -> tuple[list[Array] | None, set[str]]:
-        types = {"f": np.dtype(real), "c": np.dtype("complex64")}
-        arrays = [rounded(a, types.get(a.dtype.kind, a.dtype)) for a in self.probe.inputs]
+    def _evaluate(self, real: DType) -> tuple[list[Array] | None, set[str]]:
+        """One operation at a time, so that it makes no difference if the reference upcasts."""
+        inputs, floating = self.probe.inputs, self.probe.arguments.floating
         with floating_point_flags() as flags:
-            return self.probe(arrays), flags
+            outputs, is_seen = self.probe.rounded(inputs, _Narrow(real))
+        if outputs and is_seen:
+            return outputs, flags
+        with floating_point_flags() as flags:
+            outputs = self.probe([_narrowed(array, real) for array in inputs])
+        if outputs and any(output.dtype in (float, complex) for output in outputs):
+            # It upcasts where we cannot see, so it shows no overflow. A square is the usual one.
+            with floating_point_flags() as flags:
+                squares = [(i, np.abs(_narrowed(inputs[i], real)) ** 2) for i in floating]
+            lost = [np.isfinite(inputs[i]) & (inputs[i] != 0) & ((s == 0) | np.isinf(s)) for i, s in squares]  # fmt: skip
+            if not self.is_elementwise and any(mask.any() for mask in lost):
+                return [
+                    np.full_like(o, np.nan if is_inexact(o.dtype) else -1) for o in outputs
+                ], flags
+        return outputs, flags
 
     def _passes(self, outputs: Sequence[Array]) -> bool:
         values = iter(rounded(o, p.actual.dtype) for o, p in zip(outputs, self.pairs, strict=True))

@@ -5,21 +5,21 @@ from __future__ import annotations
 import dataclasses
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from pytest_opverify.core.arguments import Arguments, parse_keys
+from pytest_opverify.core.arguments import Arguments, Key, parse_keys
 from pytest_opverify.core.arrays import LAYOUTS
 from pytest_opverify.core.dtypes import Array, kind_of, widened
 from pytest_opverify.core.errors import UsageError, unknown
-from pytest_opverify.core.names import listed, parse_word
+from pytest_opverify.core.names import HUGE, WIDE, listed, parse_word
 
 __tracebackhide__ = True
 
-_BUDGET = 200
+_BUDGET, _WIDE_BUDGET = 300, 600
 GROUPS = {
     "sizes": ("empty", "one", "0-d", "blocks"),
     "layouts": LAYOUTS,
@@ -27,13 +27,16 @@ GROUPS = {
         *("nan", "inf", "signed-zeros", "subnormals", "extremes", "small", "large", "shifted"),
         *("ties", "halves", "negative", "zeros", "large-integers"),
     ),
+    WIDE: (
+        *("attributes", "ranks", "broadcast", "unequal-axes", "mixed-dtypes", "indices", "masks"),
+        *("aliases", "saturation", "many-rows", "second-backward"),
+    ),
 }
-FAMILIES = (
-    *(family for group in GROUPS.values() for family in group),
-    "repeats",
-    "poison",
-    "gradients",
+_DEFAULT = (
+    *(*GROUPS["sizes"], *GROUPS["layouts"], *GROUPS["values"]),
+    *("repeats", "poison", "state", "gradients"),
 )
+FAMILIES = (*_DEFAULT, *GROUPS[WIDE], HUGE)
 
 Range = tuple[float, float]
 
@@ -41,22 +44,33 @@ Range = tuple[float, float]
 @dataclass(frozen=True)
 class Options:
     families: frozenset[str]
+    """Those to run."""
+    promised: frozenset[str]
+    """Those that the kernel is meant for. The family `gradients` builds on them all."""
+    named: frozenset[str]
+    """Those that `only` names."""
     domains: Mapping[int, Range | None]
     """By array. None keeps it to the example's values."""
     budget: int
-    skipped: frozenset[str]
-    """The families that the kernel is not meant for, unlike those that `only` leaves out."""
     is_hasty: bool
     """No budget is stated, so a backend that compiles each shape gets few of them."""
+    backward: Callable[..., Any] | None = None
+    no_grad: Sequence[Key] = ()
+    is_of_catalog: bool = False
+    """The operator is a framework's, so what it refuses on the CPU is outside its contract."""
 
     @property
     def may_resize(self) -> bool:
         """A kernel that is not meant for `blocks` takes the example's sizes and no others."""
-        return "blocks" not in self.skipped
+        return "blocks" in self.promised
 
     def without(self, families: frozenset[str]) -> Options:
-        skipped = self.skipped | families
-        return dataclasses.replace(self, families=self.families - families, skipped=skipped)
+        return dataclasses.replace(
+            self, families=self.families - families, promised=self.promised - families
+        )
+
+    def holds_for(self, call: Arguments) -> bool:
+        return all(self.allows(index, call.arrays[index]).all() for index in self.domains)
 
     def allows(self, index: int, array: Array) -> Array:
         """Which elements lie in the array's domain. NaN lies in none that is stated."""
@@ -70,23 +84,30 @@ class Options:
 
 
 def parse_options(
-    example: Arguments, domain: object, skip: object, only: object, budget: object
+    example: Arguments,
+    more: Collection[str],
+    domain: object = None,
+    skip: object = (),
+    only: object = None,
+    budget: object = None,
+    backward: Callable[..., Any] | None = None,
 ) -> Options:
-    is_hasty, budget = budget is None, _BUDGET if budget is None else budget
+    """`more` is what `explore=` adds. A family that `only` names is added too."""
+    named = parse_families(only)
+    promised = frozenset({*_DEFAULT, *named, *parse_families(more)} - parse_families(skip))
+    families = promised if only is None else promised & named
+    is_hasty = budget is None
+    if is_hasty:
+        budget = _WIDE_BUDGET if promised.intersection(GROUPS[WIDE]) else _BUDGET
     if isinstance(budget, bool) or not isinstance(budget, numbers.Integral) or int(budget) < 1:
         raise UsageError(f"op.explore: budget is a number of samples, 1 or more, not {budget!r}.")
-    skipped = parse_families(skip)
-    families = (set(FAMILIES) if only is None else parse_families(only)) - skipped
     if not families:
         raise UsageError(
             "op.explore: `skip` and `only` leave no family. For one call, use op.check."
         )
+    domains = _parse_domains(example, domain)
     options = Options(
-        frozenset(families),
-        _parse_domains(example, domain),
-        int(budget),
-        frozenset(skipped),
-        is_hasty,
+        families, promised, frozenset(named), domains, int(budget), is_hasty, backward
     )
     for index in options.domains:
         if not options.allows(index, example.arrays[index]).all():

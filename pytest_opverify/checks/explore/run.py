@@ -11,51 +11,61 @@ import dataclasses
 import itertools
 import textwrap
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 
 from pytest_opverify.checks.compare import Finding
 from pytest_opverify.checks.explore import samples as derive
-from pytest_opverify.checks.explore import trial
-from pytest_opverify.checks.explore.example import MOST_ELEMENTS, Example
-from pytest_opverify.checks.explore.options import FAMILIES, Options
+from pytest_opverify.checks.explore import state
+from pytest_opverify.checks.explore.builder import Builder
+from pytest_opverify.checks.explore.example import Example
+from pytest_opverify.checks.explore.huge import check_huge
+from pytest_opverify.checks.explore.options import FAMILIES, GROUPS, Options
 from pytest_opverify.checks.explore.samples import (
     CHECKED,
+    DECLINED,
     OVER_BUDGET,
+    REFUSED,
+    Recipe,
     Sample,
     SampleResult,
-    Values,
 )
 from pytest_opverify.checks.explore.shrink import Shrinker, as_code
-from pytest_opverify.checks.explore.trial import GradientTrial, Trial
-from pytest_opverify.checks.failure import Exhibit, exhibits_of, failure, require_agreement
+from pytest_opverify.checks.explore.sizes import (
+    BODY_AND_TAIL,
+    MOST_ELEMENTS,
+    SLOW_SECONDS,
+    Sizes,
+    sizes_of,
+)
+from pytest_opverify.checks.explore.trial import NO_GRADIENT, Trial, failed_with
+from pytest_opverify.checks.explore.values import Values
+from pytest_opverify.checks.explore.wide import Wide, defaults_of
+from pytest_opverify.checks.failure import Exhibit, failure, require_agreement
 from pytest_opverify.checks.forward import Subject
 from pytest_opverify.checks.gradient.check import check_gradient
-from pytest_opverify.checks.reference import Probe, quietly
+from pytest_opverify.checks.reference import Probe, quietly, widen
 from pytest_opverify.checks.tolerance.exact import only_moves
-from pytest_opverify.core.arguments import Arguments, Key
-from pytest_opverify.core.errors import ReferenceFault, Unsupported, UsageError, counted
+from pytest_opverify.core.arguments import Arguments
+from pytest_opverify.core.errors import ReferenceFault, Unsupported, UsageError, counted, describe
 from pytest_opverify.core.evidence import GRADIENT, RESULT
-from pytest_opverify.core.names import COMPILED
+from pytest_opverify.core.names import COMPILED, HUGE, WIDE
 
 __tracebackhide__ = True
 
 # Several warps, and past where a bfloat16 sum of equal terms stops growing.
 _LONG = 1031
-# A reference this slow is quadratic or worse, so longer samples would take seconds each.
-_SLOW_SECONDS = 0.05
 _MOST_FAMILIES_SHRUNK = 6
+# Of each wide family: where each sample is a compilation, and for the gradient.
+_FEW_COMPILED, _FEW_GRADIENTS = 2, 12
+_WITH_GRADIENTS = ("attributes", "ranks", "broadcast", "unequal-axes", "indices", "masks")
 _OWN_GRADIENT = 'If its gradient is meant to differ from the reference\'s, pass skip="gradients".'
 
 Failure = tuple[Sample, SampleResult]
 
 
 def explore(
-    subject: Subject,
-    arguments: Arguments,
-    options: Options,
-    backward: Callable[..., Any] | None,
-    no_grad: Sequence[Key] = (),
+    subject: Subject, arguments: Arguments, options: Options, builder: Builder | None = None
 ) -> None:
     place = subject.invoker.place
     if not arguments.arrays:
@@ -64,14 +74,16 @@ def explore(
         subject.lacks_a_reference("Pass op_case(ref=...)")
         return
     options = options.without(subject.invoker.case.known.skipped)
+    first = Sample("example", arguments, recipe=builder and Recipe(builder.base, 0))
+    if builder:
+        _require_accepted(subject, builder, first)
     call = Exhibit(arguments, subject.outputs(arguments, arguments))
     findings, probe = subject.against_reference(call)
+    dtype = subject.standard.conditions.dtype
     with place._unwatched(), quietly():
-        example = Example(arguments, probe.reference, subject.standard.conditions.dtype, options)
+        example = Example(arguments, probe.reference, dtype, options, place._unwatched)
         is_exact = _only_moves(probe)
-    gradients = GradientTrial(subject, backward, no_grad)
-    trial = Trial(subject, example, is_exact, gradients)
-    _Exploration(gradients, example, trial).run(call, findings)
+    _Exploration(subject, Trial(subject, example, is_exact), builder, first).run(call, findings)
 
 
 def _only_moves(probe: Probe) -> bool:
@@ -82,11 +94,25 @@ def _only_moves(probe: Probe) -> bool:
     return any(only_moves(probe, len(truth)))
 
 
+def _require_accepted(subject: Subject, builder: Builder, sample: Sample) -> None:
+    assert sample.recipe is not None
+    try:
+        with subject.invoker.place._unwatched(), quietly():
+            subject.reference(sample.arguments).run(widen(sample.arguments))
+    except Exception as error:
+        what = f"made arguments at which the reference raised {describe(error)}"
+        raise ReferenceFault(builder.fault(sample.recipe, what)) from error
+
+
 class _Exploration:
-    def __init__(self, gradients: GradientTrial, example: Example, trial: Trial) -> None:
-        self._subject, self._backward = gradients.subject, gradients.own
-        self._example, self._trial, self._no_grad = example, trial, gradients.no_grad
-        self._run = self._subject.run
+    def __init__(
+        self, subject: Subject, trial: Trial, builder: Builder | None, first: Sample
+    ) -> None:
+        self._subject, self._trial, self._builder, self._first = subject, trial, builder, first
+        self._example, self._options, self._run = trial.example, trial.example.options, subject.run
+        invoker = subject.invoker
+        self._is_costly = invoker.mode == COMPILED or invoker.place._backend.compiles_each_shape
+        self._compiles = self._is_costly and self._options.is_hasty
         self._fates: Counter[str] = Counter()
         self._checked: Counter[str] = Counter()
         self._failures: dict[str, list[Failure]] = defaultdict(list)
@@ -96,45 +122,69 @@ class _Exploration:
 
     def run(self, call: Exhibit, findings: list[Finding]) -> None:
         """`findings` are those of `op.check` on the example, which gets no excuses."""
-        first = Sample("example", self._example.arguments)
-        verdict = self._trial(first)
+        verdict = self._trial(self._first)
+        if self._builder is None:
+            asks = verdict.is_right and self._options.may_resize
+            with quietly():
+                self._example.settle(self._verdict_on if asks else lambda call: "")
         if verdict.problem:
-            lines = self._shrunk((first, verdict))
+            lines = self._shrunk((self._first, verdict))
             heading = f"{self._subject.title}: the example fails"
             raise failure("\n".join([heading, *lines]), *self._exhibits)
         with call:
             self._subject.agreed(call, require_agreement(findings, self._subject.title))
-        is_in_dtype = self._run.is_in_dtype(first.arguments.arrays, call.actual)
+        is_in_dtype = self._run.is_in_dtype(self._first.arguments.arrays, call.actual)
 
-        budget, slow = self._example.options.budget, set()
-        for sample in self._samples():
-            if self._checked.total() >= budget or sample.grows in slow:
-                self._fates[OVER_BUDGET] += 1
+        tried: list[Failure] = []
+        count, slow = self._checked.total(), set()
+        with quietly():
+            samples = self._samples()
+        for sample in samples:
+            group = sample.grows and (sample.family, sample.grows[0])
+            if sample.dropped or count >= self._options.budget or group in slow:
+                self._fates[sample.dropped or OVER_BUDGET] += 1
                 continue
-            # The shape of a result may depend on the values too.
-            sample = dataclasses.replace(sample, arguments=self._example.fitted(sample.arguments))
             verdict = self._trial(sample)
-            self._fates[verdict.fate] += 1
-            self._checked[sample.family] += verdict.fate == CHECKED
-            if sample.grows is not None and verdict.fate == CHECKED and not verdict.problem:
-                self._passed.append(sample)
-            if sample.grows is not None and verdict.seconds > _SLOW_SECONDS:
-                slow.add(sample.grows)
-            if verdict.problem:
-                self._failures[sample.family].append((sample, verdict))
-            elif is_in_dtype:
-                self._agreed(sample, verdict)
+            if self._builder and verdict.fate == REFUSED:
+                _require_accepted(self._subject, self._builder, sample)
+            if group and verdict.seconds > SLOW_SECONDS:
+                slow.add(group)
+            count += verdict.fate == CHECKED
+            tried.append((sample, verdict))
+        if HUGE in self._options.families and self._options.may_resize and not self._builder:
+            with quietly():
+                tried.append(check_huge(self._subject, sizes_of(self._example), self._trial))
+        taken = {(s.family, s.kind) for s, v in tried if v.fate == CHECKED and not v.raised}
+        for sample, verdict in tried:
+            # No kernel means to say what it is not for by dividing by zero.
+            is_refusal = verdict.raised and not issubclass(verdict.raised, ArithmeticError)
+            if is_refusal and sample.kind and (sample.family, sample.kind) not in taken:
+                verdict = SampleResult(DECLINED)
+            self._note(sample, verdict, is_in_dtype)
         self._conclude()
 
-    def _agreed(self, sample: Sample, verdict: SampleResult) -> None:
-        """Nobody asked for the gradient of `floor`, so its being zero is no weakness."""
-        kind = GRADIENT if sample.family == "gradients" else RESULT
-        if kind == RESULT or self._run.agreements[kind].count:
+    def _verdict_on(self, call: Arguments) -> str:
+        verdict = self._trial(Sample("blocks", call))
+        found = "raised" if verdict.raised else "wrong" if verdict.problem else "right"
+        return found if verdict.fate == CHECKED else ""
+
+    def _note(self, sample: Sample, verdict: SampleResult, is_in_dtype: bool = False) -> None:
+        self._fates[verdict.fate] += 1
+        self._checked[sample.family] += verdict.fate == CHECKED
+        if sample.grows and verdict.is_right:
+            self._passed.append(sample)
+        # Nobody asked for the gradient of `floor`, so its being zero is no weakness.
+        kind = GRADIENT if sample.is_gradient else RESULT
+        if verdict.problem:
+            self._failures[sample.family].append((sample, verdict))
+        elif is_in_dtype and (kind == RESULT or self._run.agreements[kind].count):
             self._run.agreed(verdict.matches, kind, is_derived=True)
 
     def _conclude(self) -> None:
-        run, example = self._run, self._example
-        for key in example.axes.pinned_by if example.options.may_resize else ():
+        run = self._run
+        for key in (
+            self._example.pinned_by if self._options.may_resize and not self._builder else ()
+        ):
             reason = f"argument {key!r}, which the reference ignores, may depend on the sizes"
             self._fates[f"dropped, as {reason}"] += 1
         run.samples += self._fates
@@ -148,83 +198,149 @@ class _Exploration:
             fates = "; ".join(f"{count} {fate}" for fate, count in self._fates.items())
             run.gap = ("uncompared", f"op.explore checked no sample ({fates or 'it derived none'})")
 
-    def _samples(self) -> Iterator[Sample]:
-        """One of each family in turn, so that a small budget still reaches all."""
-        example, invoker = self._example, self._subject.invoker
-        is_costly = invoker.mode == COMPILED or invoker.place._backend.compiles_each_shape
-        compiles = is_costly and example.options.is_hasty
-        given = example.arguments
-        is_small = max(array.size for array in given.arrays) <= MOST_ELEMENTS
-        is_enough = is_small and example.options.families == {"gradients"}
-        call = (None if is_enough else self._plain_call(derive.BODY_AND_TAIL)) or given
-        long_call = (None if call is given else self._plain_call(_LONG)) or call
-        own = [given] if is_small or call is given else []
-        by_family: dict[str, list[Sample]] = {family: [] for family in FAMILIES}
-        values = Values(example, call, long_call)
-        small = own[0] if own else call
-        with_gradients = self._has_gradient(small)
-        with quietly():
-            for sample in itertools.chain(
-                derive.sizes(example, compiles),
-                derive.layouts(
-                    example, _distinct(*own, *([call] if not own or not compiles else []))
-                ),
-                values.samples(),
-                values.for_gradients(small) if with_gradients else (),
-                derive.gradient_sizes(example) if with_gradients and not is_costly else (),
-                derive.gradient_layouts(example, small) if with_gradients else (),
-                derive.reruns(example, _distinct(*own, long_call)),
-            ):
-                by_family[sample.family].append(sample)
-        wanted = [own for family, own in by_family.items() if family in example.options.families]
-        return filter(None, itertools.chain.from_iterable(itertools.zip_longest(*wanted)))
+    # Which samples there are.
 
-    def _has_gradient(self, call: Arguments) -> bool:
+    def _samples(self) -> Iterable[Sample]:
+        """One of each family in turn, so that a small budget still reaches all."""
+        by_family: dict[str, list[Sample]] = {family: [] for family in self._options.families}
+        for sample in self._built(self._builder) if self._builder else self._derived():
+            if sample.family in by_family and self._options.holds_for(sample.arguments):
+                by_family[sample.family].append(sample)
+        return _in_turn(by_family[family] for family in FAMILIES if family in by_family)
+
+    def _of(self, families: str, make: Callable[[], Iterable[Sample]]) -> list[Sample]:
+        """With a seed of their own, so that they are the same whichever other families run."""
+        wanted = {family for word in families.split() for family in GROUPS.get(word, [word])}
+        self._example.reseed(families)
+        return list(make()) if wanted & self._options.families else []
+
+    def _derived(self) -> Iterator[Sample]:
+        example, options, first, of = self._example, self._options, self._first, self._of
+        sizes = sizes_of(example)
+        is_small = max(array.size for array in first.arguments.arrays) <= MOST_ELEMENTS
+        is_enough = is_small and options.families <= {"gradients", "second-backward"}
+        example.reseed("plain")
+        plain = (None if is_enough else self._plain(sizes, BODY_AND_TAIL)) or first
+        long = (None if plain is first else self._plain(sizes, _LONG)) or plain
+        small = first if is_small else plain
+        viewed = _distinct(small, small if self._compiles else plain)
+
+        def values() -> Values:
+            return Values(example, plain.arguments, long.arguments)
+
+        yield from of("sizes", lambda: sizes.samples(self._compiles))
+        yield from of("0-d offset", lambda: derive.scalars(example))
+        yield from of("layouts", lambda: (s for v in viewed for s in derive.layouts(example, v)))
+        yield from of("values", lambda: values().samples())
+        for base in _distinct(small, long):
+            yield from derive.reruns(example, base)
+        if self._trial.calls:
+            yield from of("state", lambda: state.updates(example, small.arguments))
+        if self._subject.invoker.mode != COMPILED:
+            yield from of("state", lambda: state.nudges(example))
+
+        has_gradient, case = self._has_gradient(small), self._subject.invoker.case
+        kernel = self._subject.invoker.kernel
+        defaults = defaults_of(case.oracle.ref, kernel.adapt or kernel.function, first.arguments)
+        wide = Wide(example, sizes, defaults, self._subject.standard.conditions.held)
+        beyond = []
+        for family in (family for family in GROUPS[WIDE] if family in options.promised):
+            takes = has_gradient and family in _WITH_GRADIENTS and not self._is_costly
+            if family != "aliases" or self._trial.calls:
+                found = of(
+                    f"{family} gradients" if takes else family,
+                    lambda family=family: wide.samples(family, plain.arguments),  # type: ignore[misc]
+                )
+                yield from _spread(found, _FEW_COMPILED) if self._compiles else found
+                beyond.append(_spread(found, _FEW_GRADIENTS) if takes else [])
+        if not has_gradient:
+            return
+        at_values = of("gradients second-backward", lambda: values().for_gradients(small.arguments))
+        yield from self._gradients(small, sizes, at_values)
+        for sample in _in_turn(beyond):
+            # A backward must sum over whatever its forward broadcasts.
+            kind = "" if sample.family == "broadcast" else f"{sample.family} {sample.kind}"
+            yield replace(sample, family="gradients", origin=sample.family, kind=kind, poisoned=())
+
+    def _built(self, builder: Builder) -> Iterator[Sample]:
+        example, first, of = self._example, self._first, self._of
+        is_wide = "many-rows" in self._options.promised
+        sizes = builder.sizes(example, 0 if is_wide or "empty" in self._options.named else 1)
+        yield from of("blocks", lambda: builder.of_choices(example.rng))
+        yield from of("sizes", lambda: sizes.samples(self._compiles))
+        yield from of("many-rows", sizes.many_rows)
+        # Strides are no part of what a builder states.
+        layouts = GROUPS["layouts"] if is_wide else self._options.named
+        yield from (s for s in derive.layouts(example, first) if s.family in layouts)
+        yield from derive.reruns(example, first)
+        other = builder.sample("state", builder.base, 1).arguments
+        if self._trial.calls and _form(other) == _form(first.arguments):
+            yield replace(first, family="state", earlier=other)
+        if self._has_gradient(first):
+            chosen = (s for s in builder.of_choices(example.rng) if s.recipe and not s.recipe.draw)
+            own = [replace(s, family="gradients") for s in _spread(list(chosen), _FEW_GRADIENTS)]
+            found = self._gradients(first, builder.sizes(example, 1, is_random=False), own)
+            yield from (s for s in found if not s.viewed or s.origin in layouts)
+
+    def _gradients(self, base: Sample, sizes: Sizes, own: list[Sample]) -> Iterator[Sample]:
+        example, order = self._example, self._subject.invoker.case.oracle.grad_order
+        resized = [] if self._is_costly else self._of("gradients", sizes.for_gradients)
+        yield from (replace(sample, order=order) for sample in (*own, *resized))
+        yield from derive.gradient_layouts(example, base)
+        yield from () if self._is_costly else derive.partial_gradients(example, base)
+        if "second-backward" not in self._options.families or self._is_costly:
+            return
+        again = replace(base, family="second-backward")
+        if self._trial.calls and self._options.backward is None:
+            yield again
+        # A backward need not have a gradient. One that has it on the example has it everywhere.
+        if order == 1 and self._trial(replace(again, order=2)).is_right:
+            yield from (replace(s, family="second-backward", order=2) for s in own)
+
+    def _has_gradient(self, base: Sample) -> bool:
         """Whether the operator has one, and that is right on the example."""
-        options, is_compiled = self._example.options, self._subject.invoker.mode == COMPILED
-        if "gradients" not in options.families or (is_compiled and options.is_hasty):
+        options, sample = self._options, replace(base, family="gradients")
+        is_wanted = "gradients" in options.promised and options.families & {
+            "gradients",
+            "second-backward",
+        }
+        if not is_wanted or (self._subject.invoker.mode == COMPILED and options.is_hasty):
             return False
-        verdict = self._trial(Sample("gradients", call))
-        is_right = verdict.fate == CHECKED and not verdict.problem
-        if is_right or not call.floating:
-            verdict = self._whole_gradient(call)
-        elif verdict.raised and self._backward is None:
+        verdict = first = self._trial(sample)
+        if first.is_right or not sample.arguments.floating:
+            verdict = self._whole_gradient(sample.arguments)
+        elif verdict.raised and options.backward is None:
             self._fates["dropped, as the operator has no gradient"] += 1
             return False
         if verdict.problem:
-            self._checked["gradients"] += 1
-            self._failures["gradients"].append((Sample("gradients", call), verdict))
-        return is_right
+            self._note(sample, verdict)
+        return first.is_right
 
     def _whole_gradient(self, call: Arguments) -> SampleResult:
-        """Samples leave out a module's parameters and the second order, so those get one check."""
-        subject = self._subject
+        """Samples leave out a module's parameters, and are lenient, so the example gets more."""
+        subject, options = self._subject, self._options
         try:
             if subject.state.trainable or subject.invoker.case.oracle.grad_order == 2:
-                check_gradient(subject, call, self._no_grad, self._backward, None, None)
+                check_gradient(subject, call, options.no_grad, options.backward, None, None)
         except (Unsupported, ReferenceFault):
-            self._fates[trial.NO_GRADIENT] += 1
+            self._fates[NO_GRADIENT] += 1
         except AssertionError as error:
-            problem = str(error).removeprefix(subject.title).lstrip(",: ")
-            return SampleResult(problem=problem, exhibit=next(iter(exhibits_of(error)), None))
+            return failed_with(subject, error)
         except Exception as error:
             return derive.raising("the backward", error)
         return SampleResult()
 
-    def _plain_call(self, length: int) -> Arguments | None:
+    def _plain(self, sizes: Sizes, length: int) -> Sample | None:
         """Ordinary values at another size, for the other families to build on, if they pass."""
-        example, group = self._example, self._example.main_group
-        if group is None or not example.options.may_resize:
-            return None
-        for slim in (True, False):
-            call = example.sized(group, max(length, example.axes.least[group]), slim=slim)
-            verdict = None if call is None else self._trial(Sample("blocks", call))
-            if call is not None and verdict is not None and verdict.fate == CHECKED:
-                if verdict.problem and "blocks" in example.options.families:
-                    self._checked["blocks"] += 1
-                    self._failures["blocks"].append((Sample("blocks", call), verdict))
-                return None if verdict.problem or verdict.seconds > _SLOW_SECONDS else call
+        for slim in (True, False) if sizes.lengths and self._options.may_resize else ():
+            sample = sizes.along(0, max(length, sizes.least[0]), slim=slim)
+            if sample and not sample.dropped and (verdict := self._trial(sample)).fate == CHECKED:
+                if verdict.problem and "blocks" in self._options.families:
+                    self._note(replace(sample, grows=None), verdict)
+                return None if verdict.problem or verdict.seconds > SLOW_SECONDS else sample
         return None
+
+    # What a failure says.
 
     def _report(self, families: list[str]) -> Iterator[str]:
         failed = sum(len(self._failures[family]) for family in families)
@@ -245,32 +361,57 @@ class _Exploration:
                 self._exhibits.pop()
             yield from [heading, *lines] if twin == family else [f"{heading}, as for {twin}"]
         failed_samples = [sample for family in families for sample, _ in self._failures[family]]
-        if pattern := "\n".join(trial.lengths(self._example, failed_samples, self._passed)):
+        if pattern := "\n".join(self._lengths(failed_samples)):
             yield f"\n{pattern}"
-        yield "\nIf the operator is not meant for these, pass skip=[...] or domain=(low, high)."
+        way_out = "choices for the parameters" if self._builder else "domain=(low, high)"
+        yield f"\nIf the operator is not meant for these, pass skip=[...] or {way_out}."
         if "gradients" in families:
             yield _OWN_GRADIENT
         yield "To track a known failure instead, list its family in a file for --op-expect."
 
+    def _lengths(self, failed: list[Sample]) -> Iterator[str]:
+        """For each group of axes along which a sample failed. A builder's choices vary too."""
+
+        def listed(samples: list[Sample], group: int) -> str:
+            own = {s.grows[1] for s in samples if s.grows and s.grows[0] == group}
+            return ", ".join(map(str, sorted(own)))
+
+        for group, members in enumerate(() if self._builder else self._example.axes.groups):
+            index, axis, *_ = min(members, key=lambda m: (m.factor + m.extra, m.array, -m.axis))
+            if failing := listed(failed, group):
+                name = self._example.arguments.name(index)
+                yield f"axis {axis} of {name} fails at length {failing}"
+                yield f"  and passes at {listed(self._passed, group) or 'none that was tried'}"
+
     def _shrunk(self, found: Failure) -> list[str]:
-        shrinker = Shrinker(self._example, self._trial, *found)
+        shortest = 2 if "one" in self._failures and found[0].family != "one" else 1
+        shrinker = Shrinker(self._trial, self._builder, found, shortest)
         with quietly():
             shrinker.run()
-        sample, problem = shrinker.sample, shrinker.verdict.problem
-        exhibit = shrinker.verdict.exhibit or Exhibit()
+        sample, exhibit = shrinker.sample, shrinker.verdict.exhibit or Exhibit()
         family = sample.family if sample.family in FAMILIES else None
         self._exhibits.append(
             dataclasses.replace(exhibit, arguments=sample.arguments, family=family)
         )
-        if sample.viewed:
-            names = " and ".join(map(sample.arguments.name, sample.viewed))
-            problem = f"with {names} {sample.layout}, {problem}"
-        code = as_code(sample, self._example.dtype, self._backward)
+        problem = ", ".join(filter(None, (sample.setting, shrinker.verdict.problem)))
+        code = as_code(sample, self._example, self._builder)
         return [textwrap.indent(code, "    "), textwrap.indent(problem, "  ")]
 
 
-def _distinct(*calls: Arguments) -> list[Arguments]:
-    return list({id(call): call for call in calls}.values())
+def _in_turn(lists: Iterable[list[Sample]]) -> Iterable[Sample]:
+    return filter(None, itertools.chain.from_iterable(itertools.zip_longest(*lists)))
+
+
+def _spread(samples: list[Sample], most: int) -> list[Sample]:
+    return samples[:: -(-len(samples) // most) or 1]
+
+
+def _distinct(*samples: Sample) -> list[Sample]:
+    return list({id(sample): sample for sample in samples}.values())
+
+
+def _form(call: Arguments) -> list[object]:
+    return [(array.shape, array.dtype) for array in call.arrays]
 
 
 def _size(sample: Sample) -> int:

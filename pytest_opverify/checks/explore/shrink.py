@@ -1,26 +1,37 @@
 """Makes a failing sample as small and as plain as it can be, and writes it as code to paste.
 
-Each step tries a simpler sample and keeps it if it still fails: shorter axes, values from a one-
-line formula, a plain layout. Every try runs the kernel, so their number is capped.
+Each step tries a simpler sample: shorter axes, values from a one-line formula, a builder's smaller
+parameters. It is kept if it is still valid and shows the same bug. That is, it fails in the same
+way, and only for what makes it a sample of its family. Every try runs the kernel, so their number
+is capped.
 """
 
 from __future__ import annotations
 
-import dataclasses
+import contextlib
+import functools
+import itertools
 import keyword
 import math
+import re
 import textwrap
 from collections import deque
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from pytest_opverify.checks.explore.example import Example
+from pytest_opverify.checks.explore.builder import DRAWS, Builder
+from pytest_opverify.checks.explore.example import Example, TooLarge
+from pytest_opverify.checks.explore.options import GROUPS
 from pytest_opverify.checks.explore.samples import Sample, SampleResult
-from pytest_opverify.core.arguments import Arguments, arrays_in
+from pytest_opverify.checks.explore.trial import Trial
+from pytest_opverify.core.arguments import arrays_in
 from pytest_opverify.core.arrays import can_lay_out, rounded, same_bits
 from pytest_opverify.core.dtypes import Array, DType, is_dtype, is_inexact, kind_of, widened
+from pytest_opverify.core.errors import UsageError
+from pytest_opverify.core.names import HUGE
 from pytest_opverify.core.trees import is_record, members_of
 
 # Enough to halve a few thousand down to one, with a search for the exact length, on two axes.
@@ -31,76 +42,139 @@ _LISTED_IN_FULL = 16
 class Shrinker:
     def __init__(
         self,
-        example: Example,
-        trial: Callable[[Sample], SampleResult],
-        sample: Sample,
-        verdict: SampleResult,
+        trial: Trial,
+        builder: Builder | None,
+        found: tuple[Sample, SampleResult],
+        shortest: int,
     ) -> None:
-        self._example, self._trial = example, trial
-        self.sample, self.verdict = sample, verdict
+        """`shortest` is above any length at which another bug is known to show."""
+        self._example, self._trial, self._builder = trial.example, trial, builder
+        self.sample, self.verdict = found
+        self._shortest, self._symptoms = shortest, _symptoms(self.verdict)
         self._cuts_left = _MOST_CUTS
 
     def run(self) -> None:
-        if self.sample.family != "0-d" and self._example.options.may_resize:
-            lengths = self._example.axes.lengths(self.sample.arguments)
-            for group in sorted(range(len(lengths)), key=lambda group: lengths[group]):
-                self._shorten(group)
-        for index in (*self._example.data, *self._example.buffers):
-            self._simplify(index)
+        example, sample = self._example, self.sample
+        if self._builder:
+            self._shrink_parameters(self._builder)
+        elif not (sample.shared or sample.earlier or sample.family == HUGE):
+            if example.options.may_resize and example.axes.fit(sample.arguments, example.arguments):
+                lengths = example.axes.lengths(sample.arguments)
+                for group in sorted(range(len(lengths)), key=lambda group: lengths[group]):
+                    least = max(example.least[group], self._shortest)
+                    self._shorten(least, lengths[group], functools.partial(self._cut, group))
+            for index in (*example.data, *example.buffers):
+                self._simplify(index)
 
-    def _fails(self, arguments: Arguments) -> bool:
-        """Keeps `arguments` if they fail in the same way."""
-        sample = dataclasses.replace(self.sample, arguments=self._example.fitted(arguments))
+    def _fails(self, sample: Sample) -> bool:
+        """Keeps `sample` if it fails in the same way."""
         if not all(can_lay_out(sample.arguments.arrays[i], sample.layout) for i in sample.viewed):
             return False
         verdict = self._trial(sample)
-        if not verdict.problem or verdict.raised != self.verdict.raised:
+        if not verdict.problem or not _symptoms(verdict) <= self._symptoms:
             return False
         self.sample, self.verdict = sample, verdict
         return True
 
-    def _shorten(self, group: int) -> None:
-        """Halve while either end fails alone, then search between the last two lengths."""
-        axes = self._example.axes
-        passing = max(axes.least[group], 1) - 1
-        while self._cuts_left > 0:
-            failing = axes.lengths(self.sample.arguments)[group]
-            if failing - passing <= 1:
-                return
+    def _shorten(self, least: int, failing: int, fails_at: Callable[[int], bool]) -> None:
+        """Halve while that fails, then search between the last two lengths."""
+        passing = least - 1
+        while self._cuts_left > 0 and failing - passing > 1:
             length = (passing + failing + 1) // 2
             self._cuts_left -= 1
-            ends = (slice(0, length), slice(failing - length, failing))
-            if not any(self._fails(axes.cut(self.sample.arguments, group, end)) for end in ends):
-                passing = length
+            passing, failing = (passing, length) if fails_at(length) else (length, failing)
+        # The search misses a path that only a tile's multiples take.
+        any(fails_at(length) for length in (8, 16, 64) if least <= length < failing)
+
+    def _cut(self, group: int, length: int) -> bool:
+        example, sample = self._example, self.sample
+        lengths = example.axes.lengths(sample.arguments)
+        starts = (0, lengths[group] - length)
+        lengths[group] = length
+        if sample.changed or sample.viewed or sample.poisoned or sample.frozen:
+            plain = example.with_lengths(lengths)
+            family = "gradients" if sample.is_gradient else "blocks"
+            if plain and self._trial(Sample(family, plain)).problem:
+                return False
+        calls = (example.cut(sample.arguments, group, start, length) for start in starts)
+        return any(call and self._fails(replace(sample, arguments=call)) for call in calls)
 
     def _simplify(self, index: int) -> None:
-        array = self.sample.arguments.arrays[index]
-        for plainer in _plainer(array) if array.size else ():
+        example, array = self._example, self.sample.arguments.arrays[index]
+        for plainer in _plainer(array, index in self.sample.changed) if array.size else ():
             plainer = rounded(np.asarray(plainer), array.dtype)
             if same_bits(plainer, array):
                 return
-            is_allowed = self._example.options.allows(index, plainer).all()
-            if is_allowed and self._fails(self.sample.arguments.replacing(index, plainer)):
+            call = example.completed(self.sample.arguments.replacing(index, plainer))
+            is_valid = call and example.keeps_form(call) and example.options.holds_for(call)
+            if call and is_valid and self._fails(replace(self.sample, arguments=call)):
                 return
 
+    def _shrink_parameters(self, builder: Builder) -> None:
+        def fails_with(name: str, value: Any) -> bool:
+            assert self.sample.recipe is not None
+            parameters = {**self.sample.recipe.parameters, name: value}
+            # Only the first draw is made for the families that do not change the sizes.
+            for draw in range(DRAWS if self.sample.family in GROUPS["sizes"] else 1):
+                with contextlib.suppress(UsageError, TooLarge):
+                    if self._fails(builder.like(self.sample, parameters, draw)):
+                        return True
+            return False
 
-def _plainer(array: Array) -> Iterator[Array]:
-    """The plainest first."""
+        assert self.sample.recipe is not None
+        given = self.sample.recipe.parameters
+        for name, own in builder.choices.items():
+            any(
+                fails_with(name, v)
+                for v in itertools.takewhile(lambda v: v is not given[name], own)
+            )
+        for name in sorted(builder.lengths, key=lambda name: given[name]):
+            self._shorten(
+                max(builder.nearest(name, 1), self._shortest),
+                given[name],
+                lambda length: fails_with(name, builder.nearest(name, length)),  # noqa: B023
+            )
+
+
+def _symptoms(verdict: SampleResult) -> set[object]:
+    """A NaN where a number is due is another bug than a number that is a little off."""
+
+    def sort(value: Any) -> str:
+        is_number = is_inexact(np.asarray(value).dtype)
+        return (
+            "nan"
+            if is_number and np.isnan(value)
+            else "inf"
+            if is_number and np.isinf(value)
+            else ""
+        )
+
+    found = verdict.exhibit.mismatches if verdict.exhibit else ()
+    values = {(m.pair.name, sort(e.actual), sort(e.expected)) for m in found for e in m.worst}
+    return {*values} or {verdict.raised or re.sub(r"[^a-z]+", "", verdict.problem)[:20]}
+
+
+def _plainer(array: Array, is_telling: bool) -> Iterator[Array]:
+    """The plainest first. An array that `is_telling` keeps the values that its family is about."""
     wide = array.astype(widened(array.dtype))
-    yield np.ones_like(array)
     sizes = np.abs(wide.reshape(-1).astype(np.complex128))
     # `argmax` finds a NaN before anything else.
     odd = dict.fromkeys(int(position) for position in (np.argmax(sizes), np.argmin(sizes), -1))
+    if not is_telling:
+        yield np.ones_like(array)
     for position in odd:
         yield np.full(array.shape, array.flat[position])
-    if array.size > _LISTED_IN_FULL:
+    if array.size > _LISTED_IN_FULL and not is_telling:
         yield from formulas(array.shape, array.dtype).values()
+    is_negative = is_telling and wide.dtype.kind in "if" and (wide < 0).all()
     for position in odd:
-        lone = np.ones_like(array)
+        lone = np.full(array.shape, -1 if is_negative else 1).astype(array.dtype)
         lone.flat[position] = array.flat[position]
         yield lone
-    if is_inexact(array.dtype):
-        yield from (np.round(wide, digits) for digits in (0, 1, 2))
+    for digits in (0, 1, 2) if is_inexact(array.dtype) else ():
+        short = np.round(wide, digits)
+        if not is_telling or np.count_nonzero(short) == np.count_nonzero(wide):
+            yield short
 
 
 _LINE = 90
@@ -108,24 +182,32 @@ _LINE = 90
 _FEW = 4
 
 
-def as_code(sample: Sample, dtype: DType, backward: object = None) -> str:
+def as_code(sample: Sample, example: Example, builder: Builder | None) -> str:
     """`op.check` runs plain arrays once, so for anything else the code calls `op.explore`."""
-    writer, arguments = _Writer(dtype), sample.arguments
-    parts = [writer.value(value) for value in arguments.args]
-    for name, value in arguments.attrs.items():
+    writer, arguments, backward = _Writer(example.dtype), sample.arguments, example.options.backward
+    is_special = (
+        sample.viewed or sample.poisoned or sample.runs > 1 or sample.shared or sample.earlier
+    )
+    is_special = is_special or sample.family in ("mixed-dtypes", "second-backward", HUGE)
+    if builder and sample.recipe:
+        method, parts, attrs = "explore_from", [builder.name], dict(sample.recipe.parameters)
+        attrs |= {name: [v] for name, v in attrs.items() if isinstance(v, (list, tuple, range))}
+    else:
+        method = "explore" if is_special else "check_grad" if sample.is_gradient else "check"
+        parts, attrs = [writer.value(value) for value in arguments.args], dict(arguments.attrs)
+        if sample.frozen and method == "check_grad":
+            attrs["no_grad"] = list(sample.frozen)
+    if is_special:
+        families = dict.fromkeys(filter(None, (sample.family, sample.is_wide and sample.origin)))
+        attrs["only"] = ", ".join(map(str, families))
+    for name, value in attrs.items():
         is_plain = name.isidentifier() and not keyword.iskeyword(name)
         parts.append(
             f"{name}={writer.value(value)}" if is_plain else f"**{writer.value({name: value})}"
         )
-    needs_explore = bool(sample.viewed or sample.poisoned or sample.runs > 1)
-    parts += [f"only={sample.family!r}"] if needs_explore else []
-    method = "explore" if needs_explore else "check"
-    if sample.family == "gradients":
+    if sample.is_gradient and backward is not None:
         name = getattr(backward, "__name__", "")
-        method = "explore" if needs_explore else "check_grad"
-        parts += (
-            [f"backward={name if name.isidentifier() else '...'}"] if backward is not None else []
-        )
+        parts.append(f"backward={name if name.isidentifier() else '...'}")
     return "\n".join([*writer.lines, f"op.{method}({', '.join(parts)})"])
 
 

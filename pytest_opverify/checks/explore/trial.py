@@ -2,39 +2,44 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import functools
+import re
 import time
 import types
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from pytest_opverify.checks.compare import Finding, Pair, ValueMismatch
 from pytest_opverify.checks.explore import excuses
-from pytest_opverify.checks.explore.example import MOST_ELEMENTS, Example, arrays_of
-from pytest_opverify.checks.explore.options import GROUPS
+from pytest_opverify.checks.explore.example import Example, arrays_of
+from pytest_opverify.checks.explore.options import GROUPS, Options
 from pytest_opverify.checks.explore.samples import (
     BEYOND,
-    CHECKED,
-    OVER_BUDGET,
+    DECLINED,
     REFUSED,
+    TOO_LARGE,
     Sample,
     SampleResult,
     raising,
 )
+from pytest_opverify.checks.explore.sizes import MOST_ELEMENTS
+from pytest_opverify.checks.explore.state import Calls, refreshed
 from pytest_opverify.checks.failure import Exhibit, exhibits_of, explain
 from pytest_opverify.checks.forward import Subject
 from pytest_opverify.checks.gradient.backward import Backward
 from pytest_opverify.checks.gradient.check import against_reference
+from pytest_opverify.checks.gradient.second import second_order
 from pytest_opverify.checks.outputs import OutOfRange, changed_input
 from pytest_opverify.checks.reference import Probe, quietly, widen, written
 from pytest_opverify.checks.tolerance.precision import has_wide_range, precision_of
-from pytest_opverify.core.arguments import Arguments, Key
-from pytest_opverify.core.arrays import lay_out, poison, same_bits
-from pytest_opverify.core.dtypes import Array, in_precision_of, is_inexact, kind_of
+from pytest_opverify.core.arguments import Arguments
+from pytest_opverify.core.arrays import lay_out, poison, rounded, same_bits
+from pytest_opverify.core.dtypes import Array, DType, in_precision_of, is_inexact, kind_of
 from pytest_opverify.core.errors import ReferenceFault, Unsupported
 from pytest_opverify.core.evidence import Match, is_disagreement
 from pytest_opverify.core.invoke import Observation
@@ -49,12 +54,25 @@ NO_GRADIENT = "dropped, as the gradient cannot be checked there"
 _LENIENCE, _GROSS = 8, 1e-3
 
 
+_IS_ITS_INPUT = "the result is an input itself, and not a copy as the reference's is. Once the input has changed, "
+
+
+class _Expected(NamedTuple):
+    result: Any
+    flags: set[str]
+    """The floating-point errors that the reference met."""
+    is_view: bool
+    """Of an input."""
+
+
 class _Raised(Exception):
     """Its cause came from the backward, and not from the forward or the reference."""
 
 
 class _Watched(Backward):
     gives_none = False
+    is_second = False
+    """Another backward has gone through the same graph before."""
 
     def run(self, incoming: Sequence[Array], layout: str) -> list[Array | None]:
         try:
@@ -66,70 +84,129 @@ class _Watched(Backward):
         self.gives_none = all(gradient is None for gradient in gradients)
         return gradients
 
+    def forward_of(
+        self, function: Any, args: tuple[Any, ...], attrs: dict[str, Any], sources: Sequence[int]
+    ) -> tuple[Callable[..., list[Any]], list[Any]]:
+        forward, inputs = super().forward_of(function, args, attrs, sources)
+        backend: Any = self.place._backend
 
-@dataclass(frozen=True)
-class GradientTrial:
-    """Checks the gradient on a sample, for an operator whose gradient is right on the example."""
+        def with_a_backward(*inputs: Any) -> list[Any]:
+            outputs = forward(*inputs)
+            seeds = [backend.to_tensor(np.ones_like(o), self.place) for o in self.outputs]
+            try:  # One inside another keeps the graph.
+                backend.differentiate(lambda *_: outputs, list(inputs), seeds, self.place)
+            except Exception as error:
+                raise Unsupported("the graph cannot be kept") from error
+            return outputs
 
-    subject: Subject
-    own: Callable[..., Any] | None
-    no_grad: Sequence[Key] = ()
+        return with_a_backward if self.is_second else forward, inputs
 
-    def __call__(self, sample: Sample) -> SampleResult:
-        arguments, backward = sample.arguments, None
-        views = {index: lay_out(arguments.arrays[index], sample.layout) for index in sample.viewed}
-        fallbacks = self.subject.run.fallbacks
-        before = list(fallbacks)
-        try:
-            with quietly():
-                backward = _Watched(self.subject, arguments, self.no_grad, self.own, views)
-                call = Exhibit(arguments, backward.result)
-                if explain(self.subject.against_reference(call)[0]):
-                    return SampleResult(NO_GRADIENT)
-                precision = backward.precision
-                noise = max(_LENIENCE * precision.gradient_noise, _GROSS / precision.roundoff)
-                backward.precision = dataclasses.replace(precision, gradient_noise=noise)
-                matches = against_reference(backward, call.expected, smooth_only=True)
-            verdict = SampleResult(matches=tuple(matches))
-        except _Raised as error:
-            verdict = raising("the backward", error.__cause__ or error)
-        except AssertionError as error:
-            problem = str(error).removeprefix(f"{self.subject.title}: ")
-            exhibit = next(iter(exhibits_of(error)), None)
-            is_absent = backward is not None and backward.gives_none
-            verdict = SampleResult(problem=problem, raised=is_absent, exhibit=exhibit)
-        except Exception:  # The other families report what goes wrong in the forward.
-            verdict = SampleResult(NO_GRADIENT)
-        if fallbacks != before:
-            # Nobody asked for this backward, so where it runs is not held against the case.
-            fallbacks[:] = before
-            return SampleResult(NO_GRADIENT)
-        return verdict
+
+def gradient_at(subject: Subject, options: Options, sample: Sample) -> SampleResult:
+    """For an operator whose gradient is right on the example."""
+    arguments, backward = sample.arguments, None
+    views = {index: lay_out(arguments.arrays[index], sample.layout) for index in sample.viewed}
+    fallbacks = subject.run.fallbacks
+    before = list(fallbacks)
+    try:
+        with quietly():
+            no_grad = (*options.no_grad, *sample.frozen)
+            backward = _Watched(subject, arguments, no_grad, options.backward, views)
+            backward.is_second = sample.family == "second-backward" and sample.order == 1
+            call = Exhibit(arguments, backward.result)
+            if explain(subject.against_reference(call)[0]):
+                return SampleResult(NO_GRADIENT)
+            matches = against_reference(_lenient(backward), call.expected, smooth_only=True)
+            if sample.order == 2:
+                second = _lenient(second_order(backward, call.expected, None))
+                against_reference(second, None, smooth_only=True)
+        verdict = SampleResult(matches=tuple(matches))
+    except _Raised as error:
+        verdict = raising("the backward", error.__cause__ or error)
+    except AssertionError as error:
+        is_absent = backward is not None and backward.gives_none
+        verdict = failed_with(subject, error, AssertionError if is_absent else None)
+    except Exception:  # The other families report what goes wrong in the forward.
+        verdict = SampleResult(NO_GRADIENT)
+    if fallbacks != before:
+        # Nobody asked for this backward, so where it runs is not held against the case.
+        fallbacks[:] = before
+        return SampleResult(NO_GRADIENT)
+    return verdict
+
+
+def _lenient(backward: Backward) -> Backward:
+    precision = backward.precision
+    noise = max(_LENIENCE * precision.gradient_noise, _GROSS / precision.roundoff)
+    backward.precision = dataclasses.replace(precision, gradient_noise=noise)
+    return backward
+
+
+def failed_with(
+    subject: Subject, error: AssertionError, raised: type[BaseException] | None = None
+) -> SampleResult:
+    problem = str(error).removeprefix(subject.title).lstrip(",: ")
+    return SampleResult(
+        problem=problem, raised=raised, exhibit=next(iter(exhibits_of(error)), None)
+    )
+
+
+def lacks_memory(error: BaseException) -> bool:
+    text = f"{type(error).__name__} {error}"
+    return bool(re.search("MemoryError|out of memory|allocate memory|bad_alloc|RESOURCE_?EXHAUSTED", text, re.I))  # fmt: skip
 
 
 class Trial:
-    """Runs one sample forward, and judges it."""
+    """Runs one sample, and judges it."""
 
-    def __init__(
-        self, subject: Subject, example: Example, is_exact: bool, gradients: GradientTrial
-    ) -> None:
-        self._gradients = gradients
-        self._subject, self._example = subject, example
+    def __init__(self, subject: Subject, example: Example, is_exact: bool) -> None:
+        self._subject, self.example = subject, example
         invoker, standard = subject.invoker, subject.standard
         self._function = invoker.bound() if invoker.kernel.function else None
+        is_eager = invoker.mode == invoker.place._backend.modes[0]
+        self.function = self._function if is_eager else None
+        """The kernel, if it is a function that works on the place's tensors at once."""
+        self.calls: Calls | None = None
+        """Where those tensors can be written to."""
+        if (
+            self.function
+            and not invoker.place._backend.has_immutable_tensors
+            and not invoker.offsets
+        ):
+            self.calls = Calls(self.function, invoker.place, sorted(example.reference.in_place))
         self._conditions = dataclasses.replace(standard.conditions, may_be_exact=is_exact)
         self._mirrors: dict[int, int] | None = None
         """The in-place arguments that hold an output afterwards, as the first run showed."""
+        self._dtypes: list[DType] = []
+        """Of the outputs, as the first run showed."""
 
     def __call__(self, sample: Sample) -> SampleResult:
         # A crash or a hang leaves only the stack, so one of its frames names the sample.
         shapes = ", ".join(str(array.shape) for array in sample.arguments.arrays[:4])
         name = f"family {sample.family} with shapes {shapes}"
         code = _call.__code__.replace(co_filename="op.explore", co_name=name)
-        return types.FunctionType(code, globals())(self._try, sample)  # type: ignore[no-any-return]
+        verdict: SampleResult = types.FunctionType(code, globals())(self._try, sample)
+        return SampleResult(DECLINED) if self._is_declined(sample, verdict) else verdict
+
+    def _is_declined(self, sample: Sample, verdict: SampleResult) -> bool:
+        """Whether the operator has said that it is not for a sample beyond the example."""
+        if not (verdict.raised and sample.is_wide):
+            return False
+        if issubclass(verdict.raised, NotImplementedError):
+            return True
+        invoker = self._subject.invoker
+        if not self.example.options.is_of_catalog:
+            return False
+        if invoker.place.kind == "cpu" or sample.is_gradient or sample.viewed or sample.shared:
+            return True
+        call = sample.arguments.with_arrays(array.copy() for array in sample.arguments.arrays)
+        with contextlib.suppress(Exception), invoker.place._unwatched(), quietly():
+            invoker.on_cpu(invoker.mode)(*call.args, **call.attrs)
+            return False
+        return True
 
     def _try(self, sample: Sample) -> SampleResult:
-        if sample.family == "gradients":
+        if sample.is_gradient:
             return self._gradient(sample)
         if sample.family == "subnormals" and self._flushes():
             return SampleResult(
@@ -137,43 +214,91 @@ class Trial:
             )
         start = time.thread_time()
         try:
-            expected, flags = self._expect(sample)
+            expected = self._expect(sample)
         except Unsupported as reason:
             return SampleResult(str(reason))
         seconds = time.thread_time() - start
-        for run in range(sample.runs):
-            with quietly():
-                verdict = self._run(sample, expected, flags)
-            if verdict.problem and run:
-                problem = f"run {run + 1} of the same call, after {run} right: {verdict.problem}"
-                verdict = dataclasses.replace(verdict, problem=problem)
-            if verdict.problem or verdict.fate != CHECKED:
-                break
-        is_written = any(index in self._example.reference.in_place for index in sample.viewed)
-        if is_written and verdict.fate == CHECKED and not verdict.problem:
-            # Poison shows a stray read, but a stray write may put poison where poison was.
-            with quietly():
-                verdict = self._run(sample, expected, flags, marked=True)
+        with quietly():
+            for setting, function, marked in self._runs(sample, expected):
+                verdict = self._run(sample, expected, function, marked)
+                if not verdict.is_right:
+                    problem = verdict.problem and setting + verdict.problem
+                    verdict = dataclasses.replace(verdict, problem=problem)
+                    break
         if verdict.problem and verdict.exhibit is None:
-            verdict = dataclasses.replace(verdict, exhibit=Exhibit(expected=expected))
+            verdict = dataclasses.replace(verdict, exhibit=Exhibit(expected=expected.result))
         return dataclasses.replace(verdict, seconds=seconds)
+
+    def _runs(self, sample: Sample, expected: _Expected) -> Iterator[tuple[str, Any, bool]]:
+        """Each with what a failure of it is to say, and whether the gaps of views are marked."""
+        call, calls, in_place = sample.arguments, self.calls, self.example.reference.in_place
+        if sample.shared and calls:
+            yield "", calls.sharing(call, sample.shared), False
+            return
+        if sample.earlier and calls and not sample.kind:
+            # First, so that a result which is cached by its inputs' values is not there yet.
+            yield "after a call with other values in the same tensors, ", calls.after(sample.earlier, call), False  # fmt: skip
+        yield "after a call with nearly the same attributes, " if sample.earlier and sample.kind else "", self._function, False  # fmt: skip
+        for run in range(1, sample.runs):
+            yield f"run {run + 1} of the same call, after {run} right: ", self._function, False
+        if any(index in in_place for index in sample.viewed):
+            # Poison shows a stray read, but a stray write may put poison where poison was.
+            yield "", self._function, True
+        if calls is None or in_place or sample.viewed:
+            return
+        if sample.earlier:
+            yield "a later call has overwritten the result: ", calls.before(call, sample.earlier, False), False  # fmt: skip
+        if self._needs_own_memory(sample, expected):
+            later = sample.earlier or refreshed(self.example, call, self.example.data)
+            yield _IS_ITS_INPUT, calls.before(call, later, True), False
+
+    def _needs_own_memory(self, sample: Sample, expected: _Expected) -> bool:
+        """An operator that only moves values may return a view, even if its reference copies."""
+        case, outputs = self._subject.invoker.case, arrays_of(expected.result)
+        if not (sample.earlier or sample.changed or sample.family == "attributes"):
+            return False
+        if expected.is_view or sample.recipe or self.example.options.is_of_catalog:
+            return False
+        inputs = widen(sample.arguments).arrays
+        if not any(
+            output.size and same_bits(output, array) for output in outputs for array in inputs
+        ):
+            return False
+        return self._shows_views and not case.kernel_name() and bool(sample.earlier or self._copies)
+
+    @functools.cached_property
+    def _shows_views(self) -> bool:
+        """Whether a reference that returns its input would be seen to."""
+        array, reference = np.ones(2), self.example.reference
+        is_own = self._subject.invoker.case.oracle.ref is not None
+        return is_own and np.shares_memory(reference.rounded(lambda x: x, [array], None)[0], array)
+
+    @functools.cached_property
+    def _copies(self) -> bool:
+        """Whether the result of the example has memory of its own."""
+        assert self.calls is not None
+        example, sample = self.example, Sample("example", self.example.arguments)
+        later = refreshed(example, sample.arguments, example.data)
+        function = self.calls.before(sample.arguments, later, True)
+        return self._run(sample, self._expect(sample), function).is_right
 
     def _gradient(self, sample: Sample) -> SampleResult:
         """Only where the forward is right, since the other families report on that."""
-        if not self._example.accepts(sample.arguments):
+        if not self.example.accepts(sample.arguments):
             return SampleResult(REFUSED)
-        if sample.viewed:
-            forward = self(dataclasses.replace(sample, family=sample.layout))
-            if forward.problem or forward.fate != CHECKED:
+        if sample.origin:
+            forward = self(dataclasses.replace(sample, family=sample.origin, poisoned=()))
+            if not forward.is_right:
                 return SampleResult(NO_GRADIENT if forward.problem else forward.fate)
-        return self._gradients(sample)
+        return gradient_at(self._subject, self.example.options, sample)
 
     def _flushes(self) -> bool:
         dtype = self._conditions.dtype
         # It computes float16 in float32, where those values are normal.
         return self._conditions.flushes and (not is_inexact(dtype) or has_wide_range(dtype))
 
-    def _expect(self, sample: Sample) -> tuple[Any, set[str]]:
+    def _expect(self, sample: Sample) -> _Expected:
+        given = widen(sample.arguments)
         with (
             self._subject.invoker.place._unwatched(),
             warnings.catch_warnings(record=True) as warned,
@@ -181,24 +306,30 @@ class Trial:
         ):
             warnings.simplefilter("always")
             try:
-                expected = self._example.reference.run(widen(sample.arguments))
+                expected = self.example.reference.run(given)
                 outputs = arrays_of(expected)
-            except Exception:
-                raise Unsupported(REFUSED) from None
+            except Exception as error:
+                raise Unsupported(TOO_LARGE if lacks_memory(error) else REFUSED) from None
         # The mean of nothing is 0 / 0. An integer division by zero would crash the kernel.
         is_integers = not any(is_inexact(output.dtype) for output in outputs)
-        is_undefined = (is_integers or sample.family == "empty") and flags - {excuses.UNDERFLOW}
+        is_undefined = bool(
+            (is_integers or sample.family == "empty") and flags - {excuses.UNDERFLOW}
+        )
+        if sample.is_wide and not any(map(_has_nan, self.example.outputs)):
+            is_undefined |= any(map(_has_nan, outputs))
+            is_undefined |= sample.family == "attributes" and excuses.DIVIDE in flags
         if not outputs or is_undefined or any(w.category is RuntimeWarning for w in warned):
             raise Unsupported(REFUSED)
-        room = 16 * max(MOST_ELEMENTS, *(output.size for output in self._example.outputs))
+        room = 16 * max(MOST_ELEMENTS, *(output.size for output in self.example.outputs))
         if any(output.size > room for output in outputs):
-            raise Unsupported(OVER_BUDGET)
-        return expected, flags
+            raise Unsupported(TOO_LARGE)
+        is_view = any(np.may_share_memory(o, a) for o in outputs for a in given.arrays)
+        return _Expected(expected, flags, is_view)
 
     def _run(
-        self, sample: Sample, expected: Any, flags: set[str], marked: bool = False
+        self, sample: Sample, expected: _Expected, function: Any, marked: bool = False
     ) -> SampleResult:
-        given, in_place = sample.arguments, self._example.reference.in_place
+        given, in_place = sample.arguments, self.example.reference.in_place
         for index in sample.poisoned:
             given = given.replacing(
                 index, poison(given.arrays[index].shape, given.arrays[index].dtype)
@@ -207,13 +338,14 @@ class Trial:
         views = {i: lay_out(given.arrays[i], sample.layout, marks.get(i)) for i in sample.viewed}
         try:
             seen = self._subject.invoker.observe(
-                given, self._function, views, self._stale(expected), expected=expected
+                given, function, views, self._stale(expected.result), expected=expected.result
             )
         except Unsupported as reason:
             return SampleResult(f"dropped, as {reason}")
         except Exception as error:
-            if sample.family == "0-d":  # Unlike a length, a rank is part of what a kernel accepts.
-                return SampleResult("refused by the operator for their rank")
+            is_large = sum(array.size for array in given.arrays) > MOST_ELEMENTS // 16
+            if is_large and lacks_memory(error):
+                return SampleResult(TOO_LARGE)
             return raising("the operator", error)
         if problem := changed_input(given, seen.after, in_place):
             return SampleResult(problem=problem)
@@ -222,21 +354,37 @@ class Trial:
                 problem=f"the operator wrote outside the view of {given.name(index)}"
             )
         result = written(seen.after, in_place) if seen.result is None else seen.result
-        try:
-            with self._subject.invoker.place._unwatched():
-                verdict = self._judge(sample, result, expected, flags)
-        except (OutOfRange, ReferenceFault):
-            return SampleResult(REFUSED)
+        verdict = self.judged(sample, result, expected)
         if verdict.exhibit is not None:
-            verdict.exhibit.actual, verdict.exhibit.expected = result, expected
-            hint = unwritten(self._example, sample, given, verdict.exhibit.mismatches)
+            hint = unwritten(self.example, sample, given, verdict.exhibit.mismatches)
             verdict = dataclasses.replace(verdict, problem=verdict.problem + hint)
-        if not verdict.problem and (stale := self._stale_operand(seen)) is not None:
+        if sample.shared:
+            return verdict
+        if verdict.is_right and (stale := self._stale_operand(seen)) is not None:
             return SampleResult(
                 problem=f"the result is right, but {given.name(stale)} does not hold it"
             )
         if not self._subject.has_written(given, result):
             return dataclasses.replace(verdict, matches=())
+        return verdict
+
+    def judged(
+        self, sample: Sample, result: Any, expected: _Expected | None = None
+    ) -> SampleResult:
+        expected = expected or self._expect(sample)
+        self._dtypes = self._dtypes or [output.dtype for output in arrays_of(result)]
+        if sample.family == "mixed-dtypes":  # Whether the result is promoted is left open.
+            dtypes = iter(self._dtypes)
+            result = map_leaves(
+                result, lambda x: x if x is None else _demoted(x, next(dtypes, None))
+            )
+        try:
+            with self._subject.invoker.place._unwatched(), quietly():
+                verdict = self._judge(sample, result, expected.result, expected.flags)
+        except (OutOfRange, ReferenceFault):
+            return SampleResult(REFUSED)
+        if verdict.exhibit is not None:
+            verdict.exhibit.actual, verdict.exhibit.expected = result, expected.result
         return verdict
 
     def _stale(self, expected: Any) -> list[Array]:
@@ -255,7 +403,7 @@ class Trial:
         if self._mirrors is None:
             self._mirrors = {
                 index: position
-                for index in self._example.reference.in_place
+                for index in self.example.reference.in_place
                 for position, output in enumerate(outputs)
                 if same_bits(seen.after[index], output)
             }
@@ -265,7 +413,7 @@ class Trial:
     def _judge(self, sample: Sample, result: Any, expected: Any, flags: set[str]) -> SampleResult:
         conditions = self._conditions
         standard = dataclasses.replace(self._subject.standard, conditions=conditions)
-        probe = Probe(self._example.reference, sample.arguments, result)
+        probe = Probe(self.example.reference, sample.arguments, result)
         findings = standard.judge(result, expected, probe)
         if not explain(findings) or probe.flatten(expected) is None:
             return _verdict(findings)
@@ -279,7 +427,7 @@ class Trial:
             return _verdict(findings)
         masks = excuses.Excuses(
             probe, standard, precision_of([conditions.dtype], conditions.reduced), whole,
-            expected, flags, self._example.is_elementwise, sample.family == "ties",
+            expected, flags, self.example.is_elementwise, sample.family == "ties",
         ).masks()  # fmt: skip
         if all(mask.all() for mask in masks):
             return SampleResult(BEYOND)
@@ -288,6 +436,16 @@ class Trial:
         for pair, mask in zip(whole, masks, strict=True):
             pair.actual[mask] = pair.expected[mask]
         return _verdict(standard.judge(result, expected, probe))
+
+
+def _has_nan(array: Array) -> bool:
+    return is_inexact(array.dtype) and bool(np.isnan(array).any())
+
+
+def _demoted(output: Any, dtype: DType | None) -> Any:
+    array = np.asarray(output)
+    is_floating = dtype is not None and kind_of(dtype) == kind_of(array.dtype) == "floating"
+    return rounded(array, dtype) if dtype is not None and is_floating else output
 
 
 def _call(function: Any, argument: Any) -> Any:
@@ -303,19 +461,6 @@ def _verdict(findings: list[Finding]) -> SampleResult:
 
 # With other values, a wrong NaN is more likely one that the kernel made.
 _ORDINARY = ("example", *GROUPS["sizes"], "repeats")
-
-
-def lengths(example: Example, failed: Sequence[Sample], passed: Sequence[Sample]) -> Iterator[str]:
-    """For each group of axes along which a sample failed."""
-
-    def listed(samples: Sequence[Sample], group: int) -> str:
-        own = {example.axes.lengths(s.arguments)[group] for s in samples if s.grows == group}
-        return ", ".join(map(str, sorted(own)))
-
-    for group, ((index, axis), *_) in enumerate(example.axes.groups):
-        if failing := listed(failed, group):
-            yield f"axis {axis} of {example.arguments.name(index)} fails at length {failing}"
-            yield f"  and passes at {listed(passed, group) or 'none that was tried'}"
 
 
 def unwritten(

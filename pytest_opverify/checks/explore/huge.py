@@ -1,0 +1,183 @@
+"""`explore="huge"`: one call with more than 2**31 elements, where a 32-bit offset overflows.
+
+No reference could run at that size. So the call is a small one, repeated along an axis on which
+the reference works slice by slice, and its result must be the small result repeated.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pytest_opverify.checks.explore.axes import extents, restated
+from pytest_opverify.checks.explore.example import Example, arrays_of
+from pytest_opverify.checks.explore.samples import Sample, SampleResult, raising
+from pytest_opverify.checks.explore.sizes import Sizes
+from pytest_opverify.checks.explore.trial import Trial, lacks_memory
+from pytest_opverify.checks.forward import Subject
+from pytest_opverify.checks.reference import written
+from pytest_opverify.core.arguments import Arguments
+from pytest_opverify.core.arrays import same_bits
+from pytest_opverify.core.dtypes import Array
+from pytest_opverify.core.names import HUGE
+from pytest_opverify.core.progress import doing
+from pytest_opverify.core.trees import leaves, with_leaves
+
+__tracebackhide__ = True
+
+ELEMENTS = 2**31
+_BLOCK = 2**15
+_NO_AXIS = "huge, and dropped, as the reference works along no axis slice by slice"
+
+
+def check_huge(subject: Subject, sizes: Sizes, trial: Trial) -> tuple[Sample, SampleResult]:
+    example = sizes.example
+    for group in reversed(range(len(sizes.lengths))):
+        row = max(array.size for array in example.arguments.arrays) // sizes.lengths[group]
+        # Odd, so that an offset which has wrapped around lands elsewhere in the block.
+        block = sizes.along(group, max(_BLOCK // max(row, 1), sizes.least[group], 3) | 1)
+        axes = {index: axis for index, axis, *_ in example.axes.groups[group]}
+        if block and not block.dropped and (ends := _repeated_in(example, block.arguments, axes)):
+            sample = Sample(HUGE, block.arguments)
+            verdict = trial(sample)
+            axes |= {index: ends[position] for index, position in example.results.items()}
+            return sample, _run(subject, trial, sample, axes, ends) if verdict.is_right else verdict
+    return Sample(HUGE, example.arguments), SampleResult(_NO_AXIS)
+
+
+def _repeated_in(example: Example, call: Arguments, axes: Mapping[int, int]) -> list[int] | None:
+    """The axis of each output along which it repeats if the inputs do, or None."""
+    doubled = (
+        np.concatenate([a, a], axes[i]) if i in axes else a for i, a in enumerate(call.arrays)
+    )
+    twice, once = example.completed(call.with_arrays(doubled)), example.evaluate(call)
+    outputs = example.evaluate(twice) if twice else None
+    if not (once and outputs and twice and len(once) == len(outputs)):
+        return None
+    ends = [int(np.argmax(np.subtract(a.shape, b.shape))) for a, b in zip(outputs, once, strict=True) if a.ndim == b.ndim > 0]  # fmt: skip
+    if len(ends) < len(once) or any(call.arrays[i].shape != once[p].shape for i, p in example.results.items()):  # fmt: skip
+        return None
+    expected = [np.concatenate([o, o], axis) for o, axis in zip(once, ends, strict=True)]
+    return ends if example.gives(twice, expected) else None
+
+
+def _run(
+    subject: Subject, trial: Trial, sample: Sample, axes: Mapping[int, int], ends: Sequence[int]
+) -> SampleResult:
+    example, call, invoker = trial.example, sample.arguments, subject.invoker
+    small = arrays_of(subject.outputs(call, call))
+    count = ELEMENTS // max(a.size for a in (*(call.arrays[i] for i in axes), *small)) + 2
+
+    def shape_of(array: Array, axis: int | None) -> tuple[int, ...]:
+        return tuple(n * count if own == axis else n for own, n in enumerate(array.shape))
+
+    shapes = [shape_of(array, axes.get(index)) for index, array in enumerate(call.arrays)]
+    results = list(map(shape_of, small, ends))
+    needed = sum(math.prod(s) * a.itemsize for s, a in zip((*shapes, *results), (*call.arrays, *small), strict=True))  # fmt: skip
+    free = _free_memory()
+    lack = f"huge, and dropped, as it needs more than the {free / 2**30:.0f} GiB of free memory"
+    sizes = extents([np.broadcast_to(0, shape) for shape in shapes])
+    sizes |= extents([np.broadcast_to(0, shape) for shape in results], "result")
+    given = restated(call, example.followers, {**example.sizes_of(call.arrays), **sizes})
+    if needed > free or given is None:
+        return SampleResult(lack if given else _NO_AXIS)
+
+    # The repeats take no memory until they are on the place, where their axis is merged.
+    stacked = [
+        np.broadcast_to(
+            np.expand_dims(a, axes[i]), (*a.shape[: axes[i]], count, *a.shape[axes[i] :])
+        )
+        if i in axes
+        else a
+        for i, a in enumerate(call.arrays)
+    ]
+    doing(f"running the operator on {max(map(math.prod, (*shapes, *results))):,} elements")
+    try:
+        with _limited_to(free) if invoker.place.kind == "cpu" else contextlib.nullcontext():
+            if trial.function is None:
+                whole = given.with_arrays(map(np.reshape, stacked, shapes))
+                seen = invoker.observe(whole, copies=False)
+            else:
+                merging = _merging(trial.function, given.positions, shapes)
+                seen = invoker.observe(given.with_arrays(stacked), merging, copies=False)
+    except Exception as error:
+        return SampleResult(lack) if lacks_memory(error) else raising("the operator", error)
+    after = [a.reshape(shape) for a, shape in zip(seen.after, shapes, strict=True)]
+    result = written(after, example.reference.in_place) if seen.result is None else seen.result
+    if (found := [output.shape for output in arrays_of(result)]) != results:
+        return SampleResult(problem=f"the result has the shapes {found}, expected {results}")
+
+    def block(number: int) -> list[Array]:
+        return [
+            output[
+                (slice(None),) * axis + (slice(number * (n := own.shape[axis]), (number + 1) * n),)
+            ]
+            for output, own, axis in zip(arrays_of(result), small, ends, strict=True)
+        ]
+
+    # A right kernel may round each block another way, so those that differ are judged.
+    odd = (n for n in range(count) if not all(map(same_bits, block(n), block(0))))
+    for number in dict.fromkeys((next(odd, 0), count - 1, count - 2, 0)):
+        parts = iter(block(number))
+        copies = (x if x is None else np.array(next(parts)) for x in leaves(result))
+        verdict = trial.judged(sample, with_leaves(result, copies))
+        if verdict.problem:
+            where = (
+                f"in repeat {number + 1} of {count}, with the shapes {', '.join(map(str, shapes))}"
+            )
+            return dataclasses.replace(verdict, problem=f"{where}, {verdict.problem}")
+    return verdict
+
+
+def _merging(
+    function: Callable[..., Any], positions: Sequence[int], shapes: Sequence[tuple[int, ...]]
+) -> Callable[..., Any]:
+    def run(*args: Any, **attrs: Any) -> Any:
+        values = leaves((args, attrs))
+        for position, shape in zip(positions, shapes, strict=True):
+            values[position] = values[position].reshape(shape)
+        args, attrs = with_leaves((args, attrs), values)
+        return function(*args, **attrs)
+
+    return run
+
+
+def _free_memory() -> float:
+    """With a tenth to spare. Where the system does not tell, the sample is not risked."""
+    try:
+        meminfo = Path("/proc/meminfo").read_text("ascii")
+    except OSError:
+        return 0
+    free = 1024 * sum(map(int, re.findall(r"^MemAvailable: *(\d+)", meminfo, re.MULTILINE)))
+    with contextlib.suppress(OSError, ValueError):  # A container has a limit of its own.
+        limit = int(Path("/sys/fs/cgroup/memory.max").read_text("ascii"))
+        free = min(free, limit - _pages_in_use(1))
+    return 0.9 * free
+
+
+def _pages_in_use(column: int) -> int:
+    """In bytes: 0 for all that this process has mapped, and 1 for what is resident."""
+    pages = Path("/proc/self/statm").read_text("ascii").split()[column]
+    return int(pages) * os.sysconf("SC_PAGE_SIZE")
+
+
+@contextlib.contextmanager
+def _limited_to(free: float) -> Iterator[None]:
+    """A kernel's temporaries then raise an error, where the system would have ended the process."""
+    import resource
+
+    before = resource.getrlimit(resource.RLIMIT_AS)
+    limits = (_pages_in_use(0) + int(free), *(n for n in before if n != resource.RLIM_INFINITY))
+    resource.setrlimit(resource.RLIMIT_AS, (min(limits), before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, before)
