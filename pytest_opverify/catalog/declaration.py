@@ -88,10 +88,10 @@ class Operator:
     """Its result is a matter of the dtype's steps. The reference gets `dtype`, and it is exact."""
 
     def domain_of(self, dtype: DType) -> dict[int, Range | None]:
-        """For the first call, whose indices and masks keep their values."""
+        """For the first call. No framework promises that an index may be negative."""
         stated = self.domain(dtype) if callable(self.domain) else self.domain or {}
         args = enumerate(self.calls[0].args)
-        return {**{i: None for i, arg in args if isinstance(arg, X) and arg.dtype}, **stated}
+        return {**{i: (0, None) for i, a in args if isinstance(a, X) and a.dtype}, **stated}
 
 
 def unary(

@@ -162,9 +162,10 @@ class _Differentiable(_Forward):
         for args, attrs in calls:
             op.check_grad(*args, **attrs, no_grad=operator.no_grad, backward=backward)
         if "gradients" not in (skip := self._unpromised(op, pytestconfig)):
-            options = {"domain": operator.domain_of(op.dtype), "skip": skip, "backward": backward}
-            only = ("gradients", "second-backward")
-            op._explore_in_catalog(*calls[0], operator.no_grad, only=only, **options)
+            domain, only = operator.domain_of(op.dtype), ("gradients", "second-backward")
+            op._explore_in_catalog(
+                *calls[0], operator.no_grad, domain=domain, skip=skip, only=only, backward=backward
+            )
 
 
 def class_of(operator: Operator, module: str) -> type:

@@ -120,7 +120,7 @@ class Builder:
         yield from (self.sample("blocks", self.base | chosen) for chosen in every if every[1:])
 
     def _chosen(self, rng: np.random.Generator) -> dict[str, Any]:
-        return {name: own[rng.integers(len(own))] for name, own in self.choices.items()}
+        return {name: own[int(rng.integers(len(own)))] for name, own in self.choices.items()}
 
     def sizes(self, example: Example, least: int, is_random: bool = True) -> Sizes:
         """Each sample of other lengths also has other choices, and another draw."""
@@ -152,7 +152,7 @@ class Builder:
 def _parameters(build: Callable[..., Any]) -> dict[str, Any]:
     """The defaults of those after `gen`."""
     try:
-        first, *others = inspect.signature(build).parameters.values()
+        _, *others = inspect.signature(build).parameters.values()
     except (TypeError, ValueError):
         raise UsageError(
             "op.explore_from takes a function of `gen` and of parameters with defaults, which "

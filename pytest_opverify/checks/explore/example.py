@@ -140,7 +140,7 @@ class Example:
             return False
         # Another array's values too, for a reference that looks one array up in the other.
         alike = (a for a in self.arguments.arrays[:2] if a.dtype == array.dtype and a.size)
-        others = (np.resize(values, array.shape) for values in (0, 3, -100, *alike))
+        others = (np.resize(values, array.shape) for values in (*np.array([0, 3, -100]), *alike))
         return all(
             self.gives(self.arguments.replacing(index, o.astype(array.dtype))) for o in others
         )
@@ -153,7 +153,7 @@ class Example:
 
     def _is_data(self, index: int) -> bool:
         given, array = self.arguments, self.arguments.arrays[index]
-        if self.options.domains.get(index, ()) is None:
+        if self.options.keeps(index):
             return False
         if is_inexact(array.dtype):
             return not (structure.is_mask(array) and len(given.floating) > 1)
@@ -181,7 +181,7 @@ class Example:
         if not isinstance(pool, Indices):
             return pool
         if pool.is_known:
-            return Indices(array, pool.bounds, self.options.domains.get(index, ()) is not None)
+            return Indices(array, pool.bounds, not self.options.keeps(index))
         # Quantised weights, say. Indices have one negative value at most, which means "none".
         has_signs = np.unique(array[array < 0]).size > 1
         return Mask(array) if is_mask else Pool(array) if has_signs else pool
@@ -222,7 +222,11 @@ class Example:
             stays, follows = (self._grown(meanings[key], key, it) for it in (False, True))
             if follows is None or not self.accepts(follows):
                 continue
-            if stays is None or not self.accepts(stays) or (verdict_on(stays) in ("wrong", "raised") and verdict_on(follows) == "right"):
+            if (
+                stays is None
+                or not self.accepts(stays)
+                or (verdict_on(stays) in ("wrong", "raised") and verdict_on(follows) == "right")
+            ):
                 self.followers[key] = meanings[key]
         for key in undecided:
             if (stays := self._grown(meanings[key], key, False)) and verdict_on(stays) == "right":
@@ -300,7 +304,8 @@ class Example:
     def shaped(
         self, shapes: Sequence[Shape], followers: Mapping[Key, Meaning] | None = None
     ) -> Arguments | None:
-        olds, arrays = self.arguments.arrays, []
+        olds = self.arguments.arrays
+        arrays: list[Array] = []
         sizes = extents([np.broadcast_to(0, shape) for shape in shapes])
         for index, shape in enumerate(shapes):
             # The offsets of the queries and those of the keys, say.

@@ -200,16 +200,17 @@ class Excuses:
             return outputs, flags
         with floating_point_flags() as flags:
             outputs = self.probe([_narrowed(array, real) for array in inputs])
-        if outputs and any(output.dtype in (float, complex) for output in outputs):
-            # It upcasts where we cannot see, so it shows no overflow. A square is the usual one.
-            with floating_point_flags() as flags:
-                squares = [(i, np.abs(_narrowed(inputs[i], real)) ** 2) for i in floating]
-            lost = [np.isfinite(inputs[i]) & (inputs[i] != 0) & ((s == 0) | np.isinf(s)) for i, s in squares]  # fmt: skip
-            if not self.is_elementwise and any(mask.any() for mask in lost):
-                return [
-                    np.full_like(o, np.nan if is_inexact(o.dtype) else -1) for o in outputs
-                ], flags
-        return outputs, flags
+        if self.is_elementwise or not any(o.dtype in (float, complex) for o in outputs or ()):
+            return outputs, flags
+        # It upcasts where we cannot see, so it shows no overflow. That of a square is the usual.
+        with floating_point_flags() as flags:
+            values = (
+                np.abs(inputs[i][np.isfinite(inputs[i]) & (inputs[i] != 0)]) for i in floating
+            )
+            squares = [_narrowed(own, real) ** 2 for own in values]
+        if all(own.all() and np.isfinite(own).all() for own in squares):
+            return outputs, set()
+        return [np.full_like(o, np.nan) if is_inexact(o.dtype) else o for o in outputs or ()], flags
 
     def _passes(self, outputs: Sequence[Array]) -> bool:
         values = iter(rounded(o, p.actual.dtype) for o, p in zip(outputs, self.pairs, strict=True))

@@ -62,9 +62,11 @@ def _repeated_in(example: Example, call: Arguments, axes: Mapping[int, int]) -> 
     outputs = example.evaluate(twice) if twice else None
     if not (once and outputs and twice and len(once) == len(outputs)):
         return None
-    ends = [int(np.argmax(np.subtract(a.shape, b.shape))) for a, b in zip(outputs, once, strict=True) if a.ndim == b.ndim > 0]  # fmt: skip
-    if len(ends) < len(once) or any(call.arrays[i].shape != once[p].shape for i, p in example.results.items()):  # fmt: skip
+    has_flat_buffer = any(call.arrays[i].shape != once[p].shape for i, p in example.results.items())
+    pairs = list(zip(outputs, once, strict=True))
+    if has_flat_buffer or not all(long.ndim == short.ndim > 0 for long, short in pairs):
         return None
+    ends = [int(np.argmax(np.subtract(long.shape, short.shape))) for long, short in pairs]
     expected = [np.concatenate([o, o], axis) for o, axis in zip(once, ends, strict=True)]
     return ends if example.gives(twice, expected) else None
 
@@ -81,7 +83,7 @@ def _run(
 
     shapes = [shape_of(array, axes.get(index)) for index, array in enumerate(call.arrays)]
     results = list(map(shape_of, small, ends))
-    needed = sum(math.prod(s) * a.itemsize for s, a in zip((*shapes, *results), (*call.arrays, *small), strict=True))  # fmt: skip
+    needed = sum(count * a.nbytes for a in (*(call.arrays[index] for index in axes), *small))
     free = _free_memory()
     lack = f"huge, and dropped, as it needs more than the {free / 2**30:.0f} GiB of free memory"
     sizes = extents([np.broadcast_to(0, shape) for shape in shapes])
@@ -90,15 +92,7 @@ def _run(
     if needed > free or given is None:
         return SampleResult(lack if given else _NO_AXIS)
 
-    # The repeats take no memory until they are on the place, where their axis is merged.
-    stacked = [
-        np.broadcast_to(
-            np.expand_dims(a, axes[i]), (*a.shape[: axes[i]], count, *a.shape[axes[i] :])
-        )
-        if i in axes
-        else a
-        for i, a in enumerate(call.arrays)
-    ]
+    stacked = [_stacked(a, axes[i], count) if i in axes else a for i, a in enumerate(call.arrays)]
     doing(f"running the operator on {max(map(math.prod, (*shapes, *results))):,} elements")
     try:
         with _limited_to(free) if invoker.place.kind == "cpu" else contextlib.nullcontext():
@@ -115,18 +109,14 @@ def _run(
     if (found := [output.shape for output in arrays_of(result)]) != results:
         return SampleResult(problem=f"the result has the shapes {found}, expected {results}")
 
-    def block(number: int) -> list[Array]:
-        return [
-            output[
-                (slice(None),) * axis + (slice(number * (n := own.shape[axis]), (number + 1) * n),)
-            ]
-            for output, own, axis in zip(arrays_of(result), small, ends, strict=True)
-        ]
-
+    blocks = [
+        np.moveaxis(output.reshape(_stacked(own, axis, count).shape), axis, 0)
+        for output, own, axis in zip(arrays_of(result), small, ends, strict=True)
+    ]
     # A right kernel may round each block another way, so those that differ are judged.
-    odd = (n for n in range(count) if not all(map(same_bits, block(n), block(0))))
+    odd = (n for n in range(count) if not all(same_bits(own[n], own[0]) for own in blocks))
     for number in dict.fromkeys((next(odd, 0), count - 1, count - 2, 0)):
-        parts = iter(block(number))
+        parts = (own[number] for own in blocks)
         copies = (x if x is None else np.array(next(parts)) for x in leaves(result))
         verdict = trial.judged(sample, with_leaves(result, copies))
         if verdict.problem:
@@ -135,6 +125,12 @@ def _run(
             )
             return dataclasses.replace(verdict, problem=f"{where}, {verdict.problem}")
     return verdict
+
+
+def _stacked(array: Array, axis: int, count: int) -> Array:
+    """The repeats take no memory until they are on the place, where their axis is merged."""
+    shape = (*array.shape[:axis], count, *array.shape[axis:])
+    return np.broadcast_to(np.expand_dims(array, axis), shape)
 
 
 def _merging(

@@ -69,6 +69,10 @@ class Options:
             self, families=self.families - families, promised=self.promised - families
         )
 
+    def keeps(self, index: int) -> bool:
+        """Whether the array is to have no other values than the example's."""
+        return self.domains.get(index, ()) is None
+
     def holds_for(self, call: Arguments) -> bool:
         return all(self.allows(index, call.arrays[index]).all() for index in self.domains)
 

@@ -7,7 +7,7 @@ only one for each of a few families is shrunk and shown.
 
 from __future__ import annotations
 
-import dataclasses
+import functools
 import itertools
 import textwrap
 from collections import Counter, defaultdict
@@ -20,7 +20,7 @@ from pytest_opverify.checks.explore import state
 from pytest_opverify.checks.explore.builder import Builder
 from pytest_opverify.checks.explore.example import Example
 from pytest_opverify.checks.explore.huge import check_huge
-from pytest_opverify.checks.explore.options import FAMILIES, GROUPS, Options
+from pytest_opverify.checks.explore.options import FAMILIES, GROUPS, Options, parse_families
 from pytest_opverify.checks.explore.samples import (
     CHECKED,
     DECLINED,
@@ -40,7 +40,7 @@ from pytest_opverify.checks.explore.sizes import (
 )
 from pytest_opverify.checks.explore.trial import NO_GRADIENT, Trial, failed_with
 from pytest_opverify.checks.explore.values import Values
-from pytest_opverify.checks.explore.wide import Wide, defaults_of
+from pytest_opverify.checks.explore.wide import wide_samples
 from pytest_opverify.checks.failure import Exhibit, failure, require_agreement
 from pytest_opverify.checks.forward import Subject
 from pytest_opverify.checks.gradient.check import check_gradient
@@ -74,7 +74,7 @@ def explore(
         subject.lacks_a_reference("Pass op_case(ref=...)")
         return
     options = options.without(subject.invoker.case.known.skipped)
-    first = Sample("example", arguments, recipe=builder and Recipe(builder.base, 0))
+    first = Sample("example", arguments, recipe=Recipe(builder.base, 0) if builder else None)
     if builder:
         _require_accepted(subject, builder, first)
     call = Exhibit(arguments, subject.outputs(arguments, arguments))
@@ -208,11 +208,12 @@ class _Exploration:
                 by_family[sample.family].append(sample)
         return _in_turn(by_family[family] for family in FAMILIES if family in by_family)
 
-    def _of(self, families: str, make: Callable[[], Iterable[Sample]]) -> list[Sample]:
+    def _of(
+        self, families: str, make: Callable[[], Iterable[Sample]], also: str = ""
+    ) -> list[Sample]:
         """With a seed of their own, so that they are the same whichever other families run."""
-        wanted = {family for word in families.split() for family in GROUPS.get(word, [word])}
         self._example.reseed(families)
-        return list(make()) if wanted & self._options.families else []
+        return list(make()) if parse_families([families, also]) & self._options.families else []
 
     def _derived(self) -> Iterator[Sample]:
         example, options, first, of = self._example, self._options, self._first, self._of
@@ -239,20 +240,15 @@ class _Exploration:
         if self._subject.invoker.mode != COMPILED:
             yield from of("state", lambda: state.nudges(example))
 
-        has_gradient, case = self._has_gradient(small), self._subject.invoker.case
-        kernel = self._subject.invoker.kernel
-        defaults = defaults_of(case.oracle.ref, kernel.adapt or kernel.function, first.arguments)
-        wide = Wide(example, sizes, defaults, self._subject.standard.conditions.held)
-        beyond = []
+        has_gradient, beyond = self._has_gradient(small), []
         for family in (family for family in GROUPS[WIDE] if family in options.promised):
             takes = has_gradient and family in _WITH_GRADIENTS and not self._is_costly
-            if family != "aliases" or self._trial.calls:
-                found = of(
-                    f"{family} gradients" if takes else family,
-                    lambda family=family: wide.samples(family, plain.arguments),  # type: ignore[misc]
-                )
-                yield from _spread(found, _FEW_COMPILED) if self._compiles else found
-                beyond.append(_spread(found, _FEW_GRADIENTS) if takes else [])
+            make = functools.partial(wide_samples, family, self._subject, sizes, plain.arguments)
+            found = of(family, make, "gradients" if takes else "")
+            found = [sample for sample in found if self._trial.calls or not sample.shared]
+            yield from _spread(found, _FEW_COMPILED) if self._compiles else found
+            small_ones = [s for s in found if takes and _size(s) <= 16 * _size(small)]
+            beyond.append(_spread(small_ones, _FEW_GRADIENTS))
         if not has_gradient:
             return
         at_values = of("gradients second-backward", lambda: values().for_gradients(small.arguments))
@@ -390,9 +386,7 @@ class _Exploration:
             shrinker.run()
         sample, exhibit = shrinker.sample, shrinker.verdict.exhibit or Exhibit()
         family = sample.family if sample.family in FAMILIES else None
-        self._exhibits.append(
-            dataclasses.replace(exhibit, arguments=sample.arguments, family=family)
-        )
+        self._exhibits.append(replace(exhibit, arguments=sample.arguments, family=family))
         problem = ", ".join(filter(None, (sample.setting, shrinker.verdict.problem)))
         code = as_code(sample, self._example, self._builder)
         return [textwrap.indent(code, "    "), textwrap.indent(problem, "  ")]

@@ -186,8 +186,8 @@ def scalars(example: Example) -> Iterator[Sample]:
     is_whole_reduction = all(output.ndim == 0 for output in example.outputs)
     has_rank = any(array.ndim for array in given.arrays)
     is_free = not (example.followers or example.pinned_by)
-    if has_rank and is_free and (example.is_elementwise or is_whole_reduction):
-        if call := example.shaped([()] * len(given.arrays)):
-            yield Sample("0-d", call, kind="0-d")
-            if "0-d" in example.options.promised:
-                yield Sample(OFFSET, call, tuple(range(len(call.arrays))), OFFSET, kind="0-d view")
+    is_possible = has_rank and is_free and (example.is_elementwise or is_whole_reduction)
+    if is_possible and (call := example.shaped([()] * len(given.arrays))):
+        yield Sample("0-d", call, kind="0-d")
+        if "0-d" in example.options.promised:
+            yield Sample(OFFSET, call, tuple(range(len(call.arrays))), OFFSET, kind="0-d view")

@@ -10,14 +10,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 import keyword
 import math
 import re
 import textwrap
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -26,6 +24,7 @@ from pytest_opverify.checks.explore.builder import DRAWS, Builder
 from pytest_opverify.checks.explore.example import Example, TooLarge
 from pytest_opverify.checks.explore.options import GROUPS
 from pytest_opverify.checks.explore.samples import Sample, SampleResult
+from pytest_opverify.checks.explore.state import moved_to
 from pytest_opverify.checks.explore.trial import Trial
 from pytest_opverify.core.arguments import arrays_in
 from pytest_opverify.core.arrays import can_lay_out, rounded, same_bits
@@ -54,20 +53,21 @@ class Shrinker:
         self._cuts_left = _MOST_CUTS
 
     def run(self) -> None:
-        example, sample = self._example, self.sample
+        example = self._example
         if self._builder:
             self._shrink_parameters(self._builder)
-        elif not (sample.shared or sample.earlier or sample.family == HUGE):
-            if example.options.may_resize and example.axes.fit(sample.arguments, example.arguments):
-                lengths = example.axes.lengths(sample.arguments)
-                for group in sorted(range(len(lengths)), key=lambda group: lengths[group]):
-                    least = max(example.least[group], self._shortest)
-                    self._shorten(least, lengths[group], functools.partial(self._cut, group))
+        elif self.sample.family != HUGE:
+            self._shorten_axes()
+            before = self.sample
             for index in (*example.data, *example.buffers):
                 self._simplify(index)
+            if self.sample is not before and self.sample.changed:
+                self._shorten_axes()  # The value that matters may have lain in the middle.
 
-    def _fails(self, sample: Sample) -> bool:
+    def _fails(self, sample: Sample | None) -> bool:
         """Keeps `sample` if it fails in the same way."""
+        if sample is None:
+            return False
         if not all(can_lay_out(sample.arguments.arrays[i], sample.layout) for i in sample.viewed):
             return False
         verdict = self._trial(sample)
@@ -75,6 +75,15 @@ class Shrinker:
             return False
         self.sample, self.verdict = sample, verdict
         return True
+
+    def _shorten_axes(self) -> None:
+        example, sample = self._example, self.sample
+        if example.options.may_resize and example.axes.fit(sample.arguments, example.arguments):
+            lengths = example.axes.lengths(sample.arguments)
+            for group in sorted(range(len(lengths)), key=lambda group: lengths[group]):
+                # The code to paste needs a range of values, from which to draw another call's.
+                least = max(example.least[group], self._shortest, 2 if sample.earlier else 1)
+                self._shorten(least, lengths[group], functools.partial(self._cut, group))
 
     def _shorten(self, least: int, failing: int, fails_at: Callable[[int], bool]) -> None:
         """Halve while that fails, then search between the last two lengths."""
@@ -97,7 +106,7 @@ class Shrinker:
             if plain and self._trial(Sample(family, plain)).problem:
                 return False
         calls = (example.cut(sample.arguments, group, start, length) for start in starts)
-        return any(call and self._fails(replace(sample, arguments=call)) for call in calls)
+        return any(call and self._fails(moved_to(example, sample, call)) for call in calls)
 
     def _simplify(self, index: int) -> None:
         example, array = self._example, self.sample.arguments.arrays[index]
@@ -107,12 +116,15 @@ class Shrinker:
                 return
             call = example.completed(self.sample.arguments.replacing(index, plainer))
             is_valid = call and example.keeps_form(call) and example.options.holds_for(call)
-            if call and is_valid and self._fails(replace(self.sample, arguments=call)):
+            if self.sample.earlier and (plainer == plainer.flat[0]).all():
+                continue
+            if call and is_valid and self._fails(moved_to(example, self.sample, call)):
                 return
 
     def _shrink_parameters(self, builder: Builder) -> None:
         def fails_with(name: str, value: Any) -> bool:
             assert self.sample.recipe is not None
+            value = builder.nearest(name, value) if name in builder.lengths else value
             parameters = {**self.sample.recipe.parameters, name: value}
             # Only the first draw is made for the families that do not change the sizes.
             for draw in range(DRAWS if self.sample.family in GROUPS["sizes"] else 1):
@@ -124,34 +136,26 @@ class Shrinker:
         assert self.sample.recipe is not None
         given = self.sample.recipe.parameters
         for name, own in builder.choices.items():
-            any(
-                fails_with(name, v)
-                for v in itertools.takewhile(lambda v: v is not given[name], own)
-            )
+            for value in own:
+                if value is given[name] or fails_with(name, value):
+                    break
         for name in sorted(builder.lengths, key=lambda name: given[name]):
-            self._shorten(
-                max(builder.nearest(name, 1), self._shortest),
-                given[name],
-                lambda length: fails_with(name, builder.nearest(name, length)),  # noqa: B023
-            )
+            least = max(builder.nearest(name, 1), self._shortest)
+            self._shorten(least, given[name], functools.partial(fails_with, name))
 
 
 def _symptoms(verdict: SampleResult) -> set[object]:
     """A NaN where a number is due is another bug than a number that is a little off."""
 
-    def sort(value: Any) -> str:
+    def sort(value: Any) -> tuple[bool, ...]:
         is_number = is_inexact(np.asarray(value).dtype)
-        return (
-            "nan"
-            if is_number and np.isnan(value)
-            else "inf"
-            if is_number and np.isinf(value)
-            else ""
-        )
+        return (bool(np.isnan(value)), bool(np.isinf(value))) if is_number else ()
 
     found = verdict.exhibit.mismatches if verdict.exhibit else ()
-    values = {(m.pair.name, sort(e.actual), sort(e.expected)) for m in found for e in m.worst}
-    return {*values} or {verdict.raised or re.sub(r"[^a-z]+", "", verdict.problem)[:20]}
+    values: set[object] = {
+        (m.pair.name, sort(e.actual), sort(e.expected)) for m in found for e in m.worst
+    }
+    return values or {verdict.raised or re.sub("[^a-z]+", "", verdict.problem)[:20]}
 
 
 def _plainer(array: Array, is_telling: bool) -> Iterator[Array]:
@@ -185,10 +189,10 @@ _FEW = 4
 def as_code(sample: Sample, example: Example, builder: Builder | None) -> str:
     """`op.check` runs plain arrays once, so for anything else the code calls `op.explore`."""
     writer, arguments, backward = _Writer(example.dtype), sample.arguments, example.options.backward
-    is_special = (
-        sample.viewed or sample.poisoned or sample.runs > 1 or sample.shared or sample.earlier
+    is_special = any(
+        (sample.viewed, sample.poisoned, sample.runs > 1, sample.shared, sample.earlier)
     )
-    is_special = is_special or sample.family in ("mixed-dtypes", "second-backward", HUGE)
+    is_special |= sample.family in ("mixed-dtypes", "second-backward", HUGE)
     if builder and sample.recipe:
         method, parts, attrs = "explore_from", [builder.name], dict(sample.recipe.parameters)
         attrs |= {name: [v] for name, v in attrs.items() if isinstance(v, (list, tuple, range))}

@@ -6,6 +6,7 @@ is approached in steps, and given up as soon as one shows that it would cost too
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -104,8 +105,13 @@ class Sizes:
         except TooLarge:
             return None
 
+    def ragged(self) -> Iterator[Sample]:
+        """Every axis past a warp, for other families to build on."""
+        if self.lengths and self.example.options.may_resize:
+            yield from itertools.islice(self._tiled(9, (37, 35, 11, 9), self.most // 8), 1)
+
     def many_rows(self) -> Iterator[Sample]:
-        for group in reversed(range(len(self.lengths))):
+        for group in reversed(range(len(self.lengths))) if self.example.options.may_resize else ():
             for sample in self._far(group, _MANY_ROWS, _WIDE_SECONDS, 8):
                 # A kernel that keeps a row in one block has a limit to it, and says so.
                 is_row = not group and len(self.lengths) > 1

@@ -44,9 +44,22 @@ def updates(example: Example, call: Arguments) -> Iterator[Sample]:
         yield from _sharing(example, "state", call, Shared(*pair))
 
 
-def refreshed(example: Example, call: Arguments, indices: Sequence[int]) -> Arguments:
-    arrays = enumerate(call.arrays)
+def refreshed(example: Example, call: Arguments, indices: Sequence[int] = ()) -> Arguments:
+    """With other values in those arrays, by default in all that may have any."""
+    arrays, indices = enumerate(call.arrays), indices or example.data
     return call.with_arrays(example.fresh(i, a.shape) if i in indices else a for i, a in arrays)
+
+
+def moved_to(example: Example, sample: Sample, call: Arguments) -> Sample | None:
+    """`sample` on other arrays, which relate to each other and to an earlier call as its own do."""
+    if sample.shared:
+        first, second = (call.arrays[index].shape for index in sample.shared[:2])
+        found = _sharing(example, sample.family, call, sample.shared) if first == second else ()
+        return next((replace(sample, arguments=own.arguments) for own in found), None)
+    earlier = sample.earlier
+    if earlier:
+        earlier = earlier.with_arrays(call.arrays) if sample.kind else refreshed(example, call)
+    return replace(sample, arguments=call, earlier=earlier)
 
 
 def nudges(example: Example) -> Iterator[Sample]:

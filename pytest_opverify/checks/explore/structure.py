@@ -209,18 +209,20 @@ def integers_in(example: Arguments, index: int, accepts: Callable[[Arguments], b
     array, segments = example.arrays[index], segments_of(example, index)
     sizes, most = extents(example.arrays), int(array.max())
 
-    def takes(value: int, where: Array | int | slice = int(array.argmax())) -> bool:
+    def takes(value: int, where: int | slice) -> bool:
         other = array.copy()
         other.flat[where] = value
         return accepts(example.replacing(index, other))
 
     if segments and segments.has_zero:
         return segments
-    for size in sorted({n for n in sizes.values() if most < n <= np.iinfo(array.dtype).max}):
-        # Counts that must add up are refused at any other value too.
-        if not takes(size) and takes(size - 1, slice(None) if segments else int(array.argmax())):
-            if bounds := dict.fromkeys(equal_to(size, sizes), 1):
-                return Indices(array, bounds, is_known=True)
+    # Counts that must add up are refused at one larger value too, but not as indices would be.
+    largest, where = int(array.argmax()), slice(None) if segments else int(array.argmax())
+    for size in sorted(
+        {n for n in sizes.values() if max(most, 1) < n <= np.iinfo(array.dtype).max}
+    ):
+        if not takes(size, largest) and takes(size - 1, where):
+            return Indices(array, dict.fromkeys(equal_to(size, sizes), 1), is_known=True)
     bounds = {m: int(size > most) for m, size in sizes.items() if size >= most and m.array != index}
     return segments or Indices(array, bounds, is_known=False)
 

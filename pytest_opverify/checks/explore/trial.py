@@ -40,7 +40,7 @@ from pytest_opverify.checks.tolerance.precision import has_wide_range, precision
 from pytest_opverify.core.arguments import Arguments
 from pytest_opverify.core.arrays import lay_out, poison, rounded, same_bits
 from pytest_opverify.core.dtypes import Array, DType, in_precision_of, is_inexact, kind_of
-from pytest_opverify.core.errors import ReferenceFault, Unsupported
+from pytest_opverify.core.errors import ReferenceFault, Unsupported, describe
 from pytest_opverify.core.evidence import Match, is_disagreement
 from pytest_opverify.core.invoke import Observation
 from pytest_opverify.core.trees import map_leaves
@@ -54,7 +54,9 @@ NO_GRADIENT = "dropped, as the gradient cannot be checked there"
 _LENIENCE, _GROSS = 8, 1e-3
 
 
-_IS_ITS_INPUT = "the result is an input itself, and not a copy as the reference's is. Once the input has changed, "
+_NO_MEMORY = re.compile(
+    "MemoryError|out of memory|allocate memory|bad_alloc|resource.?exhausted", re.I
+)
 
 
 class _Expected(NamedTuple):
@@ -152,8 +154,8 @@ def failed_with(
 
 
 def lacks_memory(error: BaseException) -> bool:
-    text = f"{type(error).__name__} {error}"
-    return bool(re.search("MemoryError|out of memory|allocate memory|bad_alloc|RESOURCE_?EXHAUSTED", text, re.I))  # fmt: skip
+    """Each framework has an error of its own for that."""
+    return _NO_MEMORY.search(describe(error)) is not None
 
 
 class Trial:
@@ -168,11 +170,7 @@ class Trial:
         """The kernel, if it is a function that works on the place's tensors at once."""
         self.calls: Calls | None = None
         """Where those tensors can be written to."""
-        if (
-            self.function
-            and not invoker.place._backend.has_immutable_tensors
-            and not invoker.offsets
-        ):
+        if self.function and not (invoker.place._backend.has_immutable_tensors or invoker.offsets):
             self.calls = Calls(self.function, invoker.place, sorted(example.reference.in_place))
         self._conditions = dataclasses.replace(standard.conditions, may_be_exact=is_exact)
         self._mirrors: dict[int, int] | None = None
@@ -235,10 +233,13 @@ class Trial:
         if sample.shared and calls:
             yield "", calls.sharing(call, sample.shared), False
             return
-        if sample.earlier and calls and not sample.kind:
+        is_update = sample.earlier is not None and not sample.kind
+        if sample.earlier and is_update and calls:
             # First, so that a result which is cached by its inputs' values is not there yet.
-            yield "after a call with other values in the same tensors, ", calls.after(sample.earlier, call), False  # fmt: skip
-        yield "after a call with nearly the same attributes, " if sample.earlier and sample.kind else "", self._function, False  # fmt: skip
+            function = calls.after(sample.earlier, call)
+            yield "after a call with other values in the same tensors, ", function, False
+        is_nudge = sample.earlier is not None and not is_update
+        yield "after a call with nearly this attribute, " if is_nudge else "", self._function, False
         for run in range(1, sample.runs):
             yield f"run {run + 1} of the same call, after {run} right: ", self._function, False
         if any(index in in_place for index in sample.viewed):
@@ -247,10 +248,12 @@ class Trial:
         if calls is None or in_place or sample.viewed:
             return
         if sample.earlier:
-            yield "a later call has overwritten the result: ", calls.before(call, sample.earlier, False), False  # fmt: skip
+            function = calls.before(call, sample.earlier, reuses=False)
+            yield "a later call has overwritten the result: ", function, False
         if self._needs_own_memory(sample, expected):
-            later = sample.earlier or refreshed(self.example, call, self.example.data)
-            yield _IS_ITS_INPUT, calls.before(call, later, True), False
+            function = calls.before(call, refreshed(self.example, call), reuses=True)
+            setting = "the result is an input itself, where the reference makes a copy. "
+            yield f"{setting}Once that input has changed, ", function, False
 
     def _needs_own_memory(self, sample: Sample, expected: _Expected) -> bool:
         """An operator that only moves values may return a view, even if its reference copies."""
@@ -278,7 +281,7 @@ class Trial:
         """Whether the result of the example has memory of its own."""
         assert self.calls is not None
         example, sample = self.example, Sample("example", self.example.arguments)
-        later = refreshed(example, sample.arguments, example.data)
+        later = refreshed(example, sample.arguments)
         function = self.calls.before(sample.arguments, later, True)
         return self._run(sample, self._expect(sample), function).is_right
 

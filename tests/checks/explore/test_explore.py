@@ -76,14 +76,16 @@ def wide(function):
 
 
 @spying(np.matmul)
-@pytest.mark.parametrize("shapes", [((3, 5), (5, 4)), ((6, 6), (6, 6))])
-def test_axes_that_must_agree_are_kept_together_and_others_are_not(op, gen, spy, shapes):
-    seen = {(a.shape, b.shape) for a, b in spy.explore(op, *map(gen, shapes), only="sizes")}
+def test_axes_that_must_agree_are_kept_together_and_others_are_not(op, gen, spy):
+    seen = {(a.shape, b.shape) for a, b in spy.explore(op, gen((3, 5)), gen((5, 4)), only="sizes")}
     assert all(a[1] == b[0] for a, b in seen)
-    assert {0, 1, 31, 32, 33, 1023, 1024, 1025, 4099} <= {a[1] for a, _ in seen}
-    (rows, _), (_, columns) = shapes
-    assert ((rows, 0), (0, columns)) in seen
+    assert {0, 1, 31, 32, 33, 1023, 1024, 1025, 4099, 50_257} <= {a[1] for a, _ in seen}
+    assert ((3, 0), (0, 4)) in seen
     assert {0, 1, 1025} <= {a[0] for a, _ in seen} & {b[1] for _, b in seen}
+    lengths = [(*a, b[1]) for a, b in seen]
+    for unit in (8, 16, 64):
+        assert any(all(n and n % unit == 0 for n in own) for own in lengths)
+    assert any(all(n > 128 and n % 2 for n in own) for own in lengths)
 
 
 @spying(np.add)
@@ -93,13 +95,13 @@ def test_broadcast_axes_stay_and_scalars_come(op, gen, spy):
 
 
 def normalized(x, shape, n):
+    assert (n, *shape) == x.shape
     return x / x.shape[-1]
 
 
 @spying(normalized)
 def test_arguments_that_restate_a_length_follow_it(op, gen, spy):
     calls = spy.explore(op, gen((6, 9)), (9,), 6)
-    assert all((n, *shape) == x.shape for x, shape, n in calls)
     assert len({x.shape for x, _, _ in calls}) > 20
 
 
@@ -111,7 +113,7 @@ def test_no_axis_gets_shorter_than_an_argument_needs(op, gen, spy):
 @spying(lambda x, index: x[index], dtypes="float32, int64")
 def test_indices_stay_indices(op, gen, spy):
     calls = spy.explore(op, gen(20), np.array([3, 3, 0, 19]))
-    assert all(set(index.flat) <= {0, 3, 19} for _, index in calls)
+    assert all(((index >= 0) & (index < len(x))).all() for x, index in calls)
     assert max(np.nanmax(abs(x)) for x, _ in calls) > 2**53
 
 
@@ -147,7 +149,7 @@ def strides_of(x):
 def test_views_are_views_on_the_device(op, gen, spy):
     calls = spy.explore(op, gen((4, 6)), only="layouts")
     strides = {strides_of(x) for (x,) in calls if tuple(x.shape) == (4, 6)}
-    assert strides == {(6, 1), (1, 4), (14, 2), (0, 1), (1, 0)}
+    assert strides == {(6, 1), (1, 4), (14, 2), (9, 1), (0, 1), (1, 0)}
 
 
 @op_case(lambda x: np.negative(x.ravel("K")).reshape(x.shape), ref=np.negative)
