@@ -366,17 +366,19 @@ class _Exploration:
         yield "To track a known failure instead, list its family in a file for --op-expect."
 
     def _lengths(self, failed: list[Sample]) -> Iterator[str]:
-        """For each group of axes along which a sample failed. A builder's choices vary too."""
+        """For each group of axes along which a sample failed while the others stayed."""
+        example = self._example
 
         def listed(samples: list[Sample], group: int) -> str:
-            own = {s.grows[1] for s in samples if s.grows and s.grows[0] == group}
-            return ", ".join(map(str, sorted(own)))
+            found = [example.axes.lengths(s.arguments) for s in samples if s.grows]
+            others = [*example.lengths[:group], *example.lengths[group + 1 :]]
+            own = {n[group] for n in found if [*n[:group], *n[group + 1 :]] == others}
+            return ", ".join(map(str, sorted(own - {example.lengths[group]})))
 
-        for group, members in enumerate(() if self._builder else self._example.axes.groups):
+        for group, members in enumerate(() if self._builder else example.axes.groups):
             index, axis, *_ = min(members, key=lambda m: (m.factor + m.extra, m.array, -m.axis))
             if failing := listed(failed, group):
-                name = self._example.arguments.name(index)
-                yield f"axis {axis} of {name} fails at length {failing}"
+                yield f"axis {axis} of {example.arguments.name(index)} fails at length {failing}"
                 yield f"  and passes at {listed(self._passed, group) or 'none that was tried'}"
 
     def _shrunk(self, found: Failure) -> list[str]:

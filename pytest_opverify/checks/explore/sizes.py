@@ -94,8 +94,8 @@ class Sizes:
                     yield replace(sample, family=family)
                     if sample.dropped:
                         break
-        if "blocks" in families and groups and not compiles:
-            yield from self._far(0, _LONG_ROW, 2 * SLOW_SECONDS, 1)
+        for group in self.inner if "blocks" in families and not compiles else ():
+            yield from self._far(group, _LONG_ROW, 2 * SLOW_SECONDS, 1)
         if len(groups) > 1 - compiles and (sample := self._all_at(1)):
             yield replace(sample, family="one")
 

@@ -212,8 +212,8 @@ def negate(x, width, out=None):
 def test_a_missing_tail_shows_in_the_lengths(op, gen):
     op.explore(gen((3, 64)), width=1, only="one, blocks")
     message = failure(op, gen((3, 64)), width=8, out=gen((3, 64)), only="one, blocks")
-    assert "axis 1 of argument 0 (x) fails at length 17, 31, 33, 65," in message
-    assert "and passes at 8, 32, 64, 256, 1024\n" in message and "axis 0" not in message
+    assert "axis 1 of argument 0 (x) fails at length 1, 2, 7, 17, 31, 33, 65," in message
+    assert "and passes at 8, 32, 256, 1024\n" in message and "axis 0" not in message
     assert "argument 'out' held this before the call: it was probably never written." in message
 
 
