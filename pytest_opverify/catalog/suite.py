@@ -152,7 +152,9 @@ class _Forward:
 
     def _unpromised(self, op: Op, config: pytest.Config) -> set[str]:
         differences = differences_in(self._spelling(op, config), op.dtype)
-        return parse_families([difference.skip for difference in differences])
+        # The steps of two dtypes have nothing in common.
+        own = "mixed-dtypes" if self.operator.steps else ()
+        return parse_families([own, *(difference.skip for difference in differences)])
 
 
 class _Differentiable(_Forward):

@@ -34,9 +34,11 @@ class Attributes:
         self._example, self._given, self._ref = example, example.arguments, case.oracle.ref
         theirs = _parameters(case.kernel.adapt or case.kernel.function)
         is_open = theirs is None or any(p.kind is p.VAR_KEYWORD for p in theirs.values())
+        # Those of a ufunc, such as `where`, are NumPy's and not the operator's.
+        own = None if isinstance(self._ref, np.ufunc) else _parameters(self._ref)
         left = {
             p.name: p.default
-            for position, p in enumerate((_parameters(self._ref) or {}).values())
+            for position, p in enumerate((own or {}).values())
             if p.default is not p.empty
             and p.name not in self._given.attrs
             and (p.kind is p.KEYWORD_ONLY or position >= len(self._given.args))

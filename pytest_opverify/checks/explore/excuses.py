@@ -173,7 +173,7 @@ class Excuses:
             yield narrow
         if not has_wide_range(case):
             narrow, flags = self._evaluate(np.dtype("float16"))
-            if narrow and (flags - self.flags) & {OVERFLOW, UNDERFLOW}:
+            if narrow and flags & {OVERFLOW, UNDERFLOW}:
                 yield narrow
 
     def _no_worse_than(self, narrow: list[Array]) -> list[Array]:

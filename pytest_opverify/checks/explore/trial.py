@@ -320,7 +320,10 @@ class Trial:
         )
         if sample.is_wide and not any(map(_has_nan, self.example.outputs)):
             is_undefined |= any(map(_has_nan, outputs))
-            is_undefined |= sample.family == "attributes" and excuses.DIVIDE in flags
+        if sample.family == "attributes":  # One may ask for the work to be done in place.
+            in_place = self.example.reference.in_place
+            is_undefined |= bool(changed_input(widen(sample.arguments), given.arrays, in_place))
+            is_undefined |= excuses.DIVIDE in flags
         if not outputs or is_undefined or any(w.category is RuntimeWarning for w in warned):
             raise Unsupported(REFUSED)
         room = 16 * max(MOST_ELEMENTS, *(output.size for output in self.example.outputs))

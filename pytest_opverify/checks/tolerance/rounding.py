@@ -190,6 +190,9 @@ class Trial:
         mixed = np.asarray(bits & np.uint64(2**last_bits - 1))
         if not mixed.any():
             return values
+        if last_bits < 53:  # Of two values that each lie halfway, one may round up and one down.
+            half = np.uint64(2**last_bits // 2)
+            mixed = np.where(mixed == half, bits & np.uint64(2 ** (last_bits + 1) - 1), mixed)
         mixed *= self._key
         mixed >>= np.uint64(56)
         return self._scaled(values, mixed.view(np.int64), share)
