@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from pytest_opverify.checks.distribution import check_random
 from pytest_opverify.checks.explore.options import parse_options
 from pytest_opverify.checks.explore.run import explore
 from pytest_opverify.checks.forward import Subject
@@ -133,6 +134,11 @@ class Op:
                 self._run.mendable.append(f"the gradient cannot be checked: {reason}.")
             except Unsupported as reason:
                 self._run.gap = ("uncompared", f"the gradient cannot be checked: {reason}")
+
+    def check_random(self, /, *args: Any, **attrs: Any) -> None:
+        """Verify that the operator draws from the same distribution as the case's `ref`."""
+        with self._run.checking():
+            check_random(*self._host_call(args, attrs))
 
     def explore(
         self,
