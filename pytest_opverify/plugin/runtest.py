@@ -53,7 +53,12 @@ def pytest_runtest_setup_seeds(item: pytest.Function) -> None:
     if case is None or case.place is None or UNITTEST_CASE in item.stash:
         return
     text = f"{item.config.stash[SELECTION].seed} {data_key(item)}"
-    case.place._seed(zlib.crc32(text.encode(errors="backslashreplace")))
+    seed = zlib.crc32(text.encode(errors="backslashreplace"))
+    import numpy as np
+
+    # For references. With the same seed, NumPy's and torch's Mersenne Twisters give the same bits.
+    np.random.seed(seed ^ 1)
+    case.place._seed(seed)
 
 
 def _refuse_unexpanded(item: pytest.Item) -> None:

@@ -138,3 +138,18 @@ def test_a_case_seeds_its_framework_before_the_fixtures(project, request, backen
     (a, b, own), (other_a, _, other_own) = drawn(), drawn("--op-seed=1")
     assert len({a, b, other_a}) == 3 and own == other_own
     assert drawn("-k", "test_b") == [b]
+
+
+@pytest.mark.usefixtures("onnxruntime")
+def test_a_case_seeds_each_session_of_onnx_runtime_and_numpy_for_references(project):
+    project.write(
+        """
+        @op_case("RandomUniform", backends="onnxruntime", places="cpu", dtypes="float32")
+        def test_a(op): print("\\ndrew", *op(shape=[1]), *op(shape=[1]), np.random.random())
+        """
+    )
+    first, again, other = (
+        re.search(r"^drew (.*)", project.run("-s", f"--op-seed={seed}").text, re.M)[1].split()
+        for seed in (0, 0, 1)
+    )
+    assert first == again and len({*first, *other}) == 6

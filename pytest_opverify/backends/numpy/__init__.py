@@ -97,6 +97,12 @@ class Library:
     def bind(self, function: Callable[..., Any], place: Place) -> Callable[..., Any]:
         return function
 
+    def seed(self, seed: int, native: Any) -> None:
+        np.random.seed(seed)
+
+    def random(self, size: int, native: Any) -> Any:
+        return np.random.random(size).astype("float32")
+
 
 class NumPy(Library):
     title, package = "NumPy", "numpy"
@@ -146,6 +152,15 @@ class CuPy(Library):
         finally:
             for dtype, compute_type in before.items():
                 linalg.set_compute_type(dtype, compute_type)
+
+    def seed(self, seed: int, native: Any) -> None:
+        # Each device has its own generator. Without cuRAND there is none, and the rest still works.
+        with native, contextlib.suppress(ImportError, OSError, RuntimeError):
+            self.module.random.seed(seed)
+
+    def random(self, size: int, native: Any) -> Any:
+        with native:
+            return self.module.random.random(size, dtype="float32")
 
 
 class Dpnp(Library):
@@ -241,6 +256,12 @@ class Dpnp(Library):
                 return function(*args, **kwargs)
 
         return run
+
+    def seed(self, seed: int, native: Any) -> None:
+        self.module.random.seed(seed, device=native)
+
+    def random(self, size: int, native: Any) -> Any:
+        return self.module.random.random(size, device=native).astype("float32")
 
 
 def _matches(filter_string: str, words: list[str]) -> bool:
@@ -361,10 +382,10 @@ class NumpyBackend(Backend, SupportsKernelRegistry, SupportsReferences, Supports
         return set()
 
     def seed_generator(self, seed: int, place: Place) -> None:
-        np.random.seed(seed)
+        self._libraries[place.kind].seed(seed, place.native)
 
     def random_tensor(self, size: int, place: Place) -> Any:
-        return self.to_tensor(np.random.random(size).astype("float32"), place)
+        return self._libraries[place.kind].random(size, place.native)
 
     def registered_kernels(self, place: Place) -> Mapping[str, Iterable[object] | None]:
         names = self.operator_names()

@@ -8,14 +8,16 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from pytest_opverify.core.backend import Backend, Place, SupportsKernelRegistry
+from pytest_opverify.core.backend import Backend, Place, SupportsKernelRegistry, SupportsSeeding
 from pytest_opverify.core.dtypes import Array
 from pytest_opverify.core.slots import SlotOperator, SupportsModels, SupportsSlots
 
 __tracebackhide__ = True
 
 
-class OnnxRuntimeBackend(Backend, SupportsKernelRegistry, SupportsModels, SupportsSlots):
+class OnnxRuntimeBackend(
+    Backend, SupportsKernelRegistry, SupportsModels, SupportsSeeding, SupportsSlots
+):
     name = "onnxruntime"
     package = "onnxruntime"
     other_needed_packages = ("onnx",)
@@ -74,6 +76,12 @@ class OnnxRuntimeBackend(Backend, SupportsKernelRegistry, SupportsModels, Suppor
             # Tensors stay on the host until a session takes them, so they show nothing.
             place.add_doubt(self._operators.NO_SESSION)
         return contextlib.nullcontext()
+
+    def seed_generator(self, seed: int, place: Place) -> None:
+        self._operators.seed_sessions(seed)
+
+    def random_tensor(self, size: int, place: Place) -> Any:
+        return self._operators.random_tensor(size)
 
     def kernel_name(self, op: Any) -> str:
         return self._registry.kernel_name(op)

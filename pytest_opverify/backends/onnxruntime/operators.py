@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import random
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -108,7 +109,33 @@ def run_model(
     scope.place.remove_doubt(NO_SESSION)
 
 
+# A session starts its generators from the global seed, and each of our calls opens a session. With
+# one seed for all, RandomUniform would give the same values in every call.
+_SESSION_SEEDS = random.Random()
+
+
+def seed_sessions(seed: int) -> None:
+    _SESSION_SEEDS.seed(seed)
+    _next_seed()  # For a session that the test opens itself.
+
+
+def _next_seed() -> None:
+    onnxruntime.set_seed(_SESSION_SEEDS.getrandbits(31))
+
+
+def random_tensor(size: int) -> Any:
+    """Drawn on the CPU, since the seed is the same for all providers."""
+    node = helper.make_node("RandomUniform", [], ["y"], shape=[size])
+    graph = helper.make_graph([node], "draw", [], [helper.make_empty_tensor_value_info("y")])
+    opsets = [helper.make_opsetid("", _COMPANION_OPSET)]
+    ir_version = helper.find_min_ir_version_for(opsets)
+    model = helper.make_model(graph, opset_imports=opsets, ir_version=ir_version)
+    session = onnxruntime.InferenceSession(model.SerializeToString(), providers=[CPU])
+    return from_array(session.run(None, {})[0])
+
+
 def _open(model: bytes | str, title: str, place: Place, optimize: bool) -> Any:
+    _next_seed()
     provider, options = place.native
     if provider == CUDA:
         options = {**options, "use_tf32": str(int(place.allow_tf32))}
