@@ -111,8 +111,8 @@ def check_random(subject: Subject, given: Arguments) -> None:
         pairs = _require_form(subject, call.actual, first)
         picks = [_looked_at(pair.actual.shape) for pair in pairs]
         count = int(np.clip(_VALUES // (sum(map(len, picks)) or 1), _FEWEST_DRAWS, _MOST_DRAWS))
-        # Not in turns, or a kernel that resets a shared generator would spoil the reference too.
         changes = "changes the shape or dtype of its result from call to call"
+        # Not in turns, or a kernel that resets a shared generator would spoil the reference too.
         with invoker.place._unwatched():
             results = (_arrays(reference(), first) for _ in range(count + count // 2))
             expected = _rows(
@@ -374,7 +374,7 @@ def _of_event(part: Series, words: str, cut: Any, met: Array) -> Iterator[Clue]:
     def many(count: float, _: int) -> str:
         what = words.format("their own quantile" if np.ndim(cut) else f"{cut:.7g}")
         example = f" (as when {one(int(np.argmax(seen - due)))})" if np.ndim(cut) else ""
-        return f"more than {count:.0f} elements of {part.name} are {what}{example}"
+        return f"{count + 1:.0f} or more elements of {part.name} are {what}{example}"
 
     (seen, due), totals = met.sum(1), met.sum(2, keepdims=True)
     yield _excess("element", seen, due, met.shape[1], one)
@@ -415,7 +415,7 @@ def _of_dependence(series: Sequence[Series]) -> Iterator[Clue]:
 
         def apart(how: str, count: float, i: int) -> str:
             example = pair(max(-lags[i], 0), max(lags[i], 0))
-            return f"more than {count:.0f} pairs as far apart as {example} are {how}"
+            return f"{count + 1:.0f} or more pairs as far apart as {example} are {how}"
 
         for sign, how in ((1, "both high or both low"), (-1, "one high and one low")):
             seen, due = (paired[1] + sign * paired[0]) / 2
