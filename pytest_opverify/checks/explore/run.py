@@ -251,7 +251,9 @@ class _Exploration:
             beyond.append(_spread(small_ones, _FEW_GRADIENTS))
         if not has_gradient:
             return
-        at_values = of("gradients second-backward", lambda: values().for_gradients(small.arguments))
+        at_values = of(
+            "gradients second-backward", lambda: values().for_gradients(small.arguments, 2)
+        )
         yield from self._gradients(small, sizes, at_values)
         for sample in _in_turn(beyond):
             # A backward must sum over whatever its forward broadcasts.
@@ -274,14 +276,19 @@ class _Exploration:
             yield replace(first, family="state", earlier=other)
         if self._has_gradient(first):
             chosen = (s for s in builder.of_choices(example.rng) if s.recipe and not s.recipe.draw)
-            own = [replace(s, family="gradients") for s in _spread(list(chosen), _FEW_GRADIENTS)]
+            own = [
+                replace(s, family="gradients", order=2)
+                for s in _spread(list(chosen), _FEW_GRADIENTS)
+            ]
             found = self._gradients(first, builder.sizes(example, 1, is_random=False), own)
             yield from (s for s in found if not s.viewed or s.origin in layouts)
 
     def _gradients(self, base: Sample, sizes: Sizes, own: list[Sample]) -> Iterator[Sample]:
+        """Each of `own` has the highest order that it is fit for."""
         example, order = self._example, self._subject.invoker.case.oracle.grad_order
         resized = [] if self._is_costly else self._of("gradients", sizes.for_gradients)
-        yield from (replace(sample, order=order) for sample in (*own, *resized))
+        yield from (replace(sample, order=min(sample.order, order)) for sample in own)
+        yield from (replace(sample, order=order) for sample in resized)
         yield from derive.gradient_layouts(example, base)
         yield from () if self._is_costly else derive.partial_gradients(example, base)
         if "second-backward" not in self._options.families or self._is_costly:
@@ -290,8 +297,12 @@ class _Exploration:
         if self._trial.calls and self._options.backward is None:
             yield again
         # A backward need not have a gradient. One that has it on the example has it everywhere.
-        if order == 1 and self._trial(replace(again, order=2)).is_right:
-            yield from (replace(s, family="second-backward", order=2) for s in own)
+        if (
+            order == 1
+            and example.dtype.itemsize > 2
+            and self._trial(replace(again, order=2)).is_right
+        ):
+            yield from (replace(s, family="second-backward") for s in own if s.order == 2)
 
     def _has_gradient(self, base: Sample) -> bool:
         """Whether the operator has one, and that is right on the example."""

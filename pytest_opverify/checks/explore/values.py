@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import ml_dtypes
@@ -67,15 +68,20 @@ class Values:
         yield from self._all("negative", self._either_sign)
         yield from self._each_and_all("zeros", np.zeros_like)
 
-    def for_gradients(self, call: Arguments) -> Iterator[Sample]:
+    def for_gradients(self, call: Arguments, order: int) -> Iterator[Sample]:
         """Values at which a backward may divide by zero, overflow or take a wrong branch."""
         data = [index for index in self._example.data if index in call.floating]
+        yield from (replace(sample, order=order) for sample in self._moderate(call, data))
+        # Where an operator saturates, a right second gradient is little but rounding.
+        yield from self._changed("gradients", _scaled(lambda _: 100), data, call)
+
+    def _moderate(self, call: Arguments, data: Sequence[int]) -> Iterator[Sample]:
         for index in data[:MOST_SINGLED_OUT]:
             yield from self._changed("gradients", _placed(0, 1), [index], call)
         # A product has no slope at two zeros, but its slope has one.
         yield from self._changed("gradients", _placed(0, 0, -1), data, call)
         changes = (self._scattered(lambda _: [0.0]), self._scattered(lambda _: _HALVES))
-        for change in (*changes, self._three_values, _negative, _scaled(lambda _: 100)):
+        for change in (*changes, self._three_values, _negative):
             yield from self._changed("gradients", change, data, call)
 
     def _special(self, family: str, specials: Specials) -> Iterator[Sample]:
