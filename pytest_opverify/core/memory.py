@@ -1,0 +1,89 @@
+"""Decides what new memory on the host holds, so that an output which nobody wrote shows.
+
+A freed block often still holds a right answer, and the next `empty` of its size gets it. glibc can
+fill each block as it hands it out (M_PERTURB in mallopt(3)), which reaches NumPy, torch, Paddle and
+plain C alike, changes nothing in how they compute, and costs one memset. Only small blocks escape,
+since NumPy and glibc keep those in caches by size. We stock the caches for the sizes that we know.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import os
+from collections.abc import Callable, Iterable, Iterator
+
+import numpy as np
+
+from pytest_opverify.core.dtypes import Array
+
+ONES = 0xFF
+"""These bytes are NaN in every usual floating dtype, and -1 as a signed integer."""
+SMALL = 1032
+"""The most bytes in a block that NumPy or glibc may take from a cache."""
+
+_M_PERTURB = -6
+# Seven of a size fit in NumPy's cache, and seven more in glibc's.
+_CACHED = 14
+# The setting is the process's, and checks may run in several threads.
+_SETTINGS: list[int] = []
+
+
+@functools.cache
+def _mallopt() -> Callable[[int, int], object]:
+    try:
+        return ctypes.CDLL("libc.so.6").mallopt
+    except (OSError, AttributeError):
+        return lambda option, value: None
+
+
+def small_sizes(arrays: Iterable[Array]) -> set[int]:
+    """In bytes: of each array, a row and a column of it, also in the dtypes of an accumulator."""
+    sizes = {0}
+    for array in arrays:
+        row = max((*array.shape[-1:], 1))
+        counts = (array.size, row, array.size // row)
+        sizes.update(count * width for count in counts for width in (array.itemsize, 4, 8))
+    return {size for size in sizes if size <= SMALL}
+
+
+@contextlib.contextmanager
+def filled(byte: int | None, like: Iterable[Array] = ()) -> Iterator[None]:
+    """Inside, new blocks hold `byte`: the large ones, and those of the arrays' `small_sizes`."""
+    if byte is None:
+        yield
+        return
+    # It takes the complement of the lowest byte, and is off at zero.
+    _SETTINGS.append(setting := 0x100 | (byte ^ 0xFF))
+    _mallopt()(_M_PERTURB, setting)
+    try:
+        for size in small_sizes(like):
+            blocks = list(map(np.ndarray.copy, [np.full(size, byte, np.uint8)] * _CACHED))
+            del blocks
+        yield
+    finally:
+        _SETTINGS.remove(setting)
+        own = os.environ.get("MALLOC_PERTURB_", "")
+        _mallopt()(_M_PERTURB, (_SETTINGS[-1:] or [int(own) if own.isdecimal() else 0])[0])
+
+
+def empty_bytes(size: int) -> Array:
+    return np.empty(size, np.uint8)
+
+
+@functools.cache
+def reaches(empty: Callable[[int], Array] = empty_bytes) -> bool:
+    """Whether `filled` works for a function that makes an array of so many unwritten bytes."""
+
+    def holds(byte: int) -> bool:
+        with filled(byte):
+            return bool((empty(4 * SMALL) == byte).all())
+
+    return holds(ONES) and holds(1)
+
+
+def bits_of(array: Array) -> Array:
+    """A view as unsigned integers. A further axis has the parts of each element."""
+    width = array.itemsize // 2 if array.dtype.kind == "c" else array.itemsize
+    return array[..., None].view(f"u{np.gcd(width, 8)}")
