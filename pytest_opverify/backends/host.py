@@ -10,10 +10,14 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import TypeVar
 
 from pytest_opverify.core.arrays import same_bits
 from pytest_opverify.core.dtypes import Array
 from pytest_opverify.core.errors import PlaceUnavailable, counted
+from pytest_opverify.core.trees import leaves
+
+Read = TypeVar("Read", Array, list[Array])
 
 
 @contextlib.contextmanager
@@ -38,16 +42,16 @@ def environment(values: Mapping[str, str | None]) -> Iterator[None]:
 NOT_COMPILED = "only a call through `op` is compiled, and there was none"
 
 
-def read_joined(read: Callable[[], Array], wait_for_device: Callable[[], object]) -> Array:
-    """Read a tensor as its caller would, and require that no other stream was still writing it.
+def read_joined(read: Callable[[], Read], wait_for_device: Callable[[], object]) -> Read:
+    """Read tensors as their caller would, and require that no other stream was still writing.
 
-    `read` copies it to the host after the work of the current stream. A race may go unseen, but
+    `read` copies them to the host after the work of the current stream. A race may go unseen, but
     two reads that differ prove one.
     """
     __tracebackhide__ = True
     first = read()
     wait_for_device()
-    if not same_bits(first, read()):
+    if not all(map(same_bits, leaves(first), leaves(read()))):
         raise AssertionError(
             "a tensor changed after the current stream had finished, so a caller would read it too "
             "early: another stream was still writing to it. Make the current stream wait for that "

@@ -14,25 +14,28 @@ from typing import Any
 
 import numpy as np
 
+from pytest_opverify.checks.bitwise import differing_bits
 from pytest_opverify.checks.compare import Finding, FormMismatch, Pair, identical, pair_up
-from pytest_opverify.checks.failure import Exhibit, explain, require_agreement
+from pytest_opverify.checks.failure import Exhibit, explain, failure, require_agreement
 from pytest_opverify.checks.large.sweep import LARGE, Shape, elementwise_shape, sweep
 from pytest_opverify.checks.outputs import Standard, changed_input, in_place_arrays
-from pytest_opverify.checks.reference import Probe, Reference, written
+from pytest_opverify.checks.reference import Probe, Reference, quietly, written
 from pytest_opverify.checks.tolerance.precision import digits_of
+from pytest_opverify.checks.unwritten import HINT, holds_ones, suspect_results
 from pytest_opverify.core.arguments import Arguments, arrays_in
 from pytest_opverify.core.arrays import same_bits
 from pytest_opverify.core.backend import Place
 from pytest_opverify.core.case import Kernel
 from pytest_opverify.core.dtypes import is_inexact, widened
-from pytest_opverify.core.errors import OutputCountFault, UsageError
+from pytest_opverify.core.errors import Mendable, OutputCountFault, UsageError
 from pytest_opverify.core.evidence import Match
 from pytest_opverify.core.invoke import Invoker
+from pytest_opverify.core.memory import ONES
 from pytest_opverify.core.modules import State
 from pytest_opverify.core.progress import doing
 from pytest_opverify.core.run import CaseRun
 from pytest_opverify.core.slots import SlotOperator, as_held, has_outputs_on_demand
-from pytest_opverify.core.trees import leaves
+from pytest_opverify.core.trees import leaves, map_leaves
 
 __tracebackhide__ = True
 
@@ -51,6 +54,8 @@ class Subject:
     home: Place | None
     """The CPU of the framework in which the `ref` is written."""
     state: State
+    registered: set[str] = dataclasses.field(default_factory=set, compare=False)
+    """The signatures of the calls on which the operator's registration was found right."""
 
     @property
     def title(self) -> str:
@@ -127,7 +132,24 @@ class Subject:
     def outputs(
         self, given: Arguments, host: Arguments, copies: bool = True, expect: Any = None
     ) -> Any:
-        """Run the kernel, and require that its inputs are unchanged."""
+        """Run the kernel on a call that the test has written, and check its registration."""
+        result = self.result_of(self.bound(), given, host, copies, expect)
+        self.require_right_registration(host)
+        return result
+
+    def bound(self) -> Callable[..., Any] | None:
+        """For several runs, which then compile only once. None for an operator of slots."""
+        return self.invoker.bound() if self.invoker.kernel.function else None
+
+    def result_of(
+        self,
+        function: Callable[..., Any] | None,
+        given: Arguments,
+        host: Arguments,
+        copies: bool = True,
+        expect: Any = None,
+    ) -> Any:
+        """Run the kernel, and require that it has finished and left its inputs unchanged."""
         in_place = self.in_place(host)
         kernel, ref = self.invoker.kernel, self.invoker.case.oracle.ref
         is_open = kernel.adapt is None and has_outputs_on_demand(kernel.slots)
@@ -135,11 +157,66 @@ class Subject:
             with self.invoker.place._unwatched():
                 expect = self.reference(host)(host)  # Only it tells which outputs to ask for.
         doing("running the operator")
-        seen = self.invoker.observe(given, copies=copies, expected=expect)
+        seen = self.invoker.observe(given, function, copies=copies, expected=expect, fill=ONES)
         after = seen.after if host is given else self.on_host(given.with_arrays(seen.after)).arrays
         if problem := changed_input(host, after, in_place):
             raise AssertionError(f"{self.title}: {problem}")
-        return written(after, in_place) if seen.result is None else seen.result
+        result = seen.result
+        if result is None:
+            result = map_leaves(written(after, in_place), lambda x: x if x is None else x.copy())
+        seen.require_finished()  # Again, since we have read the kernel's own memory meanwhile.
+        return result
+
+    def require_right_registration(self, host: Arguments) -> None:
+        """Once for each signature, since the framework's check runs the operator several times."""
+        kernel, place = self.invoker.kernel, self.invoker.place
+        if kernel.function is None or kernel.adapt is not None:
+            return
+        if (check := place._backend.registration_check(kernel.function, place)) is None:
+            return
+        form = host.mapped(lambda x: (x.dtype, x.shape) if isinstance(x, np.ndarray) else x)
+        if (signature := repr(form)) in self.registered:
+            return
+        doing("checking the operator's registration")
+        with place._unwatched(), quietly():
+            problem = place._backend.call(
+                check, host.args, host.attrs, place, place._backend.modes[0]
+            )
+        if problem:
+            raise AssertionError(f"{self.title}: {problem}")
+        self.registered.add(signature)
+
+    def require_own_result(
+        self, call: Exhibit, function: Callable[..., Any] | None, is_by_reference: bool
+    ) -> None:
+        """For outputs that agreed: the kernel wrote them, and keeps to the case's `bitwise`."""
+        host = call.arguments
+        assert host is not None
+        for again in suspect_results(self.invoker, host, function, call.actual):
+            probe = Probe(self.reference(host), host, again) if is_by_reference else None
+            with self.invoker.place._unwatched():
+                findings = self.standard.judge(again, call.outputs()[1], probe, host)
+            if problem := explain(findings):
+                message = f"{self.title}: on a second run, {problem}\n{HINT}"
+                raise failure(message, Exhibit(actual=again, findings=findings))
+        self.require_same_bits(host, function)
+
+    def require_same_bits(self, host: Arguments, function: Callable[..., Any] | None) -> None:
+        try:
+            problem = differing_bits(self, host, function)
+        except Mendable as reason:
+            raise UsageError(f"{self.title}: {reason}.") from None
+        if problem:
+            raise AssertionError(f"{self.title}: {problem}")
+
+    def require_agreement(self, findings: Sequence[Finding]) -> list[Match]:
+        """For the outputs of `result_of`, whose new memory was filled."""
+        shown = Exhibit(findings=findings)
+        for found in shown.mismatches:
+            worst = np.array([found.pair.actual[element.index] for element in found.worst])
+            if is_inexact(worst.dtype) and holds_ones(worst):
+                raise failure(f"{self.title}: {explain(findings)}\n{HINT}", shown)
+        return require_agreement(findings, self.title)
 
     def against_reference(self, call: Exhibit) -> tuple[list[Finding], Probe]:
         """Judge the call's outputs, and enter the expected ones."""
@@ -202,9 +279,11 @@ class Subject:
         # Read before the run, since a kernel may overwrite a tensor that the test passed in.
         host = self.on_host(given)
         shape = self._large_elementwise_shape(host) if expect is None else None
+        function = self.bound()
         with Exhibit(host) as call:
             # Such a reference calls only ufuncs, so it cannot write to a buffer of the kernel's.
-            call.actual = self.outputs(given, host, copies=shape is None, expect=expect)
+            call.actual = self.result_of(function, given, host, shape is None, expect)
+            self.require_right_registration(host)
             swept = shape and sweep(self.standard, self.reference(host), host, call.actual, shape)
             if swept:
                 findings: list[Finding] = [swept]
@@ -217,7 +296,9 @@ class Subject:
             else:
                 call.expected = self._on_cpu(host) if expect is None else self.to_host(expect)
                 findings = self.standard.judge(call.actual, call.expected, given=host)
-            matches = require_agreement(findings, self.title)
+            matches = self.require_agreement(findings)
+            has_ref = self.invoker.case.oracle.ref is not None
+            self.require_own_result(call, function, has_ref and expect is None)
         if expect is None:
             self.agreed(call, matches)
         elif (stated := arrays_in(expect)) and all(map(self.run.origins.is_result, stated)):

@@ -331,6 +331,22 @@ class Backend(abc.ABC):
         """`function` as it runs on the framework's tensors, on `place` and in `mode`."""
         return function
 
+    def poison_new_tensors(self, place: Place) -> contextlib.AbstractContextManager[object] | None:
+        """A context in which unwritten tensors hold NaN, or the largest value of another dtype.
+
+        It surrounds a further run of a check's kernel, never the one whose values count.
+        """
+        return None
+
+    def registration_check(
+        self, function: Callable[..., Any], place: Place
+    ) -> Callable[..., str] | None:
+        """For an operator that declares to the framework what it does, a check of that.
+
+        The check takes the operator's arguments, and says what is wrong, or returns "".
+        """
+        return None
+
     def unittest_attributes(self, place: Place, dtype: DType) -> dict[str, Any]:
         """What a marked `unittest.TestCase` finds on `self`."""
         return {"place": place, "dtype": dtype, "in_type": dtype.type, "in_type_str": dtype.name}

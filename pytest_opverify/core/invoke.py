@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -17,6 +19,7 @@ from pytest_opverify.core.backend import Offsets, Place
 from pytest_opverify.core.case import Case
 from pytest_opverify.core.dtypes import Array, DType, parse_dtype
 from pytest_opverify.core.errors import Unsupported, UsageError, WrongPlaceError, type_name
+from pytest_opverify.core.memory import filled
 from pytest_opverify.core.run import CaseRun, dtypes_in
 from pytest_opverify.core.slots import slot_call
 from pytest_opverify.core.trees import leaves, with_leaves
@@ -26,6 +29,11 @@ __tracebackhide__ = True
 
 T = TypeVar("T")
 
+# Enough to see a thread at work in any one part of an array, in a few microseconds.
+_GLIMPSED = 256
+# For the threads that a call has left behind. Those of a pool never end, so it must be short.
+_PATIENCE = 0.05
+
 
 @dataclass(frozen=True)
 class Observation:
@@ -34,6 +42,17 @@ class Observation:
     """Each input array as the call left it."""
     overrun: list[int] = field(default_factory=list)
     """The views outside which the call wrote."""
+    glimpses: Sequence[tuple[Array, bytes]] = ()
+    """The call's tensors in host memory, each with some of its bytes as the call returned."""
+
+    def require_finished(self) -> None:
+        """A race may go unseen, but a tensor that has changed since then proves one."""
+        if any(_glimpse(array) != earlier for array, earlier in self.glimpses):
+            raise AssertionError(
+                "a tensor changed after the operator had returned, so a caller would read it too "
+                "early: another thread was still writing to it. Wait for that thread in the "
+                "operator. If that is the caller's duty, test a function that does both."
+            )
 
 
 class Invoker:
@@ -108,23 +127,31 @@ class Invoker:
         stale: Sequence[Array] = (),
         copies: bool = True,
         expected: Any = None,
+        fill: int | None = None,
     ) -> Observation:
         """Run `function` on tensors, by default the kernel.
 
         The arrays in `views` become views on the device. Memory of the sizes of `stale` is
         poisoned and freed just before, for the kernel to get when it allocates. Without
-        `copies`, the result may share its memory with the kernel's.
+        `copies`, the result may share its memory with the kernel's. With `fill`, new memory on the
+        host holds that byte.
         """
+        is_fillable = self.place.kind == "cpu" and not self.place._backend.has_immutable_tensors
+        memory = functools.partial(
+            filled, fill if is_fillable else None, [*arguments.arrays, *stale]
+        )
         for index, offsets in self.offsets.items():
             if index in (views or ()) or arguments.arrays[index].shape[:1] != (offsets[-1][-1],):
                 raise Unsupported("a tensor of sequences keeps its rows and its layout")
         if function is not None or self.kernel.function is not None:
-            function = function or self.bound()
-            seen = self.counted(self._observe, arguments, function, views or {}, stale, copies)
+            call = (arguments, function or self.bound(), views or {}, stale, copies, memory)
+            seen = self.counted(self._observe, *call)
+            seen.require_finished()
         elif views:
             raise Unsupported("an operator that runs by slots takes no views")
         else:
-            seen = self.counted(self._observe_slots, arguments, expected)
+            with memory():
+                seen = self.counted(self._observe_slots, arguments, expected)
         self.run.dtypes |= self.dtypes_of(arguments) | dtypes_in(seen.result)
         return seen
 
@@ -135,8 +162,10 @@ class Invoker:
         views: Mapping[int, View],
         stale: Sequence[Array],
         copies: bool,
+        memory: Callable[[], contextlib.AbstractContextManager[None]],
     ) -> Observation:
         backend = self.place._backend
+        is_eager = self.mode == backend.modes[0]
         sent = arguments
         shared: dict[str, Any] = {}
         for index, view in views.items():
@@ -159,14 +188,21 @@ class Invoker:
             # All at once: an allocator would give one freed block to the next of its size.
             blocks = [
                 backend.to_tensor(poison(array.shape, array.dtype), self.place)
-                for array in (stale if self.mode == backend.modes[0] else ())
+                for array in (stale if is_eager else ())
             ]
             del blocks
-            result = function(*args, **attrs)
+            threads = threading.enumerate()
+            with memory():
+                result = function(*args, **attrs)
             if backend.has_immutable_tensors:
                 return result, []
             # These tensors are ours alone, so where they can be read in place they need no copy.
             in_place = [backend.shared_array(tensor, self.place) for tensor in tensors]
+            outputs = filter(backend.is_tensor, leaves(result))
+            visible = [*(backend.shared_array(tensor, self.place) for tensor in outputs), *in_place]
+            shared["glimpses"] = [(a, _glimpse(a)) for a in visible if a is not None]
+            if shared["glimpses"]:
+                _wait_for_threads(but=threads)
             if any(array is None for array in in_place):
                 return result, tensors
             shared["inputs"] = in_place
@@ -174,13 +210,15 @@ class Invoker:
                 shared["result"] = backend.shared_array(result, self.place)
             return result if shared.get("result") is None else None, []
 
-        result, after = self.call(watched, sent.args, sent.attrs)
+        # In another mode, `function` may only build a program, which runs after it has returned.
+        with contextlib.nullcontext() if is_eager else memory():
+            result, after = self.call(watched, sent.args, sent.attrs)
         result = shared.get("result") if result is None else result
         after = list(after or shared.get("inputs") or sent.arrays)
         overrun = [index for index in views if not views[index].is_intact_outside(after[index])]
         for index, view in views.items():
             after[index] = view.within(after[index])
-        return Observation(result, after, overrun)
+        return Observation(result, after, overrun, shared.get("glimpses", ()))
 
     @property
     def _where(self) -> str:
@@ -242,6 +280,21 @@ class Invoker:
             return seen.result
 
         return run
+
+
+def _glimpse(array: Array) -> bytes:
+    # An odd step, so that it does not keep to one column.
+    return (array.flat[:: -(array.size // _GLIMPSED | 1)] if array.ndim else array).tobytes()
+
+
+def _wait_for_threads(but: Sequence[threading.Thread]) -> None:
+    """Gives those that a call has started the time to show that they were not done."""
+    end = time.monotonic() + _PATIENCE
+    for thread in threading.enumerate():
+        if thread not in but:
+            # One that native code has started cannot be joined.
+            with contextlib.suppress(RuntimeError, AssertionError):
+                thread.join(max(end - time.monotonic(), 0))
 
 
 def _check_origin(result: Any, place: Place) -> None:

@@ -159,6 +159,9 @@ def set_lod(tensor: Any, lod: Sequence[Sequence[int]]) -> None:
 
 def read(tensor: Any, place: Place) -> Array:
     """Like `to_array`, for a tensor that should lie on `place`."""
+    if isinstance(tensor, paddle.Tensor) and (type(tensor) is not paddle.Tensor or vars(tensor)):
+        # Its memory, as other kernels see it. An overridden method could compute as it is read.
+        tensor = paddle.Tensor.detach(tensor)
     if (found := place_of(tensor)) is not None:
         check_result(place, found)
     return to_array(tensor)

@@ -15,6 +15,7 @@ from pytest_opverify.core.backend import (
     SupportsSeeding,
 )
 from pytest_opverify.core.dtypes import Array
+from pytest_opverify.core.memory import reaches
 from pytest_opverify.core.names import COMPILED, EAGER
 from pytest_opverify.core.references import (
     ROUNDING,
@@ -23,6 +24,7 @@ from pytest_opverify.core.references import (
     SupportsModules,
     SupportsReferences,
 )
+from pytest_opverify.core.trees import leaves, map_leaves
 
 __tracebackhide__ = True
 
@@ -71,13 +73,35 @@ class TorchBackend(
         return tensor if place.kind == "cpu" else tensor.to(place.native)
 
     def to_numpy(self, tensor: Any, place: Place) -> Array:
+        return self._devices.to_array(self._to_read(tensor, place))
+
+    def _to_read(self, tensor: Any, place: Place) -> Any:
+        tensor = self._devices.plain(tensor)
         if not self._devices.is_same(tensor.device, place.native):
             place.report_stray(tensor.device)
         if place.kind != "cpu":
             self._watcher.sees_this_thread(place)
-        return self._devices.to_array(tensor)
+        return tensor
+
+    def call(
+        self,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        place: Place,
+        mode: str,
+    ) -> Any:
+        def read_together(*args: Any, **kwargs: Any) -> Any:
+            result = function(*args, **kwargs)
+            tensors = [self._to_read(x, place) for x in leaves(result) if self.is_tensor(x)]
+            arrays = iter(self._devices.from_device(tensors, place.native))
+            return map_leaves(result, lambda x: next(arrays) if self.is_tensor(x) else x)
+
+        run = function if place.kind == "cpu" else read_together
+        return super().call(run, args, kwargs, place, mode)
 
     def shared_array(self, tensor: Any, place: Place) -> Array | None:
+        tensor = self._devices.plain(tensor)
         is_here = place.kind == "cpu" and tensor.is_cpu
         return self._devices.to_array(tensor, copies=False) if is_here else None
 
@@ -117,6 +141,18 @@ class TorchBackend(
         self, function: Callable[..., Any], place: Place, mode: str
     ) -> Callable[..., Any]:
         return self._calls.bind(function, place, mode)
+
+    def poison_new_tensors(self, place: Place) -> contextlib.AbstractContextManager[object] | None:
+        # Some builds bring their own allocator for the CPU.
+        is_filled = place.kind == "cpu" and reaches(self._devices.empty_bytes)
+        return None if is_filled else self._settings.poisoning()
+
+    def registration_check(
+        self, function: Callable[..., Any], place: Place
+    ) -> Callable[..., str] | None:
+        from pytest_opverify.backends.torch.registration import checker
+
+        return checker(function, place)
 
     def differentiate(
         self,

@@ -18,7 +18,7 @@ from pytest_opverify.backends.host import check_index, read_joined
 from pytest_opverify.core.arrays import plain_copy
 from pytest_opverify.core.backend import cpu_name
 from pytest_opverify.core.dtypes import NUMPY_NAMES, Array, DType, parse_dtype
-from pytest_opverify.core.errors import PlaceUnavailable, UsageError, describe
+from pytest_opverify.core.errors import PlaceUnavailable, UsageError, describe, type_name
 
 __tracebackhide__ = True
 
@@ -175,18 +175,43 @@ def from_array(array: Array) -> Any:
     return shared.clone(memory_format=torch.contiguous_format)
 
 
+def plain(tensor: Any) -> Any:
+    """The tensor's memory as other kernels see it, without what a subclass adds to reading it."""
+    if type(tensor) is torch.Tensor and not vars(tensor):
+        return tensor
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise AssertionError(
+            f"a result is a {type_name(tensor)}, whose __torch_dispatch__ may compute its values "
+            "only when they are read. Test a function that returns the plain tensors inside it."
+        )
+    with torch._C.DisableTorchFunctionSubclass():
+        return torch.Tensor.detach(tensor)
+
+
+def empty_bytes(size: int) -> Any:
+    return torch.empty(size, dtype=torch.uint8, device="cpu").numpy()
+
+
 def to_array(tensor: Any, copies: bool = True) -> Array:
     """The finished values on the host."""
     if tensor.is_cpu:
         return _from_cpu(tensor, copies)
-    device = tensor.device
+    return from_device([tensor], tensor.device)[0]
+
+
+def from_device(tensors: list[Any], device: Any) -> list[Array]:
+    """All at once, since the wait for one would hide that another was not finished."""
+
+    def read() -> list[Array]:
+        return [_from_cpu(tensor.cpu(), copies=True) for tensor in tensors]
+
     current_stream = getattr(getattr(torch, device.type, None), "current_stream", None)
     if current_stream is None:
         synchronize(device)
-        return _from_cpu(tensor.cpu(), copies)
+        return read()
     with selected(device):
         current_stream().synchronize()
-    return read_joined(lambda: _from_cpu(tensor.cpu(), copies), lambda: synchronize(device))
+    return read_joined(read, lambda: synchronize(device))
 
 
 def _from_cpu(tensor: Any, copies: bool) -> Array:

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import os
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -47,6 +48,22 @@ def isolated(device: Any, allow_tf32: bool) -> Iterator[None]:
         for (read, write), value in zip(settings, before, strict=True):
             if read() != value:
                 write(*(value if isinstance(value, tuple) else [value]))
+
+
+@contextlib.contextmanager
+def poisoning() -> Iterator[None]:
+    """torch fills new tensors only in its deterministic mode, which may choose other kernels."""
+    options: Any = torch.utils.deterministic
+    mode, fills = torch.get_deterministic_debug_mode(), options.fill_uninitialized_memory
+    torch.set_deterministic_debug_mode(mode or "warn")
+    options.fill_uninitialized_memory = True
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        torch.set_deterministic_debug_mode(mode)
+        options.fill_uninitialized_memory = fills
 
 
 _TRITON_PRECISION = "TRITON_F32_DEFAULT"

@@ -34,6 +34,7 @@ from pytest_opverify.core.backend import Place, SupportsGradients
 from pytest_opverify.core.dtypes import Array, is_inexact, kind_of
 from pytest_opverify.core.errors import Mendable, Unsupported, UsageError, counted
 from pytest_opverify.core.invoke import Observation
+from pytest_opverify.core.memory import ONES, filled
 from pytest_opverify.core.oracle import INCOMING
 from pytest_opverify.core.progress import doing
 from pytest_opverify.core.slots import outputs_without_gradient, slot_call
@@ -202,7 +203,8 @@ class Backward:
             raise Mendable("no_grad leaves out every floating input. Keep one, or use op.check")
         if not any(array.size for array in inputs):
             raise Unsupported("the call has no floating input with elements")
-        self.result = map_leaves(subject.outputs(arguments, arguments), _own_array)
+        self.forward = subject.bound()
+        self.result = map_leaves(subject.result_of(self.forward, arguments, arguments), _own_array)
         values, slots = list(leaves(self.result)), subject.invoker.kernel.called_slots
         saved = {id(x) for x in outputs_without_gradient(slots, self.result)} if slots else ()
         self.sources = [
@@ -246,13 +248,17 @@ class Backward:
         if layout and (not views or self._function is None):
             raise Unsupported(f"no incoming gradient can be {layout}")
         if self._function is None:
-            seen = invoker.counted(self._by_slots, incoming)
+            with filled(ONES, self.arguments.arrays):
+                seen = invoker.counted(self._by_slots, incoming)
         else:
             everything = Arguments((self.arguments.args, self.arguments.attrs, incoming), {})
             seen = invoker.observe(
                 everything,
                 functools.partial(self.on_tensors, self._function, self.place),
                 {**self._views, **views},
+                # The fill does not reach a device, but there we know the sizes of the gradients.
+                [self.arguments.arrays[index] for index in self.wanted if self.place.kind != "cpu"],
+                fill=ONES,
             )
         self._require_unchanged(seen, incoming)
         return [

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from pytest_opverify.checks.bitwise import differing_runs
 from pytest_opverify.checks.compare import (
     Finding,
     FormMismatch,
@@ -20,7 +21,7 @@ from pytest_opverify.checks.compare import (
     element_at,
     pair_up,
 )
-from pytest_opverify.checks.failure import Exhibit, require_agreement
+from pytest_opverify.checks.failure import Exhibit, failure, require_agreement
 from pytest_opverify.checks.forward import Subject
 from pytest_opverify.checks.gradient.autodiff import NoAutodiff, autodiff_of
 from pytest_opverify.checks.gradient.backward import (
@@ -45,6 +46,7 @@ from pytest_opverify.core.arrays import rounded, same_bits
 from pytest_opverify.core.dtypes import Array, widened
 from pytest_opverify.core.errors import Mendable, Unsupported, UsageError
 from pytest_opverify.core.evidence import GRADIENT, ZEROS, Match
+from pytest_opverify.core.oracle import REPEATS
 from pytest_opverify.core.tolerance import Tolerance
 
 __tracebackhide__ = True
@@ -80,9 +82,13 @@ def check_gradient(
     left_out = [*no_grad, *(state.trainable if is_apart and has_inputs else ())]
     backward = Backward(subject, given, left_out, own)
     with Exhibit(given, backward.result) as call:
+        subject.require_right_registration(given)
         if oracle.ref is not None:
-            findings, _ = subject.against_reference(call)
-            subject.agreed(call, require_agreement(findings, subject.title))
+            matches = subject.require_agreement(subject.against_reference(call)[0])
+            subject.require_own_result(call, backward.forward, is_by_reference=True)
+            subject.agreed(call, matches)
+        else:
+            subject.require_same_bits(given, backward.forward)
     stated = None if grad_output is None else stated_incoming(grad_output, backward.outputs)
     with run.kernels.differentiating(backward.tests_the_gradient_kernel):
         if expect is not None:
@@ -94,6 +100,8 @@ def check_gradient(
                 subject.derived(subject.invoker.kernel, ref=None), given, no_grad, None
             )
             matches += against_differences(backward, stated)
+        if REPEATS in oracle.bitwise:
+            _require_same_bits(backward, stated or smooth_incoming(backward.outputs)[0])
         if oracle.grad_order == 2:
             second = second_order(backward, None if is_apart else call.expected, stated)
             # That of a linear operator is zero.
@@ -104,6 +112,16 @@ def check_gradient(
             )
         if run.is_in_dtype(given.arrays, backward.outputs):
             run.agreed(matches, GRADIENT)
+
+
+def _require_same_bits(backward: Backward, incoming: Incoming) -> None:
+    def run() -> list[Array]:
+        return [np.empty(0) if x is None else x for x in backward.run(incoming.arrays, "")]
+
+    names = [f"the gradient of {backward.arguments.name(index)}" for index in backward.wanted]
+    if problem := differing_runs(run, names.__getitem__):
+        shown = Exhibit(backward.arguments, grad_output=incoming.arrays)
+        raise failure(f"{backward.title}: {problem}", shown)
 
 
 def against_reference(
