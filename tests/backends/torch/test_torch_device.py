@@ -81,10 +81,16 @@ def test_a_kernel_must_join_its_side_stream(toy, monkeypatch):
         @op_case(joins)
         @op_case("sign")
         def test_explore(op, gen): op.explore(gen(9), only="nan")
+
+        def second(x): return x.abs(), x.sign()
+
+        @op_case(second, ref=lambda x: (abs(x), np.sign(x)))
+        def test_later_output(op, gen): op.check(gen(9))
         """
     )
     run = toy.spawn()
-    assert run.rows == {"joins torch toy": "verified float32", "sign torch toy": "FAILED float32"}
+    wrong = dict.fromkeys(("sign torch toy", "second torch toy"), "FAILED float32")
+    assert run.rows == {"joins torch toy": "verified float32", **wrong}
     assert "another stream was still writing to it" in run.text
     assert "differs in" not in run.text
 
