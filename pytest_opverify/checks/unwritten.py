@@ -29,12 +29,13 @@ def suspect_results(
     invoker: Invoker, given: Arguments, function: Callable[..., Any] | None, first: Any
 ) -> Iterator[Any]:
     """Results of further runs, in which what we put in memory has replaced a part of `first`."""
-    outputs = [array for array in arrays_in(first) if kind_of(array.dtype) != "other"]
+    outputs = [array for array in arrays_in(first) if _has_numbers(array)]
     place, backend = invoker.place, invoker.place._backend
     if backend.has_immutable_tensors or not outputs:
         return
     is_eager = function is not None and invoker.mode == backend.modes[0]
-    poisoned = backend.poison_new_tensors(place) if is_eager else None
+    smallest = min(array.nbytes for array in outputs)
+    poisoned = backend.poison_new_tensors(place, smallest) if is_eager else None
     sizes = small_sizes(given.arrays)
     is_reached = place.kind == "cpu" and poisoned is None and reaches()
     is_settled = is_reached and all(a.nbytes > SMALL or a.nbytes in sizes for a in outputs)
@@ -53,14 +54,18 @@ def suspect_results(
         run = with_poison if fill and poisoned else function
         with place._unwatched():
             again = invoker.observe(given, run, stale=outputs, expected=first, fill=fill).result
-        now = (array for array in arrays_in(again) if kind_of(array.dtype) != "other")
+        now = (array for array in arrays_in(again) if _has_numbers(array))
         if any(_follows(fill, *pair) for pair in zip(outputs, now, strict=False)):
             yield again
 
 
+def _has_numbers(array: Array) -> bool:
+    return array.size > 0 and kind_of(array.dtype) != "other"
+
+
 def holds_ones(array: Array) -> bool:
     """Whether any element has the bits of the first run's fill."""
-    if not array.size or kind_of(array.dtype) == "other":
+    if not _has_numbers(array):
         return False
     bits = bits_of(array)
     return bool(bits.max() == np.iinfo(bits.dtype).max)

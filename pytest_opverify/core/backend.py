@@ -331,10 +331,13 @@ class Backend(abc.ABC):
         """`function` as it runs on the framework's tensors, on `place` and in `mode`."""
         return function
 
-    def poison_new_tensors(self, place: Place) -> contextlib.AbstractContextManager[object] | None:
+    def poison_new_tensors(
+        self, place: Place, size: int
+    ) -> contextlib.AbstractContextManager[object] | None:
         """A context in which unwritten tensors hold NaN, or the largest value of another dtype.
 
-        It surrounds a further run of a check's kernel, never the one whose values count.
+        It surrounds a further run of a check's kernel, never the first. `size` is the bytes of the
+        smallest output.
         """
         return None
 

@@ -58,8 +58,12 @@ def filled(byte: int | None, like: Iterable[Array] = ()) -> Iterator[None]:
     _SETTINGS.append(setting := 0x100 | (byte ^ 0xFF))
     _mallopt()(_M_PERTURB, setting)
     try:
-        for size in small_sizes(like):
-            blocks = list(map(np.ndarray.copy, [np.full(size, byte, np.uint8)] * _CACHED))
+        sizes = small_sizes(like)
+        # For a block aligned to 64 bytes, as torch's are, glibc takes a larger one and trims it.
+        for size in sizes.union(max(32, (size + 23) // 16 * 16) + 96 for size in sizes):
+            # Not `np.full`, which would leave a block of its own on top of a cache.
+            block = np.frombuffer(bytes([byte]) * size, np.uint8)
+            blocks = list(map(np.ndarray.copy, [block] * _CACHED))
             del blocks
         yield
     finally:

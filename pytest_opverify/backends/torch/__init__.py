@@ -15,7 +15,7 @@ from pytest_opverify.core.backend import (
     SupportsSeeding,
 )
 from pytest_opverify.core.dtypes import Array
-from pytest_opverify.core.memory import reaches
+from pytest_opverify.core.memory import SMALL, reaches
 from pytest_opverify.core.names import COMPILED, EAGER
 from pytest_opverify.core.references import (
     ROUNDING,
@@ -142,9 +142,11 @@ class TorchBackend(
     ) -> Callable[..., Any]:
         return self._calls.bind(function, place, mode)
 
-    def poison_new_tensors(self, place: Place) -> contextlib.AbstractContextManager[object] | None:
-        # Some builds bring their own allocator for the CPU.
-        is_filled = place.kind == "cpu" and reaches(self._devices.empty_bytes)
+    def poison_new_tensors(
+        self, place: Place, size: int
+    ) -> contextlib.AbstractContextManager[object] | None:
+        # A small block may escape the host's fill, and some builds bring their own allocator.
+        is_filled = place.kind == "cpu" and size > SMALL and reaches(self._devices.empty_bytes)
         return None if is_filled else self._settings.poisoning()
 
     def registration_check(
