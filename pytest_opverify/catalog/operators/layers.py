@@ -124,7 +124,7 @@ ACTIVATIONS = [
     Operator("prelu", _prelu, [Call(X(3, 37), X(37))]),
     unary("elu", _elu),
     unary("selu", lambda x: _SELU_SCALE * _elu(x, _SELU_ALPHA)),
-    unary("celu", _elu),
+    unary("celu", lambda x: _elu(x)),
     unary("gelu", lambda x: x * special.ndtr(x)),
     unary("gelu_tanh", _gelu_tanh),
     unary("silu", lambda x: x * special.expit(x), aliases="swish"),
@@ -293,6 +293,8 @@ def _windows(
 ) -> Array:
     """Of (batch, channels, *positions, taps)."""
     rank = len(size)
+    if x.ndim != 2 + rank or min(stride, dilation) < 1:
+        raise ValueError("the input or the steps do not fit the window")
     if not all(0 < length <= _LARGEST_FILTER for length in size) or not all(x.shape[2:]):
         raise ValueError("there is no window, or no end of them")
     padded = np.pad(x, [(0, 0)] * 2 + [(padding, padding)] * rank, constant_values=fill)
@@ -329,13 +331,21 @@ def _conv_transpose2d(x: Array, weight: Array, stride: int) -> Array:
     return np.moveaxis(result, -1, 1)
 
 
-def _max_pool(x: Array, size: int, stride: int, padding: int) -> Array:
-    return np.asarray(_windows(x, (size,) * (x.ndim - 2), stride, padding, fill=-np.inf).max(-1))
+def _pool(rank: int, reduce: Callable[..., Any], fill: float) -> Callable[..., Array]:
+    """The padding counts in a mean."""
+
+    def pool(x: Array, size: int, stride: int, padding: int) -> Array:
+        if 2 * padding > size:
+            raise ValueError("a window may hold nothing but padding")
+        return np.asarray(reduce(_windows(x, (size,) * rank, stride, padding, fill=fill), -1))
+
+    return pool
 
 
-def _avg_pool(x: Array, size: int, stride: int, padding: int) -> Array:
-    """The padding counts."""
-    return np.asarray(_windows(x, (size,) * (x.ndim - 2), stride, padding).mean(-1))
+def _global_avg_pool(x: Array) -> Array:
+    if x.ndim != 4:
+        raise ValueError("it takes images")
+    return np.asarray(x.mean((2, 3), keepdims=True))
 
 
 # Whether the zeros of a padding or a stride are multiplied is left open, and 0 * inf would show it.
@@ -365,12 +375,14 @@ CONVOLUTION = [
         [Call(_IMAGES, X(4, 5, 3, 3), stride=2)],
         domain=_FINITE_FILTER,
     ),
-    Operator("max_pool1d", _max_pool, [Call(X(2, 4, 13), size=3, stride=2, padding=1)]),
-    Operator("max_pool2d", _max_pool, _POOLS),
-    Operator("avg_pool2d", _avg_pool, _POOLS),
+    Operator(
+        "max_pool1d", _pool(1, np.max, -np.inf), [Call(X(2, 4, 13), size=3, stride=2, padding=1)]
+    ),
+    Operator("max_pool2d", _pool(2, np.max, -np.inf), _POOLS),
+    Operator("avg_pool2d", _pool(2, np.mean, 0), _POOLS),
     Operator(
         "global_avg_pool2d",
-        lambda x: x.mean((2, 3), keepdims=True),
+        _global_avg_pool,
         [Call(_IMAGES)],
         aliases="adaptive_avg_pool2d",
     ),

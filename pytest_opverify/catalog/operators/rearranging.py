@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -102,7 +101,10 @@ def _top_k(x: Array, k: int) -> Array:
 def _unique(name: str, *extras: str, aliases: str = "") -> Operator:
     """The values are sorted, and as in the array API no NaN equals another."""
     wanted = {f"return_{extra}": True for extra in extras}
-    ref = functools.partial(np.unique, equal_nan=False, **wanted)
+
+    def ref(x: Array) -> Any:
+        return np.unique(x, equal_nan=False, **wanted)  # type: ignore[call-overload]
+
     return Operator(name, ref, [Call(X(37, **_FEW_VALUES))], REAL, smooth=False, aliases=aliases)
 
 

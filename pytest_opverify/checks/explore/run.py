@@ -132,7 +132,9 @@ class _Exploration:
             heading = f"{self._subject.title}: the example fails"
             raise failure("\n".join([heading, *lines]), *self._exhibits)
         with call:
-            self._subject.agreed(call, require_agreement(findings, self._subject.title))
+            matches = require_agreement(findings, self._subject.title)
+            self._subject.require_own_result(call, self._trial.bound, is_by_reference=True)
+            self._subject.agreed(call, matches)
         is_in_dtype = self._run.is_in_dtype(self._first.arguments.arrays, call.actual)
 
         tried: list[Failure] = []
@@ -325,9 +327,9 @@ class _Exploration:
 
     def _whole_gradient(self, call: Arguments) -> SampleResult:
         """Samples leave out a module's parameters, and are lenient, so the example gets more."""
-        subject, options = self._subject, self._options
+        subject, options, oracle = self._subject, self._options, self._subject.invoker.case.oracle
         try:
-            if subject.state.trainable or subject.invoker.case.oracle.grad_order == 2:
+            if subject.state.trainable or oracle.grad_order == 2 or oracle.bitwise:
                 check_gradient(subject, call, options.no_grad, options.backward, None, None)
         except (Unsupported, ReferenceFault):
             self._fates[NO_GRADIENT] += 1

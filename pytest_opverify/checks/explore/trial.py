@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pytest_opverify.checks.bitwise import differing_bits
 from pytest_opverify.checks.compare import Finding, Pair, ValueMismatch
 from pytest_opverify.checks.explore import excuses
 from pytest_opverify.checks.explore.example import Example, arrays_of
@@ -37,12 +38,14 @@ from pytest_opverify.checks.gradient.second import second_order
 from pytest_opverify.checks.outputs import OutOfRange, changed_input
 from pytest_opverify.checks.reference import Probe, quietly, widen, written
 from pytest_opverify.checks.tolerance.precision import has_wide_range, precision_of
+from pytest_opverify.checks.unwritten import HINT, holds_ones
 from pytest_opverify.core.arguments import Arguments
 from pytest_opverify.core.arrays import lay_out, poison, rounded, same_bits
 from pytest_opverify.core.dtypes import Array, DType, in_precision_of, is_inexact, kind_of
-from pytest_opverify.core.errors import ReferenceFault, Unsupported, describe
+from pytest_opverify.core.errors import Mendable, ReferenceFault, Unsupported, describe
 from pytest_opverify.core.evidence import Match, is_disagreement
 from pytest_opverify.core.invoke import Observation
+from pytest_opverify.core.memory import ONES
 from pytest_opverify.core.trees import map_leaves
 
 __tracebackhide__ = True
@@ -164,9 +167,9 @@ class Trial:
     def __init__(self, subject: Subject, example: Example, is_exact: bool) -> None:
         self._subject, self.example = subject, example
         invoker, standard = subject.invoker, subject.standard
-        self._function = invoker.bound() if invoker.kernel.function else None
+        self.bound = subject.bound()
         is_eager = invoker.mode == invoker.place._backend.modes[0]
-        self.function = self._function if is_eager else None
+        self.function = self.bound if is_eager else None
         """The kernel, if it is a function that works on the place's tensors at once."""
         self.calls: Calls | None = None
         """Where those tensors can be written to."""
@@ -223,6 +226,11 @@ class Trial:
                     problem = verdict.problem and setting + verdict.problem
                     verdict = dataclasses.replace(verdict, problem=problem)
                     break
+        is_tiled = sample.family == "blocks" and not (sample.grows or sample.recipe)
+        if verdict.is_right and (is_tiled or sample.family == "repeats"):
+            with contextlib.suppress(Mendable):  # It has no rows, unlike the example.
+                problem = differing_bits(self._subject, sample.arguments, self.bound)
+                verdict = dataclasses.replace(verdict, problem=problem)
         if verdict.problem and verdict.exhibit is None:
             verdict = dataclasses.replace(verdict, exhibit=Exhibit(expected=expected.result))
         return dataclasses.replace(verdict, seconds=seconds)
@@ -239,12 +247,12 @@ class Trial:
             function = calls.after(sample.earlier, call)
             yield "after a call with other values in the same tensors, ", function, False
         is_nudge = sample.earlier is not None and not is_update
-        yield "after a call with nearly this attribute, " if is_nudge else "", self._function, False
+        yield "after a call with nearly this attribute, " if is_nudge else "", self.bound, False
         for run in range(1, sample.runs):
-            yield f"run {run + 1} of the same call, after {run} right: ", self._function, False
+            yield f"run {run + 1} of the same call, after {run} right: ", self.bound, False
         if any(index in in_place for index in sample.viewed):
             # Poison shows a stray read, but a stray write may put poison where poison was.
-            yield "", self._function, True
+            yield "", self.bound, True
         if calls is None or in_place or sample.viewed:
             return
         if sample.earlier:
@@ -344,7 +352,12 @@ class Trial:
         views = {i: lay_out(given.arrays[i], sample.layout, marks.get(i)) for i in sample.viewed}
         try:
             seen = self._subject.invoker.observe(
-                given, function, views, self._stale(expected.result), expected=expected.result
+                given,
+                function,
+                views,
+                self._stale(expected.result),
+                expected=expected.result,
+                fill=ONES,
             )
         except Unsupported as reason:
             return SampleResult(f"dropped, as {reason}")
@@ -482,8 +495,9 @@ def unwritten(
                 fault = "never written" + (", or read first" if index in sample.poisoned else "")
                 return f"\n{given.name(index)} held this before the call: it was probably {fault}."
         is_fresh = sample.family in _ORDINARY and not example.reference.in_place
-        if is_fresh and _holds(mismatch, poison(actual.shape, actual.dtype)):
-            return "\nop.explore puts this value in free memory: it was probably never written."
+        worst = np.array([actual[element.index] for element in mismatch.worst])
+        if is_fresh and (holds_ones(worst) or _holds(mismatch, poison(actual.shape, actual.dtype))):
+            return f"\n{HINT}"
     return ""
 
 

@@ -63,8 +63,11 @@ class Values:
         yield from self._each_and_all("ties", self._three_values)
         yield from self._all("ties", _constant, self._long_call)
         yield from self._each_and_all("negative", _negative)
-        for depth in _DEPTHS:
-            yield from self._all("negative", _far_negative(depth))
+        yield from self._all("negative", _far_negative(_DEPTHS[0]))
+        for depth in _DEPTHS[1:]:  # Of one input, since a product of two would overflow.
+            yield from self._changed(
+                "negative", _far_negative(depth), self._example.data[:1], self._call
+            )
         yield from self._all("negative", self._either_sign)
         yield from self._each_and_all("zeros", np.zeros_like)
 
