@@ -83,7 +83,8 @@ class Library:
         return isinstance(function, self.module.ufunc)
 
     def to_tensor(self, array: Array, native: Any) -> Any:
-        return np.array(array)
+        # Else a broadcast axis would become the innermost.
+        return np.array(array, order="C" if 0 in array.strides else "K")
 
     def to_numpy(self, tensor: Any) -> Array:
         return np.array(tensor)

@@ -103,6 +103,8 @@ def _unique(name: str, *extras: str, aliases: str = "") -> Operator:
     wanted = {f"return_{extra}": True for extra in extras}
 
     def ref(x: Array) -> Any:
+        if "inverse" in extras and x.ndim > 1:
+            raise ValueError("whether the inverse is flat is left open")
         return np.unique(x, equal_nan=False, **wanted)  # type: ignore[call-overload]
 
     return Operator(name, ref, [Call(X(37, **_FEW_VALUES))], REAL, smooth=False, aliases=aliases)

@@ -8,10 +8,13 @@ by the same call with those parameters.
 from __future__ import annotations
 
 import dataclasses
+import functools
 import inspect
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import operator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -108,28 +111,37 @@ class Builder:
             return length
         return own[min(max(round((length - own.start) / own.step), 0), len(own) - 1)]
 
-    def of_choices(self, rng: np.random.Generator) -> Iterator[Sample]:
-        """Each draw at the defaults, and each combination of choices, or each choice and some."""
-        yield from (self.sample("blocks", self.base, draw) for draw in range(1, DRAWS))
-        if math.prod(map(len, self.choices.values())) <= _MOST_COMBINATIONS:
-            products = itertools.product(*self.choices.values())
-            every = [dict(zip(self.choices, values, strict=True)) for values in products]
-        else:
-            every = [{name: value} for name, own in self.choices.items() for value in own]
-            every += (self._chosen(rng) for _ in range(_MOST_COMBINATIONS))
-        yield from (self.sample("blocks", self.base | chosen) for chosen in every if every[1:])
+    @functools.cached_property
+    def _combinations(self) -> list[dict[str, Any]]:
+        """Each one of the choices, or if those are too many, each choice in some."""
+        lists, rng = self.choices.values(), np.random.default_rng(0)
+        rows: Iterable[Sequence[Any]] = itertools.product(*lists)
+        if math.prod(map(len, lists)) > _MOST_COMBINATIONS:
+            count = max(_MOST_COMBINATIONS, *map(len, lists))
+            columns = (
+                [own[i % len(own)] for i in rng.permutation(count).tolist()] for own in lists
+            )
+            rows = zip(*columns, strict=True)
+        return [dict(zip(self.choices, row, strict=True)) for row in rows]
 
-    def _chosen(self, rng: np.random.Generator) -> dict[str, Any]:
-        return {name: own[int(rng.integers(len(own)))] for name, own in self.choices.items()}
+    def of_choices(self) -> Iterator[Sample]:
+        """Each draw at the defaults, and the choices."""
+        yield from (self.sample("blocks", self.base, draw) for draw in range(1, DRAWS))
+        for chosen in self._combinations if self._combinations[1:] else ():
+            yield self.sample("blocks", self.base | chosen)
 
     def sizes(self, example: Example, least: int, is_random: bool = True) -> Sizes:
-        """Each sample of other lengths also has other choices, and another draw."""
+        """Each sample of other lengths also has the next choices, and another draw."""
         most = max(4 * MOST_ELEMENTS, *(4 * array.size for array in example.arguments.arrays))
+        turns = deque(self._combinations)
+        too_large: list[tuple[Sequence[int], float]] = []
 
         def make(lengths: Sequence[int], most: float) -> Sample | None:
+            # Only building a call shows its size, so none is built that exceeds one of those.
+            if any(most <= room and all(map(operator.ge, lengths, own)) for own, room in too_large):
+                raise TooLarge
             pairs = zip(self.lengths, lengths, strict=True)
-            parameters = self.base | self._chosen(example.rng)
-            parameters |= {name: self.nearest(name, length) for name, length in pairs}
+            parameters = self.base | turns[0] | {name: self.nearest(name, n) for name, n in pairs}
             draw = int(example.rng.integers(DRAWS)) if is_random else 0
             try:
                 sample = self.sample("blocks", parameters, draw)
@@ -137,8 +149,10 @@ class Builder:
                 if 0 not in lengths:
                     raise
                 return None  # Few are written for a length of zero.
-            if any(array.size > most for array in sample.arguments.arrays):
+            if (size := max(array.size for array in sample.arguments.arrays)) > most:
+                too_large.append((lengths, size - 1))
                 raise TooLarge
+            turns.rotate()
             return sample if 0 not in lengths or example.accepts(sample.arguments) else None
 
         lengths = [self.base[name] for name in self.lengths]

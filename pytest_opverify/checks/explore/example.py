@@ -12,6 +12,7 @@ import time
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -69,6 +70,10 @@ class Example:
         """In-place arguments that the reference does not read."""
         # With no other input, the result depends on nothing but special values, as for `isnan`.
         idle = self.buffers if len(unused) == len(every) else unused
+        ignored = list(filter(self._is_ignored, idle))
+        self.results = _results(arguments, [i for i in ignored if i in self.buffers], self.outputs)
+        """The output buffers, each with the position of the output that it holds."""
+        self._extents = self._of_inputs(extents(arguments.arrays))
         self.data = [index for index in every if index not in idle and self._is_data(index)]
         """The arrays whose values are free, unlike those of indices, counts and masks."""
         self.pools = {i: self._pool(i, i in idle) for i in every if i not in self.data}
@@ -78,9 +83,6 @@ class Example:
             for index in self.data
             if index in arguments.floating and not self.is_elementwise
         }
-        ignored = list(filter(self._is_ignored, idle))
-        self.results = _results(arguments, [i for i in ignored if i in self.buffers], self.outputs)
-        """The output buffers, each with the position of the output that it holds."""
         self.followers: dict[Key, Meaning] = {}
         """The arguments that restate sizes, as `normalized_shape` does."""
         self.pinned_by: list[Key] = []
@@ -157,7 +159,7 @@ class Example:
             return False
         if is_inexact(array.dtype):
             return not (structure.is_mask(array) and len(given.floating) > 1)
-        if array.dtype != self.dtype or structure.segments_of(given, index):
+        if array.dtype != self.dtype or structure.segments_of(array, index, self._extents):
             return False
         return self.takes_any_integer(index)
 
@@ -177,11 +179,11 @@ class Example:
         is_mask = array.dtype == bool or structure.is_mask(array)
         if array.dtype.kind not in "iu":
             return Mask(array) if is_mask else Pool(array)
-        pool = structure.integers_in(self.arguments, index, self.accepts)
+        pool = structure.integers_in(self.arguments, index, self._extents, self.accepts)
         if not isinstance(pool, Indices):
             return pool
         if pool.is_known:
-            return Indices(array, pool.bounds, not self.options.keeps(index))
+            return replace(pool, is_known=not self.options.keeps(index))
         # Quantised weights, say. Indices have one negative value at most, which means "none".
         has_signs = np.unique(array[array < 0]).size > 1
         return Mask(array) if is_mask else Pool(array) if has_signs else pool
@@ -210,9 +212,8 @@ class Example:
         given, sizes = self.arguments, self.sizes_of(self.arguments.arrays, self.outputs)
         numbers = {key: items for key, value in given.items if (items := integers_of(value))}
         ignored = set(filter(self.ignores, numbers))
-        inputs = extents(given.arrays)
         meanings = {
-            key: [equal_to(item, sizes if key in ignored else inputs) for item in items]
+            key: [equal_to(item, sizes if key in ignored else self._extents) for item in items]
             for key, items in numbers.items()
         }
         meanings = {key: meaning for key, meaning in meanings.items() if any(meaning)}
@@ -248,7 +249,11 @@ class Example:
 
     def sizes_of(self, arrays: Sequence[Array], outputs: Sequence[Array] = ()) -> structure.Sizes:
         integers = [i for i, pool in self.pools.items() if isinstance(pool, (Indices, Segments))]
-        return measures(arrays, outputs, integers)
+        return self._of_inputs(measures(arrays, outputs, integers))
+
+    def _of_inputs(self, sizes: structure.Sizes) -> structure.Sizes:
+        """Without those of the output buffers, which follow the results."""
+        return {m: n for m, n in sizes.items() if m.what == "result" or m.array not in self.results}
 
     def _groups_of(self, meaning: Meaning) -> list[int]:
         """Those on which a number of this meaning depends."""
@@ -328,14 +333,18 @@ class Example:
             if new is None or pool.traits(new) - pool.traits(call.arrays[index]):
                 return None
             arrays[index] = new
-        return self.completed(call.with_arrays(self.repaired(arrays)))
+        return self.repaired(call.with_arrays(arrays))
 
-    def repaired(self, arrays: Sequence[Array]) -> list[Array]:
-        return [self._repairs[i](a) if i in self._repairs else a for i, a in enumerate(arrays)]
+    def repaired(self, call: Arguments) -> Arguments | None:
+        """With its matrices symmetric again, say, and complete. None if they cannot be."""
+        arrays = [
+            self._repairs[i](a) if i in self._repairs else a for i, a in enumerate(call.arrays)
+        ]
+        return None if any(a is None for a in arrays) else self.completed(call.with_arrays(arrays))
 
     def keeps_form(self, call: Arguments) -> bool:
-        """Whether a matrix is still symmetric, say."""
-        return all(map(same_bits, self.repaired(call.arrays), call.arrays))
+        found = ((repair(call.arrays[i]), call.arrays[i]) for i, repair in self._repairs.items())
+        return all(new is not None and same_bits(new, old) for new, old in found)
 
     def completed(
         self, call: Arguments, followers: Mapping[Key, Meaning] | None = None
@@ -380,7 +389,8 @@ class Example:
             new = self.rng.choice(values, size)
         new = rounded(new.reshape(shape), old.dtype)
         new = np.sort(new) if new.ndim and structure.is_sorted(old) else new
-        return self._repairs[index](new) if index in self._repairs else new
+        repaired = self._repairs[index](new) if index in self._repairs else None
+        return new if repaired is None else repaired
 
     def _between(self, values: Array, size: int) -> Array:
         share = self.rng.random(size)

@@ -38,7 +38,7 @@ _BLOCK = 2**15
 _NO_AXIS = "huge, and dropped, as the reference works along no axis slice by slice"
 
 
-def check_huge(subject: Subject, sizes: Sizes, trial: Trial) -> tuple[Sample, SampleResult]:
+def check_huge(subject: Subject, sizes: Sizes, trial: Trial) -> SampleResult:
     example = sizes.example
     for group in reversed(range(len(sizes.lengths))):
         row = max(array.size for array in example.arguments.arrays) // sizes.lengths[group]
@@ -49,8 +49,8 @@ def check_huge(subject: Subject, sizes: Sizes, trial: Trial) -> tuple[Sample, Sa
             sample = Sample(HUGE, block.arguments)
             verdict = trial(sample)
             axes |= {index: ends[position] for index, position in example.results.items()}
-            return sample, _run(subject, trial, sample, axes, ends) if verdict.is_right else verdict
-    return Sample(HUGE, example.arguments), SampleResult(_NO_AXIS)
+            return _run(subject, trial, sample, axes, ends) if verdict.is_right else verdict
+    return SampleResult(_NO_AXIS)
 
 
 def _repeated_in(example: Example, call: Arguments, axes: Mapping[int, int]) -> list[int] | None:
@@ -75,7 +75,7 @@ def _run(
     subject: Subject, trial: Trial, sample: Sample, axes: Mapping[int, int], ends: Sequence[int]
 ) -> SampleResult:
     example, call, invoker = trial.example, sample.arguments, subject.invoker
-    small = arrays_of(subject.outputs(call, call))
+    small = arrays_of(subject.result_of(trial.bound, call, call))
     count = ELEMENTS // max(a.size for a in (*(call.arrays[i] for i in axes), *small)) + 2
 
     def shape_of(array: Array, axis: int | None) -> tuple[int, ...]:

@@ -141,6 +141,7 @@ class _Exploration:
         count, slow = self._checked.total(), set()
         with quietly():
             samples = self._samples()
+        self._example.reseed("later calls")
         for sample in samples:
             group = sample.grows and (sample.family, sample.grows[0])
             if sample.dropped or count >= self._options.budget or group in slow:
@@ -155,7 +156,8 @@ class _Exploration:
             tried.append((sample, verdict))
         if HUGE in self._options.families and self._options.may_resize and not self._builder:
             with quietly():
-                tried.append(check_huge(self._subject, sizes_of(self._example), self._trial))
+                verdict = check_huge(self._subject, sizes_of(self._example), self._trial)
+            tried.append((replace(self._first, family=HUGE), verdict))
         taken = {(s.family, s.kind) for s, v in tried if v.fate == CHECKED and not v.raised}
         for sample, verdict in tried:
             # No kernel means to say what it is not for by dividing by zero.
@@ -266,7 +268,7 @@ class _Exploration:
         example, first, of = self._example, self._first, self._of
         is_wide = "many-rows" in self._options.promised
         sizes = builder.sizes(example, 0 if is_wide or "empty" in self._options.named else 1)
-        yield from of("blocks", lambda: builder.of_choices(example.rng))
+        yield from of("blocks", builder.of_choices)
         yield from of("sizes", lambda: sizes.samples(self._compiles))
         yield from of("many-rows", sizes.many_rows)
         # Strides are no part of what a builder states.
@@ -277,7 +279,7 @@ class _Exploration:
         if self._trial.calls and _form(other) == _form(first.arguments):
             yield replace(first, family="state", earlier=other)
         if self._has_gradient(first):
-            chosen = (s for s in builder.of_choices(example.rng) if s.recipe and not s.recipe.draw)
+            chosen = (s for s in builder.of_choices() if s.recipe and not s.recipe.draw)
             own = [
                 replace(s, family="gradients", order=2)
                 for s in _spread(list(chosen), _FEW_GRADIENTS)

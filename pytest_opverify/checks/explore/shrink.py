@@ -16,6 +16,7 @@ import re
 import textwrap
 from collections import deque
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -54,6 +55,8 @@ class Shrinker:
 
     def run(self) -> None:
         example = self._example
+        if self.sample.poisoned and self.sample.is_wide:
+            self._fails(replace(self.sample, poisoned=()))
         if self._builder:
             self._shrink_parameters(self._builder)
         elif self.sample.family != HUGE:
@@ -182,6 +185,7 @@ def _plainer(array: Array, is_telling: bool) -> Iterator[Array]:
 
 
 _LINE = 90
+_MOST_WRITTEN = 1024
 # With no more exceptions than this, an array reads best as a constant with some changes.
 _FEW = 4
 
@@ -203,7 +207,8 @@ def as_code(sample: Sample, example: Example, builder: Builder | None) -> str:
             attrs["no_grad"] = list(sample.frozen)
     if is_special:
         families = dict.fromkeys(filter(None, (sample.family, sample.is_wide and sample.origin)))
-        attrs["only"] = ", ".join(map(str, families))
+        is_poison = sample.poisoned and not sample.viewed and sample.family != "mixed-dtypes"
+        attrs["only"] = "poison" if is_poison else ", ".join(map(str, families))
     for name, value in attrs.items():
         is_plain = name.isidentifier() and not keyword.iskeyword(name)
         parts.append(
@@ -269,6 +274,12 @@ class _Writer:
         for text, values in formulas(array.shape, array.dtype).items() if array.size > _FEW else ():
             if same_bits(rounded(values, array.dtype), array):
                 return f"{text}.reshape({array.shape}).astype({dtype})"
+        if array.size > _MOST_WRITTEN:
+            finite = array[np.isfinite(array)].real.astype(float)
+            ends = f"low={finite.min(initial=np.inf):.3g}, high={finite.max(initial=-np.inf):.3g}"
+            name = self._named(f"gen({array.shape}, {ends}, dtype={dtype})")
+            self.lines[-1] += "  # --op-save-failures keeps the true values"
+            return name
         literal = f"np.array({_nested(texts, array.shape)}, {dtype})"
         return literal if len(literal) < _LINE else self._named(literal)
 

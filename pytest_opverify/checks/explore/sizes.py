@@ -65,17 +65,22 @@ class Sizes:
         if length < self.least[group]:
             return None
         tries = [self._others(group, length, most) for most in (math.inf, _FEW, 1)[slim:]]
+        found = self._first_of(tries, room)
         # Distinct indices need room in what they refer to.
-        tries += (
-            [length + 2 if own == other else n for own, n in enumerate(tries[-2])]
-            for other in range(len(self.lengths))
-            if other != group and length + 2 > self.lengths[other]
-        )
+        for other in (
+            other for other, n in enumerate(self.lengths) if other != group and n < length
+        ):
+            roomy = [length + 2 if own == other else n for own, n in enumerate(tries[-2])]
+            if found is None and (sample := self._first_of([roomy], room)) and not sample.dropped:
+                found = sample
+        return found and replace(found, grows=(group, length))
+
+    def _first_of(self, tries: Sequence[Sequence[int]], room: int) -> Sample | None:
         found = None
         for lengths in tries:
             try:
                 if sample := self.make(lengths, room * self.most):
-                    return replace(sample, grows=(group, length))
+                    return sample
             except TooLarge:
                 found = Sample("blocks", self.example.arguments, dropped=TOO_LARGE)
         return found

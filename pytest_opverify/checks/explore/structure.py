@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pytest_opverify.checks.explore.axes import Measure, Shape, equal_to, extents
+from pytest_opverify.checks.explore.axes import Measure, Shape, equal_to
 from pytest_opverify.core.arguments import Arguments
 from pytest_opverify.core.arrays import rounded
 from pytest_opverify.core.dtypes import Array, kind_of, widened
@@ -129,8 +129,10 @@ class Indices(Pool):
 
     bounds: Mapping[Measure, int]
     """Each size that they may refer to, with how far below it they must stay."""
+    are_positions: bool
+    """The reference has shown which size it is. If they are distinct, they then stay so."""
     is_known: bool
-    """The reference has shown which size it is, so they may take any value below that."""
+    """And they may take any value below that size."""
 
     def limit(self, sizes: Sizes) -> int:
         own = np.iinfo(self.example.dtype).max if self.is_known else self.example.max()
@@ -146,7 +148,7 @@ class Indices(Pool):
         if limit < (0 if self.is_known else min(plain.min(), 1)):
             return None
         traits = self.traits(self.example)
-        if "repeats in a row" in traits:
+        if "repeats in a row" in traits or not self.are_positions:
             new = rng.choice(pool, size)
         else:
             pool = np.unique(pool)
@@ -171,10 +173,10 @@ class Indices(Pool):
 
     def traits(self, array: Array) -> set[str]:
         rows = np.sort(np.atleast_1d(array))
-        plain = rows[rows >= 0]
+        plain, is_next = rows[rows >= 0], rows[..., 1:] == rows[..., :-1]
         found = {
-            "repeats": np.unique(plain).size < plain.size,
-            "repeats in a row": ((rows[..., 1:] == rows[..., :-1]) & (rows[..., 1:] >= 0)).any(),
+            "repeats": self.are_positions and np.unique(plain).size < plain.size,
+            "repeats in a row": self.are_positions and (is_next & (rows[..., 1:] >= 0)).any(),
             "nothing but negative values": rows.size and not plain.size,
             "a zero": not self.is_known and not plain.all(),
         }
@@ -194,20 +196,21 @@ def is_sorted(array: Array, least: int = _LEAST_SORTED) -> bool:
     return bool((array[..., 1:] >= array[..., :-1]).all() and (array != array.flat[0]).any())
 
 
-def segments_of(example: Arguments, index: int) -> Segments | None:
-    array = example.arrays[index]
+def segments_of(array: Array, index: int, sizes: Sizes) -> Segments | None:
     if array.dtype.kind not in "iu" or array.ndim != 1 or array.size < 2 or array.min() < 0:
         return None
-    others = {m: size for m, size in extents(example.arrays).items() if m.array != index}
+    others = {m: size for m, size in sizes.items() if m.array != index}
     if is_sorted(array, 2) and (totals := equal_to(int(array[-1]), others)):
         return Segments(array, totals, are_counts=False)
     totals = equal_to(int(array.sum()), others)
     return Segments(array, totals, are_counts=True) if totals else None
 
 
-def integers_in(example: Arguments, index: int, accepts: Callable[[Arguments], bool]) -> Pool:
-    array, segments = example.arrays[index], segments_of(example, index)
-    sizes, most = extents(example.arrays), int(array.max())
+def integers_in(
+    example: Arguments, index: int, sizes: Sizes, accepts: Callable[[Arguments], bool]
+) -> Pool:
+    array = example.arrays[index]
+    segments, most = segments_of(array, index, sizes), int(array.max())
 
     def takes(value: int, where: int | slice) -> bool:
         other = array.copy()
@@ -222,19 +225,16 @@ def integers_in(example: Arguments, index: int, accepts: Callable[[Arguments], b
         {n for n in sizes.values() if max(most, 1) < n <= np.iinfo(array.dtype).max}
     ):
         if not takes(size, largest) and takes(size - 1, where):
-            return Indices(array, dict.fromkeys(equal_to(size, sizes), 1), is_known=True)
+            return Indices(array, dict.fromkeys(equal_to(size, sizes), 1), True, is_known=True)
     bounds = {m: int(size > most) for m, size in sizes.items() if size >= most and m.array != index}
-    return segments or Indices(array, bounds, is_known=False)
+    return segments or Indices(array, bounds, False, is_known=False)
 
 
-Repair = Callable[[Array], Array]
-
-
-def repair_of(example: Array, keeps_order: bool) -> Repair:
+def repair_of(example: Array, keeps_order: bool) -> Callable[[Array], Array | None]:
     """Gives new floating values the form of the example's: triangular, symmetric, sorted, or rows
     that sum to one."""
     old = example.astype(widened(example.dtype))
-    steps: list[Repair] = []
+    steps: list[Callable[[Array], Array]] = []
     is_varied = old.size > 1 and np.isfinite(old).all() and (old != old.flat[0]).any()
     if is_varied and old.ndim > 1 and min(old.shape[-2:]) > 1:
         steps += [cut for cut in (np.tril, np.triu) if (cut(old) == old).all()]
@@ -244,20 +244,25 @@ def repair_of(example: Array, keeps_order: bool) -> Repair:
     if is_varied and old.dtype.kind == "f" and old.min() >= 0:
         slack = 2.0 ** (-6 if example.itemsize < 4 else -20)
         if old.size > 2 and np.allclose(old.sum(-1), 1, 0, slack):
-            steps.append(lambda x: np.abs(x) / np.abs(x).sum(-1, keepdims=True))
+            steps.append(lambda x: _normalized(x, slack))
     steps += [np.sort] if keeps_order and is_sorted(example) else []
 
-    def repair(array: Array) -> Array:
+    def repair(array: Array) -> Array | None:
         if not steps or array.ndim < min(old.ndim, 2):
             return array
         new = array.astype(old.dtype)
         for step in steps:
             new = step(new)
-        # No such matrix or row has a NaN, so the example's values are better than none.
-        is_lost = steps != [np.sort] and not np.isfinite(new).all() and new.shape == old.shape
-        return example if is_lost else rounded(new, example.dtype)
+        new = rounded(new, example.dtype)
+        # No such matrix or row has a NaN.
+        return new if steps == [np.sort] or np.isfinite(new).all() else None
 
     return repair
+
+
+def _normalized(rows: Array, slack: float) -> Array:
+    sums = np.abs(rows).sum(-1, keepdims=True)
+    return np.asarray(np.abs(rows) / np.where(np.abs(sums - 1) <= slack, 1, sums))
 
 
 def _adjoint(matrices: Array) -> Array:
@@ -266,5 +271,7 @@ def _adjoint(matrices: Array) -> Array:
 
 def _definite(matrices: Array) -> Array:
     """A diagonal that outweighs the rest of its row makes a matrix positive definite."""
+    if np.isfinite(matrices).all() and (np.linalg.eigvalsh(matrices) > 0).all():
+        return matrices
     sums = np.abs(matrices).sum(-1, keepdims=True)
     return np.asarray(np.where(np.eye(matrices.shape[-1], dtype=bool), 2 * sums, matrices))

@@ -24,8 +24,6 @@ Specials = Callable[[DType], Sequence[Any]]
 _HALVES = (0.5, -0.5, 1.5, -1.5, 2.5, -2.5, 1, -1, 2, -2, 3, -3)
 # 40 spans what `exp` can in float32, and 1000 overflows it in float64 too.
 _LARGE = (8, 40, 1000)
-# Where `exp` vanishes, and below the numbers that kernels take for minus infinity.
-_DEPTHS = (200, 6e4, 2e34)
 
 
 class Values:
@@ -63,11 +61,11 @@ class Values:
         yield from self._each_and_all("ties", self._three_values)
         yield from self._all("ties", _constant, self._long_call)
         yield from self._each_and_all("negative", _negative)
-        yield from self._all("negative", _far_negative(_DEPTHS[0]))
-        for depth in _DEPTHS[1:]:  # Of one input, since a product of two would overflow.
-            yield from self._changed(
-                "negative", _far_negative(depth), self._example.data[:1], self._call
-            )
+        # Where `exp` vanishes, and below the numbers that kernels take for minus infinity.
+        yield from self._all("negative", _far_negative(200))
+        first = self._example.data[:1]  # A product of two such inputs would overflow.
+        for family, depth in (("shifted", 6e4), ("extremes", 2e34)):
+            yield from self._changed(family, _far_negative(depth), first, self._call)
         yield from self._all("negative", self._either_sign)
         yield from self._each_and_all("zeros", np.zeros_like)
 
@@ -128,8 +126,7 @@ class Values:
                 arrays[index] = np.where(self._example.options.allows(index, new), new, old)
         changed = tuple(i for i in indices if not same_bits(arrays[i], call.arrays[i]))
         # The shape of a result may depend on the values too.
-        made = changed and self._example.completed(call.with_arrays(self._example.repaired(arrays)))
-        if made:
+        if changed and (made := self._example.repaired(call.with_arrays(arrays))):
             yield Sample(family, made, changed=changed)
 
     def _scattered(self, specials: Specials) -> Change:

@@ -229,6 +229,8 @@ def _saturation(example: Example, call: Arguments) -> Iterator[Sample]:
         if array.dtype.kind in "iu" and not example.options.keeps(index)
         if index in example.data or (array.itemsize == 1 and example.takes_any_integer(index))
     ][:3]
+    if example.is_elementwise and set(integers) <= set(example.data):
+        return  # The family `extremes` has all of those pairs.
     limits = [np.iinfo(call.arrays[index].dtype) for index in integers]
     for ends in itertools.product(*((own.max, own.min) for own in limits)) if integers else ():
         made = call
