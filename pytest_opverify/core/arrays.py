@@ -113,8 +113,8 @@ def poison(shape: tuple[int, ...], dtype: DType) -> Array:
 
 
 TRANSPOSED, SLICED, OFFSET, STRIDE_0 = LAYOUTS = ("transposed", "sliced", "offset", "stride-0")
-CHANNELS_LAST, PITCHED = "channels-last", "pitched"
-"""A kind of `TRANSPOSED` and one of `SLICED`, for which kernels have paths of their own."""
+CHANNELS_LAST, PITCHED, REVERSED = "channels-last", "pitched", "reversed"
+"""A kind of `TRANSPOSED` and two of `SLICED`, for which kernels have paths of their own."""
 
 # Odd, so that a view which starts there is aligned for no vector load.
 _MARGIN = 3
@@ -179,8 +179,10 @@ def lay_out(array: Array, layout: str, mark: int | None = None) -> View:
     offset = _MARGIN if layout == OFFSET else 0
     extent = 1 + sum(stride * (size - 1) for stride, size in zip(strides, shape, strict=True))
     # At least the array's size, so a kernel that ignores the strides reads poison and survives.
-    size = offset + max(extent, array.size) + _MARGIN
+    size = offset + max(extent, array.size) * (2 if layout == REVERSED else 1) + _MARGIN
     buffer = poison((size,), array.dtype) if mark is None else _marked(size, array.dtype, mark)
+    if layout == REVERSED:
+        strides, offset = tuple(-stride for stride in strides), extent - 1
     view = View(buffer, shape, strides, offset)
     view.within(buffer)[...] = array
     return view

@@ -195,6 +195,9 @@ class Backend(abc.ABC):
     has_immutable_tensors = False
     """No kernel can write to a tensor, so inputs need not be read back."""
 
+    has_negative_strides = False
+    """`view` takes them, so `op.explore` also tries reversed inputs."""
+
     flushes_subnormals = False
 
     compiles_each_shape = False

@@ -283,6 +283,7 @@ _SUBMODULES = ("", "linalg.", "fft.")
 
 class NumpyBackend(Backend, SupportsKernelRegistry, SupportsReferences, SupportsSeeding):
     name = "numpy"
+    has_negative_strides = True
     package = "numpy"
     reports_every_fallback = True
 

@@ -76,7 +76,9 @@ def _run(
 ) -> SampleResult:
     example, call, invoker = trial.example, sample.arguments, subject.invoker
     small = arrays_of(subject.result_of(trial.bound, call, call))
-    count = ELEMENTS // max(a.size for a in (*(call.arrays[i] for i in axes), *small)) + 2
+    # Well beyond, since a kernel may compute only where each large chunk begins.
+    largest = max(array.size for array in (*(call.arrays[index] for index in axes), *small))
+    count = (ELEMENTS + ELEMENTS // 32) // largest + 2
 
     def shape_of(array: Array, axis: int | None) -> tuple[int, ...]:
         return tuple(n * count if own == axis else n for own, n in enumerate(array.shape))

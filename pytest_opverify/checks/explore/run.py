@@ -47,6 +47,7 @@ from pytest_opverify.checks.gradient.check import check_gradient
 from pytest_opverify.checks.reference import Probe, quietly, widen
 from pytest_opverify.checks.tolerance.exact import only_moves
 from pytest_opverify.core.arguments import Arguments
+from pytest_opverify.core.arrays import OFFSET, REVERSED
 from pytest_opverify.core.errors import ReferenceFault, Unsupported, UsageError, counted, describe
 from pytest_opverify.core.evidence import GRADIENT, RESULT
 from pytest_opverify.core.names import COMPILED, HUGE, WIDE
@@ -207,7 +208,13 @@ class _Exploration:
     def _samples(self) -> Iterable[Sample]:
         """One of each family in turn, so that a small budget still reaches all."""
         by_family: dict[str, list[Sample]] = {family: [] for family in self._options.families}
+        backend = self._subject.invoker.place._backend
+        reverses = backend.has_negative_strides and OFFSET in self._options.promised
         for sample in self._built(self._builder) if self._builder else self._derived():
+            if sample.layout == REVERSED:
+                if not reverses:
+                    continue
+                sample = replace(sample, kind=REVERSED)  # Few libraries have such views at all.
             if sample.family in by_family and self._options.holds_for(sample.arguments):
                 by_family[sample.family].append(sample)
         return _in_turn(by_family[family] for family in FAMILIES if family in by_family)
@@ -237,6 +244,10 @@ class _Exploration:
         yield from of("0-d offset", lambda: derive.scalars(example))
         yield from of("layouts", lambda: (s for v in viewed for s in derive.layouts(example, v)))
         yield from of("values", lambda: values().samples())
+        if plain is not first and not self._compiles:
+            yield from of(
+                "nan ties negative zeros shifted layouts", lambda: self._crossed(sizes, values())
+            )
         for base in _distinct(small, long):
             yield from derive.reruns(example, base)
         if self._trial.calls:
@@ -258,11 +269,31 @@ class _Exploration:
         at_values = of(
             "gradients second-backward", lambda: values().for_gradients(small.arguments, 2)
         )
-        yield from self._gradients(small, sizes, at_values)
+        for sample in self._gradients(small, sizes, at_values):
+            yield sample
+            is_single = sample.arguments is not small.arguments and not sample.changed
+            if is_single and example.axes.lengths(sample.arguments)[:1] == [1]:
+                yield from values().zero_for_gradients(sample.arguments)
         for sample in _in_turn(beyond):
             # A backward must sum over whatever its forward broadcasts.
             kind = "" if sample.family == "broadcast" else f"{sample.family} {sample.kind}"
             yield replace(sample, family="gradients", origin=sample.family, kind=kind, poisoned=())
+
+    def _crossed(self, sizes: Sizes, values: Values) -> Iterator[Sample]:
+        """Many faults need two things at once: some values or a layout, and a size."""
+
+        def right(samples: Iterable[Sample | None]) -> Iterator[Sample]:
+            return (s for s in samples if s and not s.dropped and self._trial(s).is_right)
+
+        for base in right(sizes.ragged() if sizes.lengths[1:] else ()):
+            yield from values.on_every_axis(base.arguments)
+            # Only with all inputs as views, which come last of each layout.
+            yield from {s.layout: s for s in derive.layouts(self._example, base)}.values()
+        if not self._example.is_elementwise:
+            for base in right(sizes.long_row()):
+                yield from values.on_a_long_row(base.arguments)
+            for base in right([sizes.along(0, 1)] if "one" in self._options.promised else ()):
+                yield from values.on_one_element(base.arguments)
 
     def _built(self, builder: Builder) -> Iterator[Sample]:
         example, first, of = self._example, self._first, self._of

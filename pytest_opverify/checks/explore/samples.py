@@ -15,6 +15,7 @@ from pytest_opverify.core.arrays import (
     LAYOUTS,
     OFFSET,
     PITCHED,
+    REVERSED,
     SLICED,
     STRIDE_0,
     TRANSPOSED,
@@ -34,7 +35,8 @@ TOO_LARGE = "too large"
 
 MOST_SINGLED_OUT = 4
 """How many inputs each get samples in which only they change."""
-_FAMILY_OF_LAYOUT = {**{x: x for x in LAYOUTS}, CHANNELS_LAST: TRANSPOSED, PITCHED: SLICED}
+_KINDS_OF_LAYOUTS = {CHANNELS_LAST: TRANSPOSED, PITCHED: SLICED, REVERSED: SLICED}
+_FAMILY_OF_LAYOUT = {layout: layout for layout in LAYOUTS} | _KINDS_OF_LAYOUTS
 _REPEATS = 8
 # Only the start of a framework's error says what is wrong. The rest is its own stack.
 _LONGEST_ERROR = 400

@@ -91,6 +91,7 @@ class Sizes:
         if "blocks" in families and groups:
             for tiling in _TILINGS[: 1 if compiles else None]:
                 yield from self._tiled(*tiling, 2 * self.most)
+            yield from () if compiles else self._skinny()
         for group in groups[: 1 if compiles else None]:
             usual = (0, 1, *(_INNER if group in self.inner else _OUTER))
             for length in (0, 7) if compiles else usual:
@@ -103,6 +104,22 @@ class Sizes:
             yield from self._far(group, _LONG_ROW, 2 * SLOW_SECONDS, 1)
         if len(groups) > 1 - compiles and (sample := self._all_at(1)):
             yield replace(sample, family="one")
+
+    def _skinny(self) -> Iterator[Sample]:
+        """One axis short and the others tiled, as in decoding, for which there are own kernels."""
+        groups = range(len(self.lengths))
+        for group, length in itertools.product(groups[:3] if groups[1:] else (), (1, 4)):
+            if length >= self.least[group] and (
+                length > 1 or "one" in self.example.options.families
+            ):
+                for unit in (64, 16):
+                    lengths = [length if g == group else max(unit, self.least[g]) for g in groups]
+                    if sample := self._taken(lengths, self.most):
+                        yield replace(sample, family="blocks" if length > 1 else "one")
+                        break
+
+    def long_row(self) -> Iterator[Sample]:
+        return self._far(0, _LONG_ROW, 2 * SLOW_SECONDS, 1)
 
     def _all_at(self, length: int) -> Sample | None:
         try:

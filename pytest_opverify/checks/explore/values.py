@@ -69,6 +69,32 @@ class Values:
         yield from self._all("negative", self._either_sign)
         yield from self._each_and_all("zeros", np.zeros_like)
 
+    def on_every_axis(self, call: Arguments) -> Iterator[Sample]:
+        """For a call whose outer axes are long too, where a kernel may skip or mask whole tiles."""
+        for index in self._example.data[:MOST_SINGLED_OUT]:
+            for position in (1, call.arrays[index].size // 2):
+                yield from self._changed("nan", _placed(math.nan, position), [index], call)
+        yield from self._all("ties", self._three_values, call)
+        yield from self._all("negative", _negative, call)
+
+    def on_a_long_row(self, call: Arguments) -> Iterator[Sample]:
+        """Thousands of values in a narrow range fill one bucket of a histogram or a radix sort."""
+        yield from self._changed("shifted", _crowded, self._example.data[:1], call)
+
+    def on_one_element(self, call: Arguments) -> Iterator[Sample]:
+        """A kernel's shortcut for an axis of length one has special cases of its own."""
+        yield from self._changed("nan", _placed(math.nan, 0), self._example.data[:1], call)
+        yield from self._all("zeros", np.zeros_like, call)
+        yield from self._all("negative", _negative, call)
+
+    def zero_for_gradients(self, call: Arguments) -> Iterator[Sample]:
+        return self._changed(
+            "gradients",
+            _placed(0, 0),
+            [i for i in self._example.data if i in call.floating][:1],
+            call,
+        )
+
     def for_gradients(self, call: Arguments, order: int) -> Iterator[Sample]:
         """Values at which a backward may divide by zero, overflow or take a wrong branch."""
         data = [index for index in self._example.data if index in call.floating]
@@ -169,7 +195,9 @@ class Values:
 
 
 def _placed(value: Any, *positions: int) -> Change:
-    def change(array: Array) -> Array:
+    def change(array: Array) -> Array | None:
+        if value != value and not is_inexact(array.dtype):
+            return None
         new = array.copy()
         new.flat[[position % array.size for position in positions]] = value
         return new
@@ -200,6 +228,10 @@ def _far_scale(dtype: DType, sign: int) -> float:
 def _shifted(array: Array) -> Array | None:
     """An offset whose square leaves no digit for the variance."""
     return _unit(array) + 2 ** (digits_of(array.dtype) // 2) if is_inexact(array.dtype) else None
+
+
+def _crowded(array: Array) -> Array | None:
+    return _unit(array) / 16 + 1.125 if is_inexact(array.dtype) else None
 
 
 def _constant(array: Array) -> Array:

@@ -22,9 +22,11 @@ from pytest_opverify.checks.explore.state import aliases
 from pytest_opverify.checks.explore.structure import Indices, Mask, Segments
 from pytest_opverify.checks.forward import Subject
 from pytest_opverify.core.arguments import Arguments
-from pytest_opverify.core.arrays import OFFSET, STRIDE_0, can_lay_out
+from pytest_opverify.core.arrays import CHANNELS_LAST, OFFSET, STRIDE_0, TRANSPOSED, can_lay_out
 from pytest_opverify.core.dtypes import Array, kind_of
 
+# A count of 3 then spans more than a block of 1024.
+_TIMES = 401
 _LEADING = (2, 3, 1, 2, 2)
 # Trying the subsets of more axes than this would take longer than the samples do.
 _MOST_TIED = 8
@@ -52,7 +54,8 @@ def wide_samples(family: str, subject: Subject, sizes: Sizes, plain: Arguments) 
         for sample in makers.get(family, list)():
             # Numbers that restate sizes still do, where the ranks are the example's.
             made = example.completed(sample.arguments, {} if family == "ranks" else None)
-            if made and example.accepts(made):
+            fits = made and all(can_lay_out(made.arrays[i], sample.layout) for i in sample.viewed)
+            if made and fits and example.accepts(made):
                 yield replace(sample, arguments=made, poisoned=tuple(example.buffers))
 
 
@@ -70,7 +73,11 @@ def _ranks(example: Example) -> Iterator[Sample]:
             for index in chosen:
                 shape = (*_LEADING[:count], *given.arrays[index].shape)
                 made = made.replacing(index, _expanded(example, index, shape))
-            yield Sample("ranks", made, kind=f"more axes for {chosen}")
+            yield (sample := Sample("ranks", made, kind=f"more axes for {chosen}"))
+            # Frameworks have a memory format for four axes and for five.
+            viewed = tuple(i for i in chosen if made.arrays[i].ndim in (4, 5))
+            if viewed and TRANSPOSED in example.options.promised:
+                yield replace(sample, viewed=viewed, layout=CHANNELS_LAST, kind="channels-last")
         for count in range(1, min(given.arrays[index].ndim for index in chosen)):
             arrays = enumerate(given.arrays)
             made = given.with_arrays(
@@ -163,6 +170,8 @@ def _indices(example: Example, attributes: Iterable[Any]) -> Iterator[Sample]:
     for index, pool in example.pools.items():
         if example.options.keeps(index):
             continue
+        if pool.example.dtype.kind in "iu" and not isinstance(pool, (Segments, Mask)):
+            yield from _amounts(example, index)
         if isinstance(pool, Segments):
             yield from _empty_segments(example, index, pool)
         elif isinstance(pool, Indices):
@@ -171,6 +180,18 @@ def _indices(example: Example, attributes: Iterable[Any]) -> Iterator[Sample]:
             for sample in _index_values(example, index, pool, list(special)):
                 if not must_commute or _commutes(example, sample.arguments, index):
                     yield sample
+
+
+def _amounts(example: Example, index: int) -> Iterator[Sample]:
+    """Integers that refer to no axis: exponents and shifts, and counts that make a result grow."""
+    given, old = example.arguments, example.arguments.arrays[index]
+    if example.is_elementwise and old.dtype.kind == "i" and old.size:
+        yield Sample("indices", given.replacing(index, np.asarray(-old)), kind="negative amounts")
+    if old.size and 0 < int(old.max()) * _TIMES <= min(np.iinfo(old.dtype).max, 2**16):
+        twice = example.evaluate(given.replacing(index, np.asarray(old * 2))) or ()
+        sizes = [sum(output.size for output in own) for own in (example.outputs, twice)]
+        if sizes[0] < sizes[1] <= 2 * sizes[0]:
+            yield Sample("indices", given.replacing(index, np.asarray(old * _TIMES)), kind="counts")
 
 
 def _empty_segments(example: Example, index: int, pool: Segments) -> Iterator[Sample]:

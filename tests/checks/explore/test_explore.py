@@ -149,7 +149,8 @@ def strides_of(x):
 def test_views_are_views_on_the_device(op, gen, spy):
     calls = spy.explore(op, gen((4, 6)), only="layouts")
     strides = {strides_of(x) for (x,) in calls if tuple(x.shape) == (4, 6)}
-    assert strides == {(6, 1), (1, 4), (14, 2), (9, 1), (0, 1), (1, 0)}
+    assert strides - {(-6, -1)} == {(6, 1), (1, 4), (14, 2), (9, 1), (0, 1), (1, 0)}
+    assert ((-6, -1) in strides) == (op.place.backend == "numpy")
 
 
 @op_case(lambda x: np.negative(x.ravel("K")).reshape(x.shape), ref=np.negative)

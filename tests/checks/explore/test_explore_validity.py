@@ -310,6 +310,19 @@ def test_special_values_lie_in_the_tail_of_every_axis(op, gen, failing, axis):
     assert failing(op.explore, gen((4, 5, 6)), axis=axis, only="nan").families == ["nan"]
 
 
+def wrong_where(is_met):
+    return op_case(lambda x: x.max(-1) + x.dtype.type(is_met(x)), ref=lambda x: x.max(-1))
+
+
+@wrong_where(lambda x: x.shape == (4, 64))
+@wrong_where(lambda x: min(x.shape) > 32 and not x.flags.c_contiguous)
+@wrong_where(lambda x: min(x.shape) > 32 and (x < 0).all())
+@wrong_where(lambda x: x.shape[1] > 10_000 and np.ptp(x) < 0.2)
+@wrong_where(lambda x: x.shape[1] == 1 and x.size and not x.any())
+def test_a_fault_that_needs_two_things_at_once(op, gen, failing):
+    assert failing(op.explore, gen((3, 11)), skip="empty").snippets
+
+
 def test_what_is_too_large_is_dropped_and_counted(project):
     project.write(
         """

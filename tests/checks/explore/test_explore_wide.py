@@ -213,6 +213,16 @@ def test_negative_indices(op, gen, only_wide_finds):
     op.explore(gen((10, 3)), np.array([1, 3, 5]), only="indices", domain={1: (0, None)})
 
 
+@op_case(lambda x, n: x * 2.0 ** (n.clip(0) if FAULT[0] else n).astype(x.dtype), ref=np.ldexp)
+def test_negative_exponents(gen, only_wide_finds):
+    only_wide_finds("indices", gen(5), np.int32([1, 3, 0, 2, 4]))
+
+
+@op_case(lambda x, n: np.repeat(x, n) * (n.max() < 1024 or not FAULT[0]), ref=np.repeat)
+def test_large_counts(gen, only_wide_finds):
+    only_wide_finds("indices", gen(3), np.array([3, 7, 5]))
+
+
 def loss(x, labels, ignore=-100, is_wrong=False):
     kept = labels != ignore
     return x[kept, labels[kept]].sum() / x.dtype.type(len(x) if is_wrong else kept.sum())
@@ -379,7 +389,7 @@ def test_an_offset_that_overflows(op, gen, failing, monkeypatch):
     op.explore(gen((3, 33)), **example)
     FAULT[0] = True
     found = failing(op.explore, gen((3, 33)), **example)
-    assert found.families == ["huge"] and "in repeat 33 of 33" in found.text
+    assert found.families == ["huge"] and "in repeat 33 of " in found.text
 
 
 @pytest.mark.parametrize(
