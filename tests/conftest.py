@@ -26,6 +26,8 @@ DEVICES = ROOT / "tests" / "devices"
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
 
+PATIENCE = 300
+"""Seconds. A pytest that a test has started and that hangs must not hold up the whole run."""
 LIBRARIES = ("paddle", "torch", "jax", "onnxruntime", "cupy", "dpnp")
 DEVICE_LINE = re.compile(r"\w+(:\d+)? is .* \(.*\)$")
 HEADER = """\
@@ -167,12 +169,15 @@ class Project:
         return self._finish(self.pytester.runpytest_inprocess("-p", "pytest_opverify", "-v", *args))
 
     def spawn(self, *args, load=("-p", "pytest_opverify")):
-        return self._finish(self.pytester.runpytest_subprocess(*load, "-v", *args))
+        return self._finish(
+            self.pytester.runpytest_subprocess(*load, "-v", *args, timeout=PATIENCE)
+        )
 
     def shell(self, command):
         """Run a command that begins with `pytest` through a real shell."""
         assert command.startswith("pytest ")
-        return self._finish(self.pytester.run("sh", "-c", f'"$0" -m {command} -v', sys.executable))
+        words = ("sh", "-c", f'"$0" -m {command} -v', sys.executable)
+        return self._finish(self.pytester.run(*words, timeout=PATIENCE))
 
     def report(self, name="r.json"):
         return json.loads((self.path / name).read_text())

@@ -32,9 +32,10 @@ _PROGRAM = re.compile(
     r"^Splited Program .*\n|^(IR \w.*|\w*Program.* is ?:)\n?\{\n(?s:.*?)^\}\n+", re.MULTILINE
 )
 UNHEARD = "with fallback allowed, this Paddle tells of one only in a call through `op`"
+# With a value of more than 15 characters, Paddle frees it twice as it exits, and aborts or hangs.
 _UNHEARD_ON_XPU = (
     "this Paddle does not log its eager fallbacks, and an XPU shows no other sign. "
-    "Start pytest with GLOG_vmodule=kernel_factory=3"
+    "Start pytest with GLOG_vmodule='kernel_fact*=3'"
 )
 # On every device these write their result to the host, as shape_kernel.cc does.
 HOST_RESULTS = ("shape", "shape64", "is_empty", "array_length")

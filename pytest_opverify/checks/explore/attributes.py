@@ -98,7 +98,7 @@ class Attributes:
             others = self._words(key)
         elif items and not np.ndim(value):
             near = (0, 1, 2, 3, value - 1, value + 1, 2 * value, abs(value))
-            lengths = self._given.arrays[0].shape[-2:]
+            lengths = () if self._example.is_elementwise else self._given.arrays[0].shape[-2:]
             others = [type(value)(n) for n in (*near, *lengths) if n >= 0 or value < 0]
         elif items:
             steps, old = np.eye(len(items), dtype=int), np.array(items)

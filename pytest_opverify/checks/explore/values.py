@@ -249,7 +249,7 @@ def _far_negative(depth: float) -> Change:
     def change(array: Array) -> Array | None:
         if not is_inexact(array.dtype) or depth > float(limits_of(array.dtype).max):
             return None
-        return np.asarray(_unit(array) * 8 - depth)
+        return np.asarray(_unit(array) * max(8, depth / 16) - depth)
 
     return change
 

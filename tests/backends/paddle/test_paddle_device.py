@@ -138,7 +138,7 @@ def test_a_fallback_before_the_plugin_listens_does_not_hide_later_ones(toy):
 
 
 def test_a_release_that_cannot_turn_its_log_on_is_heard_by_the_environment(toy, monkeypatch):
-    monkeypatch.setenv("GLOG_vmodule", "kernel_factory=3")
+    monkeypatch.setenv("GLOG_vmodule", "kernel_fact*=3")
     toy.conftest("import paddle; vars(paddle.base.core).pop('set_vlog_level', None)")
     toy.write(
         FALLBACKS
@@ -153,6 +153,7 @@ def test_moved(op, gen): op.check(gen(2))
         "on_the_device_by_hand paddle toy": "verified float32",
         "moved paddle toy": "fell back float32",
     }, run.text
+    assert run.code == 0
 
 
 ON_EACH = (
