@@ -163,7 +163,8 @@ class _Differentiable(_Forward):
         calls = [call.made(gen) for call in operator.calls]
         for args, attrs in calls:
             op.check_grad(*args, **attrs, no_grad=operator.no_grad, backward=backward)
-        if "gradients" not in (skip := self._unpromised(op, pytestconfig)):
+        skip = self._unpromised(op, pytestconfig) | op._run.case.known.skipped
+        if "gradients" not in skip:
             domain, only = operator.domain_of(op.dtype), ("gradients", "second-backward")
             op._explore_in_catalog(
                 *calls[0], operator.no_grad, domain=domain, skip=skip, only=only, backward=backward

@@ -249,7 +249,8 @@ def _far_negative(depth: float) -> Change:
     def change(array: Array) -> Array | None:
         if not is_inexact(array.dtype) or depth > float(limits_of(array.dtype).max):
             return None
-        return np.asarray(_unit(array) * max(8, depth / 16) - depth)
+        # Where a few units would be lost in float32, the values still have to differ.
+        return np.asarray(_unit(array) * (8 if depth < 2**24 else depth / 16) - depth)
 
     return change
 
