@@ -91,6 +91,12 @@ def _hardsigmoid(x: Array) -> Array:
     return np.asarray(np.clip(x + 3, 0, 6) / 6)
 
 
+def _softmax(x: Array, axis: int) -> Any:
+    """Not SciPy's, which would hide from the error model that the difference is rounded."""
+    exponentials = np.exp(x - x.max(axis, keepdims=True))
+    return exponentials / exponentials.sum(axis, keepdims=True)
+
+
 def _glu(x: Array) -> Array:
     values, gates = np.split(x, 2, -1)
     return np.asarray(values * special.expit(gates))
@@ -136,7 +142,7 @@ ACTIVATIONS = [
     unary("hardswish", lambda x: x * _hardsigmoid(x), low=-5, high=5),
     unary("hardtanh", lambda x: np.clip(x, -1, 1)),
     Operator("glu", _glu, [Call(X(3, 14, low=-3, high=3))]),
-    Operator("softmax", special.softmax, _ROWS),
+    Operator("softmax", _softmax, _ROWS),
     Operator("log_softmax", special.log_softmax, _ROWS),
     Operator(
         "attention",

@@ -19,7 +19,7 @@ import numpy as np
 
 from pytest_opverify.checks.compare import Pair, distance
 from pytest_opverify.checks.outputs import Standard
-from pytest_opverify.checks.reference import Probe
+from pytest_opverify.checks.reference import Probe, quietly
 from pytest_opverify.checks.tolerance.exact import random_signs, scaled
 from pytest_opverify.checks.tolerance.precision import (
     SINGLE,
@@ -202,15 +202,14 @@ class Excuses:
             outputs = self.probe([_narrowed(array, real) for array in inputs])
         if self.is_elementwise or not any(o.dtype in (float, complex) for o in outputs or ()):
             return outputs, flags
-        # It upcasts where we cannot see, so it shows no overflow. That of a square is the usual.
-        with floating_point_flags() as flags:
-            values = (
-                np.abs(inputs[i][np.isfinite(inputs[i]) & (inputs[i] != 0)]) for i in floating
-            )
-            squares = [_narrowed(own, real) ** 2 for own in values]
+        # It may upcast where we cannot see, and show no overflow. That of a square is the usual.
+        sizes = (np.abs(inputs[i][np.isfinite(inputs[i]) & (inputs[i] != 0)]) for i in floating)
+        with quietly():
+            squares = [_narrowed(own, real) ** 2 for own in sizes]
         if all(own.all() and np.isfinite(own).all() for own in squares):
-            return outputs, set()
-        return [np.full_like(o, np.nan) if is_inexact(o.dtype) else o for o in outputs or ()], flags
+            return outputs, flags
+        lost = [np.full_like(o, np.nan) if is_inexact(o.dtype) else o for o in outputs or ()]
+        return lost, {OVERFLOW}
 
     def _passes(self, outputs: Sequence[Array]) -> bool:
         values = iter(rounded(o, p.actual.dtype) for o, p in zip(outputs, self.pairs, strict=True))
