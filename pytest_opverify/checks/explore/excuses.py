@@ -203,10 +203,10 @@ class Excuses:
         if self.is_elementwise or not any(o.dtype in (float, complex) for o in outputs or ()):
             return outputs, flags
         # It may upcast where we cannot see, and show no overflow. That of a square is the usual.
-        sizes = (np.abs(inputs[i][np.isfinite(inputs[i]) & (inputs[i] != 0)]) for i in floating)
+        sizes = [np.abs(inputs[i][np.isfinite(inputs[i])]).max(initial=0) for i in floating]
         with quietly():
-            squares = [_narrowed(own, real) ** 2 for own in sizes]
-        if all(own.all() and np.isfinite(own).all() for own in squares):
+            squares = _narrowed(np.array([size for size in sizes if size]), real) ** 2
+        if squares.all() and np.isfinite(squares).all():
             return outputs, flags
         lost = [np.full_like(o, np.nan) if is_inexact(o.dtype) else o for o in outputs or ()]
         return lost, {OVERFLOW}

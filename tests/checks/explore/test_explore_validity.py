@@ -238,6 +238,13 @@ def test_an_upcast_in_the_reference_changes_no_verdict(op, gen, upcast):
     op.using(ref=lambda x: rms_norm(UPCASTS[upcast](x))).explore(gen((2, 64)), only="values")
 
 
+@op_case(lambda x: rms_norm(x) * (x.shape[1] < 2000), dtypes="float16")
+@pytest.mark.parametrize("upcast", UPCASTS)
+def test_a_few_tiny_values_excuse_nothing(op, gen, failing, upcast):
+    other = op.using(ref=lambda x: rms_norm(UPCASTS[upcast](x)))
+    assert "at length 2049, 4099\n" in failing(other.explore, gen((8, 64)), only="blocks").text
+
+
 @op_case(naive)
 @pytest.mark.parametrize("upcast", ["none", "astype"])
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
