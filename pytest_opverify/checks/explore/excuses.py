@@ -206,7 +206,7 @@ class Excuses:
         sizes = [np.abs(inputs[i][np.isfinite(inputs[i])]).max(initial=0) for i in floating]
         with quietly():
             squares = _narrowed(np.array([size for size in sizes if size]), real) ** 2
-        if squares.all() and np.isfinite(squares).all():
+        if ((limits_of(real).smallest_normal <= squares) & np.isfinite(squares)).all():
             return outputs, flags
         lost = [np.full_like(o, np.nan) if is_inexact(o.dtype) else o for o in outputs or ()]
         return lost, {OVERFLOW}

@@ -67,9 +67,7 @@ class Sizes:
         tries = [self._others(group, length, most) for most in (math.inf, _FEW, 1)[slim:]]
         found = self._first_of(tries, room)
         # Distinct indices need room in what they refer to.
-        for other in (
-            other for other, n in enumerate(self.lengths) if other != group and n < length
-        ):
+        for other in (own for own, n in enumerate(self.lengths) if own != group and n < length):
             roomy = [length + 2 if own == other else n for own, n in enumerate(tries[-2])]
             if found is None and (sample := self._first_of([roomy], room)) and not sample.dropped:
                 found = sample
@@ -108,15 +106,13 @@ class Sizes:
     def _skinny(self) -> Iterator[Sample]:
         """One axis short and the others tiled, as in decoding, for which there are own kernels."""
         groups = range(len(self.lengths))
-        for group, length in itertools.product(groups[:3] if groups[1:] else (), (1, 4)):
-            if length >= self.least[group] and (
-                length > 1 or "one" in self.example.options.families
-            ):
-                for unit in (64, 16):
-                    lengths = [length if g == group else max(unit, self.least[g]) for g in groups]
-                    if sample := self._taken(lengths, self.most):
-                        yield replace(sample, family="blocks" if length > 1 else "one")
-                        break
+        shorts = (1, 4) if "one" in self.example.options.families else (4,)
+        for group, short in itertools.product(groups[:3] if groups[1:] else (), shorts):
+            for unit in (64, 16) if short >= self.least[group] else ():
+                lengths = [short if g == group else max(unit, self.least[g]) for g in groups]
+                if sample := self._taken(lengths, self.most):
+                    yield replace(sample, family="blocks" if short > 1 else "one")
+                    break
 
     def long_row(self) -> Iterator[Sample]:
         return self._far(0, _LONG_ROW, 2 * SLOW_SECONDS, 1)
@@ -156,10 +152,12 @@ class Sizes:
         )
 
     def _far(self, group: int, length: int, seconds: float, room: int) -> Iterator[Sample]:
-        if not self._affords(self._others(group, length, _FEW), seconds, math.inf):
-            yield Sample("blocks", self.example.arguments, dropped=TOO_LARGE)
-        elif sample := self.along(group, length, slim=True, room=room):
-            yield sample
+        found: Sample | None = Sample("blocks", self.example.arguments, dropped=TOO_LARGE)
+        for lengths in (self._others(group, length, few) for few in (_FEW, 1)):
+            if found and found.dropped and self._affords(lengths, seconds, math.inf):
+                found = self._first_of([lengths], room)
+        if found:
+            yield replace(found, grows=(group, length))
 
     def _affords(self, lengths: Sequence[int], seconds: float, most: float) -> bool:
         """Whether the reference is quick enough, and its result small, a step before `lengths`."""
@@ -209,11 +207,13 @@ class Sizes:
     def _taken(self, lengths: Sequence[int], most: int) -> Sample | None:
         """One that the reference accepts, and is quick at."""
         try:
-            sample = self._affords(lengths, SLOW_SECONDS, most) and self.make(lengths, most)
+            sample = (
+                self.make(lengths, most) if self._affords(lengths, SLOW_SECONDS, most) else None
+            )
         except TooLarge:
             return None
         outputs = self.example.evaluate(sample.arguments) if sample else None
-        return sample or None if outputs and all(o.size <= most for o in outputs) else None
+        return sample if outputs and all(o.size <= most for o in outputs) else None
 
 
 def sizes_of(example: Example) -> Sizes:

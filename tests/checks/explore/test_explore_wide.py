@@ -312,6 +312,11 @@ def test_more_rows_than_a_grid_has(gen, only_wide_finds):
     assert "np.full((65536, 1)" in only_wide_finds("many-rows", gen((3, 5))).text
 
 
+@op_case(launched, ref=lambda x: x.sum(-1))
+def test_many_rows_of_many_axes(gen, only_wide_finds):
+    only_wide_finds("many-rows", gen((3, 4, 5, 6, 7)))
+
+
 def product(x, y, fault):
     import torch
 
