@@ -118,7 +118,7 @@ def test_each_step_of_get_started_prints_what_the_page_shows(project, monkeypatc
 
 
 @pytest.mark.usefixtures("torch")
-def test_a_wrong_fake_shows_only_when_compiled_and_no_cache_hides_an_edit(project):
+def test_a_wrong_fake_shows_in_both_modes_and_no_cache_hides_an_edit(project):
     example = blocks("own-kernels.md", "python")[0]
 
     def eager_and_compiled(old, new):
@@ -127,7 +127,7 @@ def test_a_wrong_fake_shows_only_when_compiled_and_no_cache_hides_an_edit(projec
         return " ".join(run.outcomes.values())
 
     assert eager_and_compiled("", "") == "passed passed"
-    assert eager_and_compiled("torch.empty_like(x)", "x.new_empty(11, 3)") == "passed failed"
+    assert eager_and_compiled("torch.empty_like(x)", "x.new_empty(11, 3)") == "failed failed"
     assert eager_and_compiled("3 * ctx", "2 * ctx") == "failed failed"
 
 

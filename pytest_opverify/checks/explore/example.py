@@ -236,11 +236,20 @@ class Example:
                 # It may be the width of a block that holds a whole row, and a power of two.
                 odd = self._grown(meanings[key], key, True, lambda length: length + 1)
                 if odd and verdict_on(odd) == "raised":
-                    self._pin(key)
+                    self._pin(key, self.followers.pop(key))
+        for key, items in numbers.items():  # The sizes of the parts of a split.
+            whole = [equal_to(sum(items), self._extents)] if items[1:] else []
+            longer = self._grown(whole, key, False) if any(whole) else None
+            if longer and verdict_on(longer) == "raised":
+                self._pin(key, whole)
         self.axes = with_ratios(self.axes, self.lengths, self._can_double)
         self.lengths = self.axes.lengths(given)
         fixed = {k: v for k, v in numbers.items() if k not in {*ignored, *self.followers}}
         self.least = [self._least(length, fixed) for length in self.lengths]
+        for key, meaning in self.followers.items():
+            if numbers[key] == sorted(numbers[key]) and numbers[key][0] == 0:  # A list of offsets.
+                for group in self._groups_of(meaning[-1:]):
+                    self.least[group] = max(self.least[group], numbers[key][-2] + 1)
 
     @property
     def is_free(self) -> bool:
@@ -278,8 +287,8 @@ class Example:
         }
         return self.shaped(self.axes.shapes(self.arguments, lengths), followers)
 
-    def _pin(self, key: Key) -> None:
-        for group in reversed(self._groups_of(self.followers.pop(key))):
+    def _pin(self, key: Key, meaning: Meaning) -> None:
+        for group in reversed(self._groups_of(meaning)):
             self.axes = self.axes.without(group)
         self.lengths = self.axes.lengths(self.arguments)
         self.pinned_by.append(key)

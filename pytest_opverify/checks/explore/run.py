@@ -155,9 +155,11 @@ class _Exploration:
                 slow.add(group)
             count += verdict.fate == CHECKED
             tried.append((sample, verdict))
-        if HUGE in self._options.families and self._options.may_resize and not self._builder:
-            with quietly():
-                verdict = check_huge(self._subject, sizes_of(self._example), self._trial)
+        if HUGE in self._options.families:
+            verdict = SampleResult("huge, and dropped, as the sizes are the test's to choose")
+            if self._options.may_resize and not self._builder:
+                with quietly():
+                    verdict = check_huge(self._subject, sizes_of(self._example), self._trial)
             tried.append((replace(self._first, family=HUGE), verdict))
         taken = {(s.family, s.kind) for s, v in tried if v.fate == CHECKED and not v.raised}
         for sample, verdict in tried:
@@ -190,7 +192,7 @@ class _Exploration:
         for key in (
             self._example.pinned_by if self._options.may_resize and not self._builder else ()
         ):
-            reason = f"argument {key!r}, which the reference ignores, may depend on the sizes"
+            reason = f"argument {key!r} may depend on the sizes"
             self._fates[f"dropped, as {reason}"] += 1
         run.samples += self._fates
         run.checked_families.update(+self._checked)

@@ -8,6 +8,7 @@ gets a trait that the example lacks, such as a repeated index or a row that is w
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -127,16 +128,22 @@ class Segments(Pool):
 class Indices(Pool):
     """Indices, labels or lengths. A negative value may mean "none", and is kept as it is."""
 
-    bounds: Mapping[Measure, int]
-    """Each size that they may refer to, with how far below it they must stay."""
+    bounds: Mapping[tuple[Measure, ...], int]
+    """Each product of sizes that they may refer to, with how far below it they must stay."""
     are_positions: bool
-    """The reference has shown which size it is. If they are distinct, they then stay so."""
+    """The reference has shown which size it is."""
     is_known: bool
     """And they may take any value below that size."""
 
     def limit(self, sizes: Sizes) -> int:
         own = np.iinfo(self.example.dtype).max if self.is_known else self.example.max()
-        return min([int(own), *(sizes.get(m, 0) - gap for m, gap in self.bounds.items())])
+        bounds = (math.prod(sizes.get(m, 0) for m in ms) - gap for ms, gap in self.bounds.items())
+        return min([int(own), *bounds])
+
+    @property
+    def are_distinct(self) -> bool:
+        """If the example's are. Lengths and labels may always repeat."""
+        return self.are_positions or are_starts(self.example)
 
     def drawn(self, shape: Shape, sizes: Sizes, rng: Generator) -> Array | None:
         old, limit, size = self.example.reshape(-1), self.limit(sizes), math.prod(shape)
@@ -148,7 +155,7 @@ class Indices(Pool):
         if limit < (0 if self.is_known else min(plain.min(), 1)):
             return None
         traits = self.traits(self.example)
-        if "repeats in a row" in traits or not self.are_positions:
+        if "repeats in a row" in traits or not self.are_distinct:
             new = rng.choice(pool, size)
         else:
             pool = np.unique(pool)
@@ -158,7 +165,7 @@ class Indices(Pool):
             new = np.concatenate([rng.choice(pool, run, False) for _ in range(size // run)])
         if pool.max() not in new:
             new[-1] = pool.max()
-        if not old[0] and is_sorted(old, 2):  # As the starts of segments are.
+        if are_starts(self.example):
             new = np.sort(new)
             new[0] = 0
         others = rng.choice(old, size)
@@ -175,12 +182,18 @@ class Indices(Pool):
         rows = np.sort(np.atleast_1d(array))
         plain, is_next = rows[rows >= 0], rows[..., 1:] == rows[..., :-1]
         found = {
-            "repeats": self.are_positions and np.unique(plain).size < plain.size,
-            "repeats in a row": self.are_positions and (is_next & (rows[..., 1:] >= 0)).any(),
+            "repeats": self.are_distinct and np.unique(plain).size < plain.size,
+            "repeats in a row": self.are_distinct and (is_next & (rows[..., 1:] >= 0)).any(),
             "nothing but negative values": rows.size and not plain.size,
+            "another start": are_starts(self.example) and array.size and array.flat[0],
             "a zero": not self.is_known and not plain.all(),
         }
         return {trait for trait, is_found in found.items() if is_found}
+
+
+def are_starts(array: Array) -> bool:
+    """Those of segments, of which the last goes on to the end."""
+    return array.ndim == 1 and is_sorted(array, 2) and not array[0]
 
 
 def is_mask(array: Array) -> bool:
@@ -202,7 +215,7 @@ def segments_of(array: Array, index: int, sizes: Sizes) -> Segments | None:
     others = {m: size for m, size in sizes.items() if m.array != index}
     if is_sorted(array, 2) and (totals := equal_to(int(array[-1]), others)):
         return Segments(array, totals, are_counts=False)
-    totals = equal_to(int(array.sum()), others)
+    totals = [] if are_starts(array) else equal_to(int(array.sum()), others)
     return Segments(array, totals, are_counts=True) if totals else None
 
 
@@ -225,14 +238,20 @@ def integers_in(
         {n for n in sizes.values() if max(most, 1) < n <= np.iinfo(array.dtype).max}
     ):
         if not takes(size, largest) and takes(size - 1, where):
-            return Indices(array, dict.fromkeys(equal_to(size, sizes), 1), True, is_known=True)
-    bounds = {m: int(size > most) for m, size in sizes.items() if size >= most and m.array != index}
+            return Indices(array, {(m,): 1 for m in equal_to(size, sizes)}, True, is_known=True)
+    products: dict[tuple[Measure, ...], int] = {
+        (m,): n for m, n in sizes.items() if m.array != index
+    }
+    # A paged sequence is as long as the pages in its table times the size of one.
+    short = [m for m, n in sizes.items() if m.array != index and m.end - m.start == 1 and n < most]
+    products |= {(a, b): sizes[a] * sizes[b] for a, b in itertools.combinations(short, 2)}
+    bounds = {own: int(size > most) for own, size in products.items() if size >= most}
     return segments or Indices(array, bounds, False, is_known=False)
 
 
 def repair_of(example: Array, keeps_order: bool) -> Callable[[Array], Array | None]:
-    """Gives new floating values the form of the example's: triangular, symmetric, sorted, or rows
-    that sum to one."""
+    """Gives new floating values the form of the example's: triangular, symmetric, with a heavy
+    diagonal, sorted, or in rows that sum to one."""
     old = example.astype(widened(example.dtype))
     steps: list[Callable[[Array], Array]] = []
     is_varied = old.size > 1 and np.isfinite(old).all() and (old != old.flat[0]).any()
@@ -241,6 +260,11 @@ def repair_of(example: Array, keeps_order: bool) -> Callable[[Array], Array | No
         if old.shape[-2] == old.shape[-1] and (old == _adjoint(old)).all():
             steps.append(lambda x: x / 2 + _adjoint(x) / 2)
             steps += [_definite] if (np.linalg.eigvalsh(old) > 0).all() else []
+        elif steps and old.shape[-2] == old.shape[-1]:
+            # A random triangular matrix is all but singular, unless its diagonal is the larger.
+            is_diagonal, sizes = np.eye(old.shape[-1], dtype=bool), np.abs(old)
+            is_heavy = sizes[..., is_diagonal].min() > sizes[..., ~is_diagonal].max()
+            steps += [_dominant] if is_heavy else []
     if is_varied and old.dtype.kind == "f" and old.min() >= 0:
         slack = 2.0 ** (-6 if example.itemsize < 4 else -20)
         if old.size > 2 and np.allclose(old.sum(-1), 1, 0, slack):
@@ -270,8 +294,13 @@ def _adjoint(matrices: Array) -> Array:
 
 
 def _definite(matrices: Array) -> Array:
-    """A diagonal that outweighs the rest of its row makes a matrix positive definite."""
-    if np.isfinite(matrices).all() and (np.linalg.eigvalsh(matrices) > 0).all():
-        return matrices
-    sums = np.abs(matrices).sum(-1, keepdims=True)
-    return np.asarray(np.where(np.eye(matrices.shape[-1], dtype=bool), 2 * sums, matrices))
+    is_so = np.isfinite(matrices).all() and (np.linalg.eigvalsh(matrices) > 0).all()
+    return matrices if is_so else _dominant(matrices)
+
+
+def _dominant(matrices: Array) -> Array:
+    """With a positive diagonal that outweighs the rest of any row."""
+    is_diagonal = np.eye(matrices.shape[-2], matrices.shape[-1], dtype=bool)
+    sums = np.abs(np.where(is_diagonal, 0, matrices)).sum(-1, keepdims=True)
+    sums = sums.max(-2, keepdims=True, initial=0)
+    return np.asarray(np.where(is_diagonal, np.maximum(np.abs(matrices), 2 * sums), matrices))

@@ -157,7 +157,7 @@ def test_sizes_that_stay_are_counted(project):
     )
     run = project.run("--op-place=cpu")
     run.assert_green(1)
-    assert "argument 'work', which the reference ignores, may depend on the sizes" in run.text
+    assert "argument 'work' may depend on the sizes" in run.text
 
 
 def copy(x, out, extra):

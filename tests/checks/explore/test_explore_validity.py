@@ -97,6 +97,42 @@ def test_lengths_stay_within_their_axis(op, gen, lengths):
     assert {(3, 7), (3, 1025), (1025, 9)} <= shapes
 
 
+def bags(x, starts):
+    return segment_sums(x, [*starts, len(x)])
+
+
+@strict(bags, lambda x, starts: are_offsets(x, np.append(starts, len(x))))
+@pytest.mark.parametrize("starts", [[0, 3, 5], [0, 2, 7]])
+def test_starts_stay_sorted_and_begin_at_zero(op, gen, starts):
+    assert (1025, 6) in explored(op, gen((8, 6)), np.array(starts), only="sizes")
+
+
+def paged_sums(cache, table, lengths):
+    return np.stack([cache[own].ravel()[:n].sum() for own, n in zip(table, lengths, strict=True)])
+
+
+@strict(paged_sums, lambda cache, table, n: (n <= table.shape[1] * cache.shape[1]).all())
+def test_a_length_stays_within_its_pages(op, gen):
+    table = np.array([[7, 1, 0], [3, 8, 2]])
+    assert (9, 2) in explored(op, gen((9, 4)), table, np.array([10, 5]), only="sizes")
+
+
+@strict(lambda x, sizes: by_counts(x, np.array(sizes)), lambda x, sizes: sum(sizes) == len(x))
+def test_a_list_of_sizes_still_adds_up(op, gen):
+    assert (12, 129) in explored(op, gen((12, 5)), [3, 4, 5], only="blocks")
+
+
+@strict(segment_sums, are_offsets)
+def test_a_list_of_offsets_still_divides_its_axis(op, gen):
+    assert (129, 5) in explored(op, gen((12, 5)), [0, 3, 7, 12], only="blocks")
+
+
+@strict(np.linalg.solve, lambda a, b: not a.size or np.linalg.cond(a) < 100)
+def test_a_triangular_matrix_stays_well_conditioned(op, gen):
+    example = np.tril(gen((4, 4))) + 3 * np.eye(4), gen((4, 2))
+    assert (65, 65) in explored(op, *example, only="sizes")
+
+
 def one_hot_loss(x, labels):
     return (x * (np.arange(x.shape[1]) == labels[:, None])).sum(1)
 
