@@ -99,7 +99,7 @@ class Sizes:
                     if sample.dropped:
                         break
         for group in self.inner if "blocks" in families and not compiles else ():
-            yield from self._far(group, _LONG_ROW, 2 * SLOW_SECONDS, 1)
+            yield from self.long_row(group)
         if len(groups) > 1 - compiles and (sample := self._all_at(1)):
             yield replace(sample, family="one")
 
@@ -114,8 +114,10 @@ class Sizes:
                     yield replace(sample, family="blocks" if short > 1 else "one")
                     break
 
-    def long_row(self) -> Iterator[Sample]:
-        return self._far(0, _LONG_ROW, 2 * SLOW_SECONDS, 1)
+    def long_row(self, group: int = 0) -> Iterator[Sample]:
+        """A kernel that keeps a row in one block has a limit to it, and may say so."""
+        for sample in self._far(group, _LONG_ROW, 2 * SLOW_SECONDS, 1):
+            yield replace(sample, kind=f"a long row {group}")
 
     def _all_at(self, length: int) -> Sample | None:
         try:
@@ -131,7 +133,6 @@ class Sizes:
     def many_rows(self) -> Iterator[Sample]:
         for group in reversed(range(len(self.lengths))) if self.example.options.may_resize else ():
             for sample in self._far(group, _MANY_ROWS, _WIDE_SECONDS, 8):
-                # A kernel that keeps a row in one block has a limit to it, and says so.
                 is_row = not group and len(self.lengths) > 1
                 yield replace(sample, family="many-rows", kind="long rows" if is_row else "")
 

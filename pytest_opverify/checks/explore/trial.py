@@ -57,6 +57,8 @@ NO_GRADIENT = "dropped, as the gradient cannot be checked there"
 _LENIENCE, _GROSS = 8, 1e-3
 
 
+# A kernel that an interpreter runs would take minutes beyond this length.
+_FAR, _PATIENCE = 10_000, 5.0
 _NO_MEMORY = re.compile(
     "MemoryError|out of memory|allocate memory|bad_alloc|resource.?exhausted", re.I
 )
@@ -178,6 +180,8 @@ class Trial:
         self._conditions = dataclasses.replace(standard.conditions, may_be_exact=is_exact)
         self._mirrors: dict[int, int] | None = None
         """The in-place arguments that hold an output afterwards, as the first run showed."""
+        self._paces: dict[int, float] = {}
+        """By group, the seconds for each unit of its length. The least, as a call may compile."""
         self._dtypes: list[DType] = []
         """Of the outputs, as the first run showed."""
 
@@ -186,7 +190,14 @@ class Trial:
         shapes = ", ".join(str(array.shape) for array in sample.arguments.arrays[:4])
         name = f"family {sample.family} with shapes {shapes}"
         code = _call.__code__.replace(co_filename="op.explore", co_name=name)
+        group, length = sample.grows or (-1, 0)
+        if length > _FAR and self._paces.get(group, 0) * length > _PATIENCE:
+            return SampleResult(TOO_LARGE)
+        start = time.perf_counter()
         verdict: SampleResult = types.FunctionType(code, globals())(self._try, sample)
+        if length > _FAR // 16:
+            pace = (time.perf_counter() - start) / length
+            self._paces[group] = min(pace, self._paces.get(group, pace))
         return SampleResult(DECLINED) if self._is_declined(sample, verdict) else verdict
 
     def _is_declined(self, sample: Sample, verdict: SampleResult) -> bool:

@@ -334,6 +334,11 @@ def test_the_paths_that_real_shapes_take(op, gen, failing):
     assert failing(op.explore, gen((3, 11)), gen((7, 11)), only="blocks").families == ["blocks"]
 
 
+@strict(lambda x: x.sum(-1), lambda x: x.shape[1] <= 2**14)
+def test_a_kernel_may_refuse_the_longest_row(op, gen):
+    assert (3, 4099) in explored(op, gen((3, 11)), only="blocks")
+
+
 @op_case(lambda x, start: x.max(-1, initial=start), ref=lambda x, start: x.max(-1))
 @pytest.mark.parametrize("start", [-1e4, -1e9, -1e30])
 def test_values_below_a_finite_minus_infinity(op, gen, failing, start):
