@@ -293,7 +293,8 @@ class _Exploration:
             yield from {s.layout: s for s in derive.layouts(self._example, base)}.values()
         if not self._example.is_elementwise:
             for base in right(sizes.long_row()):
-                yield from values.on_a_long_row(base.arguments)
+                found = values.on_a_long_row(base.arguments)
+                yield from (replace(sample, grows=base.grows) for sample in found)
             for base in right([sizes.along(0, 1)] if "one" in self._options.promised else ()):
                 yield from values.on_one_element(base.arguments)
 

@@ -197,7 +197,7 @@ class Trial:
         verdict: SampleResult = types.FunctionType(code, globals())(self._try, sample)
         if length > _FAR // 16:
             pace = (time.perf_counter() - start) / length
-            self._paces[group] = min(pace, self._paces.get(group, pace))
+            self._paces[group] = pace if length > _FAR else min(pace, self._paces.get(group, pace))
         return SampleResult(DECLINED) if self._is_declined(sample, verdict) else verdict
 
     def _is_declined(self, sample: Sample, verdict: SampleResult) -> bool:
