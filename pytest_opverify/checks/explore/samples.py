@@ -89,6 +89,10 @@ class Sample:
     """Why it could not be made."""
 
     @property
+    def size(self) -> int:
+        return sum(array.size for array in self.arguments.arrays)
+
+    @property
     def is_gradient(self) -> bool:
         return self.family in ("gradients", "second-backward")
 
