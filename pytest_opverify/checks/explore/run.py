@@ -230,7 +230,8 @@ class _Exploration:
                 yield f"  and passes at {listed(self._passed, group) or 'none that was tried'}"
 
     def _shrunk(self, found: Failure) -> list[str]:
-        shortest = 2 if "one" in self._failures and found[0].family != "one" else 1
+        is_one_sound = "one" in self._options.promised and "one" not in self._failures
+        shortest = 1 if is_one_sound or found[0].family == "one" else 2
         shrinker = Shrinker(self._trial, self._builder, found, shortest)
         with quietly():
             shrinker.run()

@@ -15,7 +15,7 @@ from pytest_opverify.checks.explore.example import Example, TooLarge
 from pytest_opverify.checks.explore.samples import TOO_LARGE, Sample
 
 MOST_ELEMENTS = 2**16
-"""In one input of a sample. A tiled one may have twice that, and one of many rows eight times."""
+"""In one input. A tiled call and a long row may have twice that, and many rows eight times."""
 BODY_AND_TAIL = 71
 """Past the widest vector body, with a tail that has room for each special value."""
 SLOW_SECONDS = 0.05
@@ -56,6 +56,11 @@ class Sizes:
     """From lengths and the most elements. Raises `TooLarge`, and is None if no call is valid."""
     most: int = MOST_ELEMENTS
 
+    @property
+    def _fews(self) -> tuple[int, ...]:
+        """What the other axes may be cut to. One comes last, since it has faults of its own."""
+        return (_FEW, 2, 1) if "one" in self.example.options.promised else (_FEW, 2)
+
     def _others(self, group: int, length: int, most: float) -> list[int]:
         cut = (int(min(n, max(most, low))) for n, low in zip(self.lengths, self.least, strict=True))
         return [length if own == group else n for own, n in enumerate(cut)]
@@ -64,11 +69,12 @@ class Sizes:
         """With one group at `length`, and if need be the others short, or one of them longer."""
         if length < self.least[group]:
             return None
-        tries = [self._others(group, length, most) for most in (math.inf, _FEW, 1)[slim:]]
+        tries = [self._others(group, length, most) for most in (math.inf, *self._fews)[slim:]]
         found = self._first_of(tries, room)
         # Distinct indices need room in what they refer to.
+        few = self._others(group, length, _FEW)
         for other in (own for own, n in enumerate(self.lengths) if own != group and n < length):
-            roomy = [length + 2 if own == other else n for own, n in enumerate(tries[-2])]
+            roomy = [length + 2 if own == other else n for own, n in enumerate(few)]
             if found is None and (sample := self._first_of([roomy], room)) and not sample.dropped:
                 found = sample
         return found and replace(found, grows=(group, length))
@@ -116,7 +122,7 @@ class Sizes:
 
     def long_row(self, group: int = 0) -> Iterator[Sample]:
         """A kernel that keeps a row in one block has a limit to it, and may say so."""
-        for sample in self._far(group, _LONG_ROW, 2 * SLOW_SECONDS, 1):
+        for sample in self._far(group, _LONG_ROW, 2 * SLOW_SECONDS, 2):
             yield replace(sample, kind=f"a long row {group}")
 
     def _all_at(self, length: int) -> Sample | None:
@@ -154,7 +160,7 @@ class Sizes:
 
     def _far(self, group: int, length: int, seconds: float, room: int) -> Iterator[Sample]:
         found: Sample | None = Sample("blocks", self.example.arguments, dropped=TOO_LARGE)
-        for lengths in (self._others(group, length, few) for few in (_FEW, 1)):
+        for lengths in (self._others(group, length, few) for few in self._fews):
             if found and found.dropped and self._affords(lengths, seconds, math.inf):
                 found = self._first_of([lengths], room)
         if found:

@@ -339,6 +339,11 @@ def test_a_kernel_may_refuse_the_longest_row(op, gen):
     assert (3, 4099) in explored(op, gen((3, 11)), only="blocks")
 
 
+@strict(lambda x: x.sum(-1), lambda x: 1 not in x.shape)
+def test_a_kernel_that_is_not_meant_for_length_one_never_gets_it(op, gen):
+    assert (2, 50_257) in explored(op, gen((3, 11)), skip="one, 0-d")
+
+
 @op_case(lambda x, start: x.max(-1, initial=start), ref=lambda x, start: x.max(-1))
 @pytest.mark.parametrize("start", [-1e4, -1e9, -1e30])
 def test_values_below_a_finite_minus_infinity(op, gen, failing, start):
