@@ -74,7 +74,7 @@ class Values:
         for index in self._example.data[:MOST_SINGLED_OUT]:
             for position in (1, call.arrays[index].size // 2):
                 yield from self._changed("nan", _placed(math.nan, position), [index], call)
-        yield from self._all("ties", self._three_values, call)
+        yield from self._all("ties", self._three_long_values, call)
         yield from self._all("negative", _negative, call)
 
     def on_a_long_row(self, call: Arguments) -> Iterator[Sample]:
@@ -189,6 +189,11 @@ class Values:
         if not is_inexact(array.dtype):
             return np.asarray(self._rng.choice(np.array([1, 2, 3]), array.shape))
         return np.asarray(np.round(_unit(array) * 1.49) / 2 + 0.25)
+
+    def _three_long_values(self, array: Array) -> Array:
+        """In one of many rows, exact products cancel. A kernel that scales them first is then off
+        by more than the reference's own rounding shows."""
+        return np.asarray(self._three_values(array) * (1.1 if is_inexact(array.dtype) else 1))
 
     def _either_sign(self, array: Array) -> Array:
         return np.asarray(array * self._signs(array).astype(array.dtype))
