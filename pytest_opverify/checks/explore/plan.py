@@ -99,7 +99,12 @@ class Plan:
             return Values(example, plain.arguments, long.arguments)
 
         yield from of("sizes", lambda: sizes.samples(self._compiles))
-        yield from of("0-d offset", lambda: derive.scalars(example))
+        for scalar in of("0-d offset", lambda: derive.scalars(example)):
+            yield scalar
+            is_wanted = OFFSET in options.families and "0-d" in options.promised
+            if is_wanted and self._trial(scalar).is_right:
+                every = tuple(range(len(scalar.arguments.arrays)))
+                yield replace(scalar, family=OFFSET, viewed=every, layout=OFFSET)
         yield from of("layouts", lambda: (s for v in viewed for s in derive.layouts(example, v)))
         yield from of("values", lambda: values().samples())
         if plain is not first and not self._compiles:

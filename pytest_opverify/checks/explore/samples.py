@@ -13,7 +13,6 @@ from pytest_opverify.core.arguments import Arguments, Key
 from pytest_opverify.core.arrays import (
     CHANNELS_LAST,
     LAYOUTS,
-    OFFSET,
     PITCHED,
     REVERSED,
     SLICED,
@@ -195,5 +194,3 @@ def scalars(example: Example) -> Iterator[Sample]:
     is_possible = has_rank and is_free and (example.is_elementwise or is_whole_reduction)
     if is_possible and (call := example.shaped([()] * len(given.arrays))):
         yield Sample("0-d", call, kind="0-d")
-        if "0-d" in example.options.promised:
-            yield Sample(OFFSET, call, tuple(range(len(call.arrays))), OFFSET, kind="0-d view")

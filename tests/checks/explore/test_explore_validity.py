@@ -376,6 +376,11 @@ def test_a_fault_that_needs_two_things_at_once(op, gen, failing):
     assert failing(op.explore, gen((3, 11)), skip="empty").snippets
 
 
+@op_case(lambda x: x + (not x.ndim), ref=lambda x: x + 0, out_dtype="float32")
+def test_a_fault_without_axes_is_not_blamed_on_the_offset(op, gen, failing):
+    assert failing(op.explore, gen(9), only="0-d, offset").families == ["0-d"]
+
+
 def test_what_is_too_large_is_dropped_and_counted(project):
     project.write(
         """

@@ -213,7 +213,7 @@ def test_negative_indices(op, gen, only_wide_finds):
     op.explore(gen((10, 3)), np.array([1, 3, 5]), only="indices", domain={1: (0, None)})
 
 
-@op_case(lambda x, n: x * 2.0 ** (n.clip(0) if FAULT[0] else n).astype(x.dtype), ref=np.ldexp)
+@op_case(lambda x, n: np.ldexp(x, np.abs(n) if FAULT[0] else n), ref=np.ldexp)
 def test_negative_exponents(gen, only_wide_finds):
     only_wide_finds("indices", gen(5), np.int32([1, 3, 0, 2, 4]))
 
