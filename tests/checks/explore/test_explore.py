@@ -296,7 +296,7 @@ def test_a_domain_for_each_argument(op, gen, spy):
 @spying(np.negative)
 def test_the_budget_is_kept_and_spread_over_the_families(op, gen, spy):
     calls = spy.explore(op, gen((3, 4)), budget=10, skip="blocks, gradients")
-    assert len(calls) == 10 + 2  # The example runs twice.
+    assert len(calls) == 10 + 3  # The example runs twice, and a 0-d call before its view.
     assert any(not x.size for (x,) in calls) and any(np.isnan(x).any() for (x,) in calls)
 
 
