@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -23,9 +24,11 @@ def run(backend: str, seed: int) -> bool:
         *(f"--op-backend={backend}", "--op-place=cpu", f"--op-seed={seed}"),
         *(f"--op-expect={known}", "--op-report=run.json"),
     ]
+    # Two workers fill two cores, and further threads would double the time.
+    env = {**os.environ, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
     with tempfile.TemporaryDirectory() as folder:
         start = time.perf_counter()
-        code = subprocess.run(command, cwd=folder, stdout=subprocess.DEVNULL).returncode
+        code = subprocess.run(command, cwd=folder, env=env, stdout=subprocess.DEVNULL).returncode
         seconds = time.perf_counter() - start
         cases = json.loads((Path(folder) / "run.json").read_text("utf-8"))["cases"]
     operators = {case["operator"] for case in cases if case["outcome"] != "empty"}
