@@ -190,10 +190,12 @@ class Values:
             return np.asarray(self._rng.choice(np.array([1, 2, 3]), array.shape))
         return np.asarray(np.round(_unit(array) * 1.49) / 2 + 0.25)
 
-    def _three_long_values(self, array: Array) -> Array:
+    def _three_long_values(self, array: Array) -> Array | None:
         """In one of many rows, exact products cancel. A kernel that scales them first is then off
         by more than the reference's own rounding shows."""
-        return np.asarray(self._three_values(array) * (1.1 if is_inexact(array.dtype) else 1))
+        values = np.asarray(self._three_values(array) * (1.1 if is_inexact(array.dtype) else 1))
+        # Equal rows all round alike, which would pass for a bias. Another sample is constant.
+        return values if (values != values.flat[0]).any() else None
 
     def _either_sign(self, array: Array) -> Array:
         return np.asarray(array * self._signs(array).astype(array.dtype))
