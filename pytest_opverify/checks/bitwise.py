@@ -14,19 +14,17 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from pytest_opverify.checks.compare import Pair, pair_up
+from pytest_opverify.checks.compare import in_order
 from pytest_opverify.checks.reference import Reference, quietly, widen, written
 from pytest_opverify.checks.tolerance.precision import typical
-from pytest_opverify.core.arguments import Arguments
+from pytest_opverify.core.arguments import Arguments, arrays_of
 from pytest_opverify.core.arrays import rounded
 from pytest_opverify.core.dtypes import Array, is_inexact, kind_of, widened
 from pytest_opverify.core.errors import Mendable, counted
 from pytest_opverify.core.evidence import is_disagreement
 from pytest_opverify.core.invoke import Invoker
 from pytest_opverify.core.memory import bits_of
-from pytest_opverify.core.names import COMPILED
 from pytest_opverify.core.oracle import BATCH, REPEATS
-from pytest_opverify.core.trees import leaves
 
 __tracebackhide__ = True
 
@@ -55,7 +53,7 @@ class Subject(Protocol):
 
 
 def differing_bits(
-    subject: Subject, arguments: Arguments, function: Callable[..., Any] | None = None
+    subject: Subject, arguments: Arguments, function: Callable[..., Any] | None
 ) -> str:
     """How the kernel breaks the case's `bitwise`, if it does. `function` is the kernel, bound.
 
@@ -65,7 +63,6 @@ def differing_bits(
     wanted = invoker.case.oracle.bitwise
     if not wanted:
         return ""
-    function = function or (invoker.bound() if invoker.kernel.function else None)
     in_place = subject.in_place(arguments)
 
     def run(given: Arguments, expected: Any = None) -> Any:
@@ -80,9 +77,9 @@ def differing_bits(
 def differing_runs(
     run: Callable[[], Any], name: Callable[[int], str] = lambda index: f"output {index}"
 ) -> str:
-    first, end = _arrays(run()), time.monotonic() + _SECONDS
+    first, end = arrays_of(run()), time.monotonic() + _SECONDS
     for count in range(2, _MOST_RUNS + 1):
-        for index, pair in enumerate(itertools.zip_longest(first, _arrays(run()))):
+        for index, pair in enumerate(itertools.zip_longest(first, arrays_of(run()))):
             if change := _change(*pair):
                 return (
                     f"bitwise={REPEATS!r}, but run {count} of the same call gives other bits than "
@@ -105,18 +102,18 @@ def _differing_rows(subject: Subject, given: Arguments, run: Callable[..., Any])
     with subject.invoker.place._unwatched():
         expected = reference(given)
         inputs, outputs = _with_rows(reference, given, expected)
-    own = _in_order(run(given, expected), expected)
+    own = in_order(run(given, expected), expected)
     arrays = (*(given.arrays[index] for index in inputs), *(own[index] for index in outputs))
     most = max(count, _MOST_ELEMENTS * count // sum(array.size for array in arrays))
     total = min(max(count, _ROWS), most)
     pool = _with_more_rows(given, inputs, total)
-    is_slow = subject.invoker.mode == COMPILED or subject.invoker.place._backend.compiles_each_shape
+    lengths = _COMPILED_LENGTHS if subject.invoker.compiles_each_shape else _LENGTHS
     # For each row, the length of the first batch that it was in, its place there, and its results.
     known = {row: (count, row, own) for row in range(count)}
     has_compared = False
-    for rows in _batches(count, total, most, _COMPILED_LENGTHS if is_slow else _LENGTHS):
+    for rows in _batches(count, total, most, lengths):
         try:
-            results = _in_order(run(_taking(pool, inputs, rows), expected), expected)
+            results = in_order(run(_taking(pool, inputs, rows), expected), expected)
         except Exception as error:
             if is_disagreement(error):
                 raise
@@ -169,7 +166,7 @@ def _with_rows(
     reference: Reference, given: Arguments, expected: Any
 ) -> tuple[list[int], list[int]]:
     """The arrays and the outputs that have rows."""
-    count, whole = len(given.arrays[0]), _in_order(expected, expected)
+    count, whole = len(given.arrays[0]), in_order(expected, expected)
     others = [i for i, array in enumerate(given.arrays) if i and array.shape[:1] == (count,)]
     # The most first: a buffer that the reference ignores must still grow with the batch.
     guesses = (
@@ -183,7 +180,7 @@ def _with_rows(
         outputs = possible
         for rows in (np.array([count - 1]), np.arange(count, -1, -1) % count):
             try:
-                found = _in_order(reference.run(widen(_taking(given, inputs, rows))), expected)
+                found = in_order(reference.run(widen(_taking(given, inputs, rows))), expected)
                 outputs = [
                     index for index in outputs if _is_close(found[index], whole[index][rows])
                 ]
@@ -211,15 +208,6 @@ def _is_close(found: Array, expected: Array) -> bool:
     if found.shape != expected.shape or not is_inexact(expected.dtype):
         return np.array_equal(found, expected)
     return np.allclose(found, expected, _CLOSE, _CLOSE * typical(expected), equal_nan=True)
-
-
-def _in_order(result: Any, expected: Any) -> list[Array]:
-    """That of the reference's outputs. A dict of the kernel's may list them in another."""
-    return [pair.actual for pair in pair_up(result, expected, "") if isinstance(pair, Pair)]
-
-
-def _arrays(result: Any) -> list[Array]:
-    return [np.asarray(leaf) for leaf in leaves(result) if leaf is not None]
 
 
 def _change(before: Array | None, now: Array | None) -> str:

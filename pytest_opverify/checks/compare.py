@@ -45,6 +45,11 @@ class FormMismatch:
     """The two sides hold different numbers of outputs."""
 
 
+def in_order(actual: Any, expected: Any) -> list[Array]:
+    """The arrays of `actual` as `expected` orders them. A dict may list them in any order."""
+    return [pair.actual for pair in pair_up(actual, expected, "") if isinstance(pair, Pair)]
+
+
 def pair_up(actual: Any, expected: Any, name: str) -> Iterator[Pair | FormMismatch]:
     if (
         type(actual) is type(expected) is np.ndarray

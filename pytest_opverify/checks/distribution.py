@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pytest_opverify.checks.compare import FormMismatch, Pair, identical, pair_up
+from pytest_opverify.checks.compare import FormMismatch, Pair, identical, in_order
 from pytest_opverify.checks.failure import Exhibit, explain, failure
 from pytest_opverify.checks.forward import Subject
 from pytest_opverify.checks.outputs import changed_input
@@ -101,7 +101,7 @@ def check_random(subject: Subject, given: Arguments) -> None:
     given, invoker, title = subject.with_state(given), subject.invoker, subject.title
     with Exhibit(given) as call:
         if invoker.case.oracle.ref is None and invoker.place.kind == "cpu":
-            subject.outputs(given, given)
+            subject.outputs(given)
             return subject.lacks_a_reference("Pass another sampler as op_case(ref=...)")
         reference = _reference(subject, given)
         with invoker.place._unwatched():
@@ -114,15 +114,15 @@ def check_random(subject: Subject, given: Arguments) -> None:
         changes = "changes the shape or dtype of its result from call to call"
         # Not in turns, or a kernel that resets a shared generator would spoil the reference too.
         with invoker.place._unwatched():
-            results = (_arrays(reference(), first) for _ in range(count + count // 2))
+            results = (in_order(reference(), first) for _ in range(count + count // 2))
             expected = _rows(
-                _arrays(first, first),
+                in_order(first, first),
                 results,
                 picks,
                 ReferenceFault(f"{title}: the reference {changes}."),
             )
-        results = (_arrays(kernel(), first) for _ in range(count))
-        form = _arrays(call.actual, first)
+        results = (in_order(kernel(), first) for _ in range(count))
+        form = in_order(call.actual, first)
         actual = _rows(form, results, picks, AssertionError(f"{title}: the operator {changes}."))
 
         doing("comparing the distributions")
@@ -175,7 +175,7 @@ def _reference(subject: Subject, given: Arguments) -> Callable[[], Any]:
 def _kernel(subject: Subject, given: Arguments, form: Any) -> Callable[[], Any]:
     """Like `Subject.outputs`, but compiled once for all calls."""
     invoker, in_place = subject.invoker, subject.in_place(given)
-    function = None if invoker.kernel.function is None else invoker.bound()
+    function = subject.bound()
 
     def draw() -> Any:
         doing("running the operator")
@@ -213,11 +213,6 @@ def _looked_at(shape: tuple[int, ...]) -> Array:
     starts = [0, *strides, *(stride - _RUN for stride in strides), *powers]
     starts += np.linspace(0, size, max(_RUNS - len(starts), 0), dtype=int).tolist()
     return np.ravel(np.unique(np.clip(starts, 0, size - _RUN))[:, None] + np.arange(_RUN))
-
-
-def _arrays(result: Any, first: Any) -> list[Array]:
-    """In the order of the reference's first result."""
-    return [pair.actual for pair in pair_up(result, first, "") if isinstance(pair, Pair)]
 
 
 def _rows(

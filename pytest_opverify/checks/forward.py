@@ -129,11 +129,9 @@ class Subject:
         )
         return Reference(run, self.title, self.in_place(arguments), name, home)
 
-    def outputs(
-        self, given: Arguments, host: Arguments, copies: bool = True, expect: Any = None
-    ) -> Any:
+    def outputs(self, host: Arguments) -> Any:
         """Run the kernel on a call that the test has written, and check its registration."""
-        result = self.result_of(self.bound(), given, host, copies, expect)
+        result = self.result_of(self.bound(), host, host)
         self.require_right_registration(host)
         return result
 

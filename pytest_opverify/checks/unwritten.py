@@ -33,7 +33,7 @@ def suspect_results(
     place, backend = invoker.place, invoker.place._backend
     if backend.has_immutable_tensors or not outputs:
         return
-    is_eager = function is not None and invoker.mode == backend.modes[0]
+    is_eager = function is not None and invoker.is_eager
     smallest = min(array.nbytes for array in outputs)
     poisoned = backend.poison_new_tensors(place, smallest) if is_eager else None
     sizes = small_sizes(given.arrays)

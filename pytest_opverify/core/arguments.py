@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -115,11 +115,21 @@ def arrays_in(tree: Any) -> list[Array]:
     return [leaf for leaf in leaves(tree) if isinstance(leaf, np.ndarray)]
 
 
-def positional_names(function: Any) -> tuple[str, ...]:
+def arrays_of(result: Any) -> list[Array]:
+    """Unlike `arrays_in`, with each number as an array too."""
+    return [np.asarray(leaf) for leaf in leaves(result) if leaf is not None]
+
+
+def parameters_of(function: Any) -> Mapping[str, inspect.Parameter] | None:
+    """Of a module, those of its `forward`. None if the function does not tell."""
     try:
-        parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
+        return inspect.signature(getattr(function, "forward", function)).parameters
     except (TypeError, ValueError):
-        return ()
+        return None
+
+
+def positional_names(function: Any) -> tuple[str, ...]:
+    parameters = (parameters_of(function) or {}).values()
     return tuple(
         p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
     )

@@ -20,6 +20,7 @@ from pytest_opverify.core.case import Case
 from pytest_opverify.core.dtypes import Array, DType, parse_dtype
 from pytest_opverify.core.errors import Unsupported, UsageError, WrongPlaceError, type_name
 from pytest_opverify.core.memory import filled
+from pytest_opverify.core.names import COMPILED
 from pytest_opverify.core.run import CaseRun, dtypes_in
 from pytest_opverify.core.slots import slot_call
 from pytest_opverify.core.trees import leaves, with_leaves
@@ -73,6 +74,14 @@ class Invoker:
         assert case.kernel is not None
         self.run, self.case, self.kernel = run, case, case.kernel
         self.place, self.mode, self.offsets = run.place, mode, offsets or {}
+
+    @property
+    def is_eager(self) -> bool:
+        return self.mode == self.place._backend.modes[0]
+
+    @property
+    def compiles_each_shape(self) -> bool:
+        return self.mode == COMPILED or self.place._backend.compiles_each_shape
 
     def bound(self, function: Callable[..., Any] | None = None) -> Callable[..., Any]:
         """The kernel as it runs on tensors. In a compiled mode it keeps what it has compiled."""
@@ -165,7 +174,6 @@ class Invoker:
         memory: Callable[[], contextlib.AbstractContextManager[None]],
     ) -> Observation:
         backend = self.place._backend
-        is_eager = self.mode == backend.modes[0]
         sent = arguments
         shared: dict[str, Any] = {}
         for index, view in views.items():
@@ -188,7 +196,7 @@ class Invoker:
             # All at once: an allocator would give one freed block to the next of its size.
             blocks = [
                 backend.to_tensor(poison(array.shape, array.dtype), self.place)
-                for array in (stale if is_eager else ())
+                for array in (stale if self.is_eager else ())
             ]
             del blocks
             threads = threading.enumerate()
@@ -211,7 +219,7 @@ class Invoker:
             return result if shared.get("result") is None else None, []
 
         # In another mode, `function` may only build a program, which runs after it has returned.
-        with contextlib.nullcontext() if is_eager else memory():
+        with contextlib.nullcontext() if self.is_eager else memory():
             result, after = self.call(watched, sent.args, sent.attrs)
         result = shared.get("result") if result is None else result
         after = list(after or shared.get("inputs") or sent.arrays)
@@ -223,7 +231,7 @@ class Invoker:
     @property
     def _where(self) -> str:
         place = self.place
-        mode = "" if self.mode == place._backend.modes[0] else f" in {self.mode} mode"
+        mode = "" if self.is_eager else f" in {self.mode} mode"
         return place.backend + ("" if place.kind == "cpu" else f" on {place.kind}") + mode
 
     def _run_slots(self, arguments: Arguments) -> Any:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import inspect
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ import numpy as np
 from pytest_opverify.checks.explore.axes import integers_of, with_argument, with_integers
 from pytest_opverify.checks.explore.example import Example
 from pytest_opverify.checks.explore.samples import Sample
-from pytest_opverify.core.arguments import Arguments, Key
+from pytest_opverify.core.arguments import Arguments, Key, parameters_of
 from pytest_opverify.core.case import Case
 from pytest_opverify.core.trees import leaves
 
@@ -21,21 +20,14 @@ _TINY, _HUGE = 2.0**-40, 2.0**20
 _COMBINATIONS = 24
 
 
-def _parameters(function: Any) -> Mapping[str, inspect.Parameter] | None:
-    try:
-        return inspect.signature(getattr(function, "forward", function)).parameters
-    except (TypeError, ValueError):
-        return None
-
-
 class Attributes:
     def __init__(self, example: Example, case: Case) -> None:
         assert case.kernel is not None
         self._example, self._given, self._ref = example, example.arguments, case.oracle.ref
-        theirs = _parameters(case.kernel.adapt or case.kernel.function)
+        theirs = parameters_of(case.kernel.adapt or case.kernel.function)
         is_open = theirs is None or any(p.kind is p.VAR_KEYWORD for p in theirs.values())
         # Those of a ufunc, such as `where`, are NumPy's and not the operator's.
-        own = None if isinstance(self._ref, np.ufunc) else _parameters(self._ref)
+        own = None if isinstance(self._ref, np.ufunc) else parameters_of(self._ref)
         left = {
             p.name: p.default
             for position, p in enumerate((own or {}).values())
@@ -113,7 +105,7 @@ class Attributes:
         """The texts in the reference's own code that it tells from any other text."""
         example, code = self._example, getattr(self._ref, "__code__", None)
         found = {word for word in leaves(getattr(code, "co_consts", ())) if isinstance(word, str)}
-        default = getattr((_parameters(self._ref) or {}).get(str(key)), "default", None)
+        default = getattr((parameters_of(self._ref) or {}).get(str(key)), "default", None)
         otherwise = example.evaluate(with_argument(self._given, key, "?"))
         return [
             word

@@ -13,7 +13,6 @@ import zlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -33,10 +32,9 @@ from pytest_opverify.checks.explore.axes import (
 from pytest_opverify.checks.explore.options import Options
 from pytest_opverify.checks.explore.structure import Indices, Mask, Pool, Segments
 from pytest_opverify.checks.reference import Reference, quietly, widen
-from pytest_opverify.core.arguments import Arguments, Key
+from pytest_opverify.core.arguments import Arguments, Key, arrays_of
 from pytest_opverify.core.arrays import rounded, same_bits
 from pytest_opverify.core.dtypes import Array, DType, is_inexact, kind_of, widened
-from pytest_opverify.core.trees import leaves
 
 # A slope that falls to this share has lost three bits to cancellation.
 _FLAT = 1 / 8
@@ -433,10 +431,6 @@ def _results(example: Arguments, buffers: list[int], outputs: Sequence[Array]) -
         if len(own) == len(alike or flat):
             results.update(zip(own, alike or flat, strict=True))
     return results
-
-
-def arrays_of(result: Any) -> list[Array]:
-    return [np.asarray(leaf) for leaf in leaves(result) if leaf is not None]
 
 
 def are_alike(outputs: Sequence[Array] | None, expected: Sequence[Array]) -> bool:

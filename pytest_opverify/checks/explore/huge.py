@@ -18,13 +18,13 @@ from typing import Any
 import numpy as np
 
 from pytest_opverify.checks.explore.axes import extents, restated
-from pytest_opverify.checks.explore.example import Example, arrays_of
+from pytest_opverify.checks.explore.example import Example
 from pytest_opverify.checks.explore.samples import Sample, SampleResult, raising
 from pytest_opverify.checks.explore.sizes import Sizes
 from pytest_opverify.checks.explore.trial import Trial, lacks_memory
 from pytest_opverify.checks.forward import Subject
 from pytest_opverify.checks.reference import written
-from pytest_opverify.core.arguments import Arguments
+from pytest_opverify.core.arguments import Arguments, arrays_of
 from pytest_opverify.core.arrays import same_bits
 from pytest_opverify.core.dtypes import Array
 from pytest_opverify.core.names import HUGE

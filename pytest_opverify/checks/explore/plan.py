@@ -59,8 +59,7 @@ class Plan:
         """`note` is told of a call that was run here, and failed or was dropped."""
         self._subject, self._trial, self._builder, self._first = subject, trial, builder, first
         self._example, self._options, self._note = trial.example, trial.example.options, note
-        invoker = subject.invoker
-        self._is_costly = invoker.mode == COMPILED or invoker.place._backend.compiles_each_shape
+        self._is_costly = subject.invoker.compiles_each_shape
         self._compiles = self._is_costly and self._options.is_hasty
 
     def samples(self) -> Iterable[Sample]:

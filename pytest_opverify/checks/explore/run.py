@@ -63,7 +63,7 @@ def explore(
     first = Sample("example", arguments, recipe=Recipe(builder.base, 0) if builder else None)
     if builder:
         _require_accepted(subject, builder, first)
-    call = Exhibit(arguments, subject.outputs(arguments, arguments))
+    call = Exhibit(arguments, subject.outputs(arguments))
     findings, probe = subject.against_reference(call)
     dtype = subject.standard.conditions.dtype
     with place._unwatched(), quietly():

@@ -17,7 +17,7 @@ import numpy as np
 from pytest_opverify.checks.bitwise import differing_bits
 from pytest_opverify.checks.compare import Finding, Pair, ValueMismatch
 from pytest_opverify.checks.explore import excuses
-from pytest_opverify.checks.explore.example import Example, arrays_of
+from pytest_opverify.checks.explore.example import Example
 from pytest_opverify.checks.explore.gradients import NO_GRADIENT, gradient_at
 from pytest_opverify.checks.explore.options import GROUPS
 from pytest_opverify.checks.explore.samples import (
@@ -37,7 +37,7 @@ from pytest_opverify.checks.outputs import OutOfRange, changed_input
 from pytest_opverify.checks.reference import Probe, quietly, widen, written
 from pytest_opverify.checks.tolerance.precision import has_wide_range, precision_of
 from pytest_opverify.checks.unwritten import HINT, holds_ones
-from pytest_opverify.core.arguments import Arguments
+from pytest_opverify.core.arguments import Arguments, arrays_of
 from pytest_opverify.core.arrays import lay_out, poison, rounded, same_bits
 from pytest_opverify.core.dtypes import Array, DType, in_precision_of, is_inexact, kind_of
 from pytest_opverify.core.errors import Mendable, ReferenceFault, Unsupported, describe
@@ -76,8 +76,7 @@ class Trial:
         self._subject, self.example = subject, example
         invoker, standard = subject.invoker, subject.standard
         self.bound = subject.bound()
-        is_eager = invoker.mode == invoker.place._backend.modes[0]
-        self.function = self.bound if is_eager else None
+        self.function = self.bound if invoker.is_eager else None
         """The kernel, if it is a function that works on the place's tensors at once."""
         self.calls: Calls | None = None
         """Where those tensors can be written to."""

@@ -96,7 +96,7 @@ class Autodiff:
         invoker, given = backward.subject.invoker, backward.arguments
         call = Arguments((given.args, given.attrs), {})
         theirs = functools.partial(noting, backward.reference.function, self._sources)
-        if invoker.kernel.function is None or invoker.mode != backend.modes[0]:
+        if invoker.kernel.function is None or not invoker.is_eager:
             return True
         invoker.observe(
             call, functools.partial(noting, invoker.bound(), backward.sources), copies=False
