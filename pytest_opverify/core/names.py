@@ -16,6 +16,11 @@ COMPILED = "compiled"
 ALL_MODES = ALL_BACKENDS = "all"
 GRADIENT_SUFFIX = "_grad"
 """Makes the name of a kernel that of its gradient."""
+ANY_DTYPE = "any"
+"""In a registry that lists a kernel, and not its dtypes."""
+FORWARD, EDGE_CASES, BACKWARD = ASPECTS = ("forward", "edge cases", "gradient")
+SUPPORTED, PARTIAL, INCORRECT, LACKING = "supported", "partial", "wrong", "not implemented"
+"""What the support table says of each aspect."""
 WIDE, HUGE = "wide", "huge"
 """What `explore=` adds to the samples of `op.explore`."""
 
@@ -60,6 +65,10 @@ def title_of(operator: str, backend: str, place: str, redirect: str, dtype: str,
     return ", ".join(
         filter(None, (f"{operator} on {backend} {place}", dtype, "" if mode == EAGER else mode))
     )
+
+
+def is_gradient_kernel(name: str) -> bool:
+    return name.endswith(GRADIENT_SUFFIX) or "_backward" in name
 
 
 def parse_place(value: object) -> PlaceName:

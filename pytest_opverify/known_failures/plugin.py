@@ -24,7 +24,6 @@ from pytest_opverify.plugin.collection import (
     BEGUN,
     KNOWN_FAMILIES,
     KNOWN_PLUGIN,
-    KNOWN_SKIP,
     case_of,
 )
 from pytest_opverify.plugin.fixtures import running_case
@@ -33,7 +32,7 @@ from pytest_opverify.plugin.results import result_of
 from pytest_opverify.plugin.runtest import may_be_the_kernels
 from pytest_opverify.plugin.session import Ending, Gathering
 from pytest_opverify.plugin.workers.channel import brief, briefing, post
-from pytest_opverify.report.record import Result
+from pytest_opverify.report.record import KNOWN_SKIP, Result
 from pytest_opverify.report.terminal import Line
 
 __tracebackhide__ = True

@@ -25,7 +25,7 @@ from pytest_opverify.legacy import collecting, imports, isolation, tree
 from pytest_opverify.legacy.imports import Finder
 from pytest_opverify.legacy.ledger import LEDGER, Ledger
 from pytest_opverify.legacy.suite import SUITES, AbsentPlace, Suite
-from pytest_opverify.plugin.collection import KNOWN_SKIP, case_of
+from pytest_opverify.plugin.collection import case_of
 from pytest_opverify.plugin.options import wants_legacy
 from pytest_opverify.plugin.results import (
     add_rerun_command,
@@ -37,7 +37,7 @@ from pytest_opverify.plugin.results import (
 from pytest_opverify.plugin.runtest import enforce
 from pytest_opverify.plugin.session import NOTES
 from pytest_opverify.plugin.workers.channel import post
-from pytest_opverify.report.record import Result, attach
+from pytest_opverify.report.record import KNOWN_SKIP, Result, attach
 
 if TYPE_CHECKING:
     from pytest_opverify.legacy.settings import Importing, Modes

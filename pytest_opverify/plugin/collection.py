@@ -29,8 +29,6 @@ RUNS: pytest.StashKey[list[CaseRun]] = pytest.StashKey()
 """On a running test: its case's run, and one for each case that an OpTest has checked."""
 KNOWN_FAMILIES: pytest.StashKey[KnownFamilies] = pytest.StashKey()
 KNOWN_PLUGIN = "opverify-known"
-KNOWN_SKIP = "known failure: "
-"""Begins the reason of a skip that `--op-expect` asks for."""
 
 
 def case_of(item: pytest.Item) -> Case | None:

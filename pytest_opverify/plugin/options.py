@@ -127,7 +127,7 @@ def add_flags(parser: pytest.Parser) -> None:
         "Fail the run if less of a place's registry is verified.",
         type=argument_type(parse_percent),
     )
-    values("--op-report", "FILE", "Write the results to a .json or .html file. Repeatable.")
+    values("--op-report", "FILE", "Write a .json, .html, .md, .csv or .xml file. Repeatable.")
     value(
         "--op-save-failures",
         "DIR",
@@ -347,6 +347,12 @@ RUN_OPTIONS = pytest.StashKey[RunOptions]()
 
 def runs_tests(options: Namespace) -> bool:
     return not any(getattr(options, name, False) for name in _NO_RUN_OPTIONS)
+
+
+def shard_of(options: Namespace) -> tuple[int, ...]:
+    """The group and the number of groups that pytest-split was given, if it was."""
+    given = tuple(getattr(options, name, None) for name in ("group", "splits"))
+    return given if all(type(number) is int for number in given) else ()  # type: ignore[return-value]
 
 
 def read_run_options(config: pytest.Config) -> RunOptions:

@@ -17,7 +17,7 @@ import pytest
 
 from pytest_opverify.core.errors import UsageError, counted
 from pytest_opverify.core.files import replace_file, require_writable
-from pytest_opverify.plugin.options import _CHOICES, RUN_OPTIONS, privacy_of
+from pytest_opverify.plugin.options import _CHOICES, RUN_OPTIONS, privacy_of, shard_of
 from pytest_opverify.plugin.session import Ending, Gathering
 from pytest_opverify.plugin.workers.channel import Relay, Worker
 from pytest_opverify.report.document import dumps, to_document
@@ -146,6 +146,7 @@ def new_run(config: pytest.Config, options: Namespace, privacy: Privacy) -> Run:
         command=shlex.join(map(privacy.text, words)),
         host=platform.node(),
         versions=_versions(),
+        shard=shard_of(options),
     )
 
 

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from pytest_opverify.core.errors import ReferenceFault, describe, encodable
-from pytest_opverify.core.names import listed
+from pytest_opverify.core.names import ANY_DTYPE, listed
 from pytest_opverify.plugin.collection import BEGUN, RUNS, case_before_run, case_of, hooks_of
 from pytest_opverify.plugin.fixtures import running_case
 from pytest_opverify.plugin.options import RUN_OPTIONS, SELECTION
@@ -31,7 +31,9 @@ from pytest_opverify.report.record import (
     WRONG,
     Outcome,
     Result,
+    Site,
     attach,
+    model_of,
 )
 
 if TYPE_CHECKING:
@@ -241,7 +243,7 @@ def _saved(result: Result, exhibits: list[Exhibit], config: pytest.Config) -> Re
     return dataclasses.replace(result, saved=tuple(names))
 
 
-_DECLARED = pytest.StashKey[set[tuple[str, str]]]()
+_DECLARED = pytest.StashKey[set[Site]]()
 _DESELECTED = pytest.StashKey[int]()
 
 
@@ -310,9 +312,10 @@ def announce(item: pytest.Item, case: Case, is_guess: bool = False) -> None:
         health.will_use(item, place)
     if place is not None and wants_kernels and not case.redirect:
         declared = config.stash.setdefault(_DECLARED, set())
-        if (place.backend, place.kind) not in declared:
-            declared.add((place.backend, place.kind))
-            post(config, "registry", (place.backend, place.kind, *_registry(item, place)))
+        site = (place.backend, place.kind, model_of(case.device.name) if case.device else "")
+        if site not in declared:
+            declared.add(site)
+            post(config, "registry", (site, *_registry(item, place)))
 
 
 def kernel_of(case: Case) -> str:
@@ -336,7 +339,8 @@ def _registry(item: pytest.Item, place: Place) -> tuple[dict[str, list[str]], st
             with contextlib.suppress(Exception):
                 answer = hooks_of(item).pytest_opverify_dtypes(op=name, place=place)
                 own = own if answer is None else answer
-        return sorted({parse_dtype(dtype).name for dtype in listed(() if own is None else own)})
+        words = listed(() if own is None else own)
+        return sorted({w if str(w) == ANY_DTYPE else parse_dtype(w).name for w in words})
 
     try:
         table = kernels_on(place)

@@ -33,8 +33,6 @@ from pytest_opverify.report.record import (
 )
 from pytest_opverify.report.terminal import Line, describe_devices
 
-_PROPERTIES = ("operator", "backend", "place", "redirect", "dtype", "mode", "outcome")
-
 
 class Gathering:
     """Keeps the current result of every case. It hears the same with and without xdist."""
@@ -88,8 +86,8 @@ class Gathering:
         self.met = {*(self.met or ()), *met}
 
     def _take_registry(self, worker: Worker, message: Any) -> None:
-        backend, kind, registry, fault = message
-        self.note(Progress(registries={(backend, kind): registry}, errors={fault} - {""}))
+        site, registry, fault = message
+        self.note(Progress(registries={site: registry}, errors={fault} - {""}))
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if results := results_on(report):
@@ -115,9 +113,12 @@ class Gathering:
         if report.failed and not after:
             self.note(Progress(errors={f"{test} failed, and is no case"}))
         if report.when == "teardown" and self._writes_junit:
-            for name in _PROPERTIES:
-                if values := dict.fromkeys(filter(None, (getattr(r, name) for r in after))):
-                    report.user_properties.append((name, ",".join(values)))
+            from pytest_opverify.report.junit import properties_of
+
+            found = list(map(properties_of, after))
+            for name in dict.fromkeys(name for own in found for name in own):
+                values = dict.fromkeys(own[name] for own in found if name in own)
+                report.user_properties.append((name, ",".join(values)))
 
     def _put(self, key: Hashable, test: str, results: Sequence[Result]) -> Sequence[Result]:
         results = [r if r.id == test else dataclasses.replace(r, id=test) for r in results]

@@ -1,91 +1,51 @@
-"""Several runs: merging their reports, and what differs between two.
-
-Each model of device keeps its own result in a merge, and is compared with itself.
-"""
+"""What differs between two reports. Each model of device is compared with itself."""
 
 from __future__ import annotations
 
-import dataclasses
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, get_args
 
 from pytest_opverify.core.errors import counted, printable
-from pytest_opverify.core.names import Device
+from pytest_opverify.core.names import LACKING, Device
 from pytest_opverify.report.coverage import measure
+from pytest_opverify.report.ids import spellings
 from pytest_opverify.report.record import (
     FAILING,
-    NOT_RUN,
+    PASSING,
     UNCOLLECTED,
-    WORST_FIRST,
     WRONG,
     Report,
     Result,
     Run,
+    worst,
 )
 from pytest_opverify.report.terminal import Line, describe_devices, grouped
+from pytest_opverify.report.verdict import missing_shards
 
-_ELSEWHERE = ("absent", "not installed")
-_CUT_SHORT = ("unfinished", "not run", "broken")
-
-
-def merge(reports: Sequence[Report]) -> Report:
-    """Joins the reports of several machines or shards."""
-    if len(reports) == 1:
-        return reports[0]
-    runs: list[Run] = []
-    by_key: dict[tuple[str, ...], list[Result]] = defaultdict(list)
-    registries: dict[tuple[str, str], dict[str, list[str]]] = defaultdict(dict)
-    for report in reports:
-        for run in report.runs:
-            if run not in runs:  # The same file may be named twice, or be part of another.
-                runs.append(run)
-        numbers = [runs.index(run) for run in report.runs]
-        for result in report.results:
-            by_key[result.key].append(dataclasses.replace(result, run=numbers[result.run]))
-        for where, registry in report.registries.items():
-            known = registries[where]
-            known.update(
-                (name, sorted({*known.get(name, ()), *registry[name]})) for name in registry
-            )
-    results = [result for key in sorted(by_key) for result in _telling(by_key[key])]
-    # Where a place is absent, the CPU's dtypes stand in for its own.
-    present = {_without_dtype(r) for r in results if r.outcome not in _ELSEWHERE and not r.redirect}
-    results = [
-        r for r in results if r.outcome not in _ELSEWHERE or _without_dtype(r) not in present
-    ]
-    return Report(runs, results, dict(registries))
-
-
-def worst(results: Iterable[Result]) -> Result:
-    return min(results, key=lambda r: (WORST_FIRST.index(r.outcome), -(r.share or 0), r.message))
-
-
-def _telling(results: list[Result]) -> Iterator[Result]:
-    """Of one case, the worst on each device. A skip or an absence takes nothing away from that."""
-    tried = [r for r in results if r.outcome not in (*NOT_RUN, "unfinished", "skipped")]
-    # A run that ended early on one card is not made good by another card.
-    models = {result.model for result in tried}
-    tried += [r for r in results if r.outcome in _CUT_SHORT and r.model and r.model not in models]
-    if not tried:
-        yield worst(results)
-    for device in sorted({result.device for result in tried}):
-        yield worst(result for result in tried if result.device == device)
-
-
-def _without_dtype(result: Result) -> tuple[str, ...]:
-    start = f"[{result.backend}-{result.place}"
-    return (result.id.replace(f"{start}-{result.dtype}", start, 1), result.backend, result.place)
-
-
-Kind = Literal["broke", "no longer verified", "fixed", "changed", "new", "gone"]
+Kind = Literal[
+    "broke",
+    "no longer implemented",
+    "no longer verified",
+    "new and failing",
+    "less accurate",
+    "fixed",
+    "changed",
+    "new",
+    "gone",
+]
 KINDS: tuple[Kind, ...] = get_args(Kind)
-REGRESSIONS = ("broke", "no longer verified")
+REGRESSIONS = ("broke", "no longer implemented", "no longer verified")
+_FATAL_KINDS = (*REGRESSIONS, "new and failing")
 
-_COLOURS = {"broke": "red", "no longer verified": "red", "fixed": "green"}
+_COLOURS = {**dict.fromkeys(_FATAL_KINDS, "red"), "fixed": "green"}
 # What got worse is always listed in full.
 _MOST_OTHERS_LISTED = 20
+# Another seed, or another order of a sum, moves the largest error by less than this factor.
+_CLEARLY = 4
+
+Key = tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -104,37 +64,110 @@ class Change:
     def model(self) -> str:
         return self.case.model or (self.before.model if self.before else "")
 
+    @property
+    def states(self) -> tuple[str, str]:
+        """Before and now, in words."""
+        return _state(self.before, self.kind), _state(self.after, self.kind)
 
-def find_changes(old: Report, new: Report) -> list[Change]:
-    before, after = _by_key(old), _by_key(new)
-    pairs = []
+
+@dataclass(frozen=True)
+class Comparison:
+    earlier: Sequence[Run]
+    changes: Sequence[Change]
+    """The worst first."""
+    circumstances: Sequence[str]
+    """The differences that may explain those of the cases."""
+    gaps: Sequence[str]
+    """Why the new report cannot show that nothing broke."""
+
+    @property
+    def is_worse(self) -> bool:
+        return bool(self.gaps) or any(change.kind in _FATAL_KINDS for change in self.changes)
+
+    @property
+    def title(self) -> str:
+        first, *others = self.earlier
+        return first.title + (f" and {counted(len(others), 'other')}" if others else "")
+
+    @property
+    def summary(self) -> str:
+        kinds = grouped(self.changes, lambda change: KINDS.index(change.kind))
+        counts = (f"{len(own)} {KINDS[rank]} ({_models(own)})" for rank, own in kinds)
+        text = ", ".join(count.removesuffix(" ()") for count in counts) or "no case changed"
+        return f"Since {self.title}: {text}."
+
+
+def _models(changes: Sequence[Change]) -> str:
+    return ", ".join(sorted({printable(change.model) for change in changes} - {""}))
+
+
+def compare(old: Report, new: Report) -> Comparison:
+    after = _by_key(new)
+    before = _renamed(_by_key(old), after)
+    changes = []
     for key in sorted({*before, *after}):
         sides = before.get(key, {}), after.get(key, {})
         # A case that had no device, as where that was absent, stands for each of the other side's.
         for model in sorted({*sides[0], *sides[1]} - {""}) or [""]:
-            pairs.append([side.get(model) or side.get("") for side in sides])
-    return [Change(kind, *pair) for pair in pairs if (kind := _kind(*pair))]
+            was, now = (side.get(model) or side.get("") for side in sides)
+            if was and now and _is_less_accurate(was, now, old, new):
+                changes.append(Change("less accurate", was, now))
+            elif kind := _kind(was, now):
+                changes.append(Change(kind, was, now))
+    changes.sort(
+        key=lambda c: (KINDS.index(c.kind), not c.before or c.before.outcome != "verified")
+    )
+    return Comparison(old.runs, changes, [*_circumstances(old, new)], [*_gaps(old, new)])
 
 
-def _by_key(report: Report) -> dict[tuple[str, ...], dict[str, Result]]:
+def _by_key(report: Report) -> dict[Key, dict[str, Result]]:
     """And then by model."""
-    found: dict[tuple[str, ...], dict[str, Result]] = defaultdict(dict)
+    found: dict[Key, dict[str, Result]] = defaultdict(dict)
     for (key, model), results in grouped(report.results, lambda r: (r.key, r.model)):
         found[key][model] = worst(results)
     return found
 
 
-def find_gaps(old: Report, new: Report) -> Iterator[str]:
-    """Why the new report cannot show that nothing broke."""
+def _renamed(
+    before: dict[Key, dict[str, Result]], after: dict[Key, dict[str, Result]]
+) -> dict[Key, dict[str, Result]]:
+    """A case that is gone is the one new case whose id only has more or fewer leading folders."""
+    twins: dict[Key, list[Key]] = defaultdict(list)
+    gone, new = before.keys() - after.keys(), after.keys() - before.keys()
+    for keys, others in ((gone, new), (new, gone)):
+        for key in keys:
+            for other in ((test, *key[1:]) for test in spellings(key[0])):
+                if other in others:
+                    twins[key].append(other)
+                    twins[other].append(key)
+    pairs = {key: own[0] for key, own in twins.items() if not own[1:] and not twins[own[0]][1:]}
+    return {pairs.get(key, key): results for key, results in before.items()}
+
+
+def _gaps(old: Report, new: Report) -> Iterator[str]:
     present = {result.model for result in new.results}
     for model in sorted({result.model for result in old.results if result.ran} - {"", *present}):
         yield f"there are no results from {printable(model)}, which the earlier report has."
+    yield from missing_shards(new)
     known = {error for run in old.runs for error in run.errors}
     for run in new.runs:
         if run.state != "finished":
             yield f"{run.title} is not complete."
         elif any(error.endswith(UNCOLLECTED) or error not in known for error in run.errors):
             yield f"{run.title} had an error outside its cases."
+
+
+def _is_less_accurate(before: Result, after: Result, old: Report, new: Report) -> bool:
+    def grew(was: float | None, now: float | None) -> bool:
+        return was is not None and now is not None and now >= _CLEARLY * max(was, 1)
+
+    if not before.outcome == after.outcome == "verified":
+        return False
+    # Where values cancel, the error in steps of each is a matter of chance.
+    is_steady = old.runs[before.run].seed == new.runs[after.run].seed and not (
+        before.tries or after.tries or (before.ulp or 0) > _CLEARLY
+    )
+    return grew(before.scaled_ulp, after.scaled_ulp) or (is_steady and grew(before.ulp, after.ulp))
 
 
 def _kind(before: Result | None, after: Result | None) -> Kind | None:
@@ -144,7 +177,11 @@ def _kind(before: Result | None, after: Result | None) -> Kind | None:
             return "no longer verified"
         return "changed" if _families(before) != _families(after) else None
     if now in FAILING and was not in FAILING:
-        return "broke"
+        return "new and failing" if was in ("", "absent", "not installed", "empty") else "broke"
+    if now == LACKING and was in ("verified", "unchecked", *WRONG):
+        return "no longer implemented"
+    if after and after.is_known_flaky and {was, now} <= {"xfailed", *PASSING}:
+        return "changed"
     if was == "verified":
         return "no longer verified"
     if now == "verified" and was in WRONG:
@@ -158,40 +195,50 @@ def _families(result: Result) -> str:
     return f" ({', '.join(result.failed_families)})" if result.failed_families else ""
 
 
-def render(old: Report, new: Report, changes: Sequence[Change], in_full: bool) -> Iterator[Line]:
-    yield from (Line(printable(text)) for text in _circumstances(old, new))
-    for kind in KINDS:
-        own = [change for change in changes if change.kind == kind]
-        if not own:
-            continue
-        shown = own if in_full or kind in REGRESSIONS else own[:_MOST_OTHERS_LISTED]
+def _state(result: Result | None, kind: Kind) -> str:
+    if result is None:
+        return "none"
+    if kind == "less accurate":
+        return f"{result.ulp or 0:g} ulp"
+    return result.outcome + _families(result) + (result.tally and f" (failed {result.tally})")
+
+
+def render(comparison: Comparison, in_full: bool) -> Iterator[Line]:
+    yield from (Line(printable(text)) for text in comparison.circumstances)
+    for rank, own in grouped(comparison.changes, lambda change: KINDS.index(change.kind)):
+        kind = KINDS[rank]
+        shown = own if in_full or rank < KINDS.index("fixed") else own[:_MOST_OTHERS_LISTED]
         yield Line(f"{kind}: {counted(len(own), 'case')}", _COLOURS.get(kind, "yellow"))
-        yield from (Line(f"  {_describe(change)}") for change in shown)
+        yield from (Line(f"  {describe(change)}") for change in shown)
         if len(shown) < len(own):
             yield Line(f"  and {len(own) - len(shown)} more, which -v lists")
-    if not changes:
+    if not comparison.changes:
         yield Line("no case changed", "green")
 
 
-def _describe(change: Change) -> str:
+def describe(change: Change) -> str:
     case = change.case
-    was, now = (r.outcome + _families(r) if r else "none" for r in (change.before, change.after))
     # The id of an OpTest does not tell.
     where = "" if f"[{case.backend}" in case.id else f" ({case.operator} {case.place} {case.dtype})"
     device = f" on {change.model}" if change.model else ""
-    return printable(f"{case.id}{where}: {was} -> {now}{device}")
+    return printable(f"{case.id}{where}: {' -> '.join(change.states)}{device}")
 
 
 def _circumstances(old: Report, new: Report) -> Iterator[str]:
-    """The differences that may explain those of the cases."""
-    seeds = [", ".join(sorted({str(run.seed) for run in side.runs})) for side in (old, new)]
-    if seeds[0] != seeds[1]:
-        yield f"seed: {seeds[0]} -> {seeds[1]}"
+    def facts(report: Report) -> dict[str, str]:
+        found: dict[str, set[str]] = defaultdict(set)
+        for run in report.runs:
+            for name, value in {"seed": str(run.seed), **run.versions}.items():
+                found[name].add(value)
+        return {name: ", ".join(sorted(values)) for name, values in found.items()}
+
+    were, are = facts(old), facts(new)
+    yield from (f"{k}: {were[k]} -> {are[k]}" for k in are if were.get(k, are[k]) != are[k])
     before, after = ({Device(*r.device) for r in side.results if r.device} for side in (old, new))
     yield from (f"before: {line}" for line in describe_devices(before - after))
     yield from (f"now: {line}" for line in describe_devices(after - before))
-    earlier = {(c.backend, c.place): c.count() for c in measure(old)}
+    earlier = {coverage.site: coverage.count() for coverage in measure(old)}
     for coverage in measure(new):
-        was, now = earlier.get((coverage.backend, coverage.place)), coverage.count()
+        was, now = earlier.get(coverage.site), coverage.count()
         if was not in (None, now):
-            yield f"kernel coverage of {coverage.backend} {coverage.place}: {was} -> {now}"
+            yield f"kernel coverage of {coverage.title}: {was} -> {now}"

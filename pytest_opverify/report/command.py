@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +13,12 @@ from pytest_opverify.core.errors import UsageError, argument_type, printable
 from pytest_opverify.core.files import write_output
 from pytest_opverify.core.names import parse_percent
 from pytest_opverify.report import changes, coverage, terminal
-from pytest_opverify.report.changes import merge
 from pytest_opverify.report.document import read_report
+from pytest_opverify.report.merging import merge
 from pytest_opverify.report.output import check_target, write_report
 from pytest_opverify.report.record import Report
 from pytest_opverify.report.terminal import Line
+from pytest_opverify.report.verdict import flaws, missing_shards
 
 _WORSE, REFUSED = 1, 2
 
@@ -38,7 +39,8 @@ def add_command(commands: Any) -> None:
         default=[],
         type=Path,
         metavar="FILE",
-        help="write the merged report as .json or .html; repeatable",
+        help="write the merged report as .json or .html, the support table as .md or .csv, or "
+        "JUnit XML as .xml; repeatable",
     )
     add(
         "--since",
@@ -71,14 +73,15 @@ def run(options: argparse.Namespace) -> int:
                 f"{path} is the baseline of --since, so it is not overwritten. Write to another "
                 "file, and rename that once you accept the changes."
             )
-    found = None if earlier is None else changes.find_changes(earlier, report)
+    found = None if earlier is None else changes.compare(earlier, report)
     problems = write_report(report, outputs, found) if outputs else []
-    lines = list(_flaws(report))
-    if earlier is None or found is None:
+    lines = list(map(Line, flaws(report)))
+    if found is None:
+        lines += map(Line, missing_shards(report))
         lines += terminal.render(report.results) or [Line("no case ran")]
     else:
-        lines += changes.render(earlier, report, found, options.verbose)
-    shortfalls = [] if earlier is None else list(changes.find_gaps(earlier, report))
+        lines += changes.render(found, options.verbose)
+    shortfalls = list(found.gaps) if found else []
     if options.coverage or options.fail_under is not None:
         coverages = coverage.measure(report)
         lines += [Line(""), Line("kernel coverage:"), *coverage.render(coverages, options.coverage)]
@@ -87,21 +90,12 @@ def run(options: argparse.Namespace) -> int:
     _show(lines)
     for problem in (*shortfalls, *problems):
         print(f"error: {problem}", file=sys.stderr)
-    is_worse = shortfalls or any(change.kind in changes.REGRESSIONS for change in found or ())
+    is_worse = shortfalls or (found and found.is_worse)
     return REFUSED if problems else _WORSE if is_worse else 0
 
 
 def _merged(paths: Iterable[Path]) -> Report:
-    return merge([read_report(Path(os.path.expanduser(path))) for path in paths])
-
-
-def _flaws(report: Report) -> Iterator[Line]:
-    for found in report.runs:
-        name = found.title
-        if found.state != "finished":
-            verb = "has not ended" if found.state == "running" else f"was {found.state}"
-            yield Line(printable(f"{name} {verb}"))
-        yield from (Line(printable(f"{name}: {error}")) for error in found.errors)
+    return merge(read_report(Path(os.path.expanduser(path))) for path in paths)
 
 
 def _show(lines: Iterable[Line]) -> None:

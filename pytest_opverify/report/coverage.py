@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from pytest_opverify.core.errors import printable, table
-from pytest_opverify.core.names import GRADIENT_SUFFIX
-from pytest_opverify.report.record import WRONG, Report
+from pytest_opverify.core.names import ANY_DTYPE, is_gradient_kernel
+from pytest_opverify.report.record import WRONG, Report, Site
 from pytest_opverify.report.terminal import Line, dtype_order
 
 Standing = Literal["verified", "failing", "never"]
@@ -35,30 +36,39 @@ class Count:
 class Coverage:
     backend: str
     place: str
+    model: str
     kernels: dict[str, dict[str, Standing]]
     """By name and dtype. Empty where the place has no registry."""
+
+    @property
+    def site(self) -> Site:
+        return (self.backend, self.place, self.model)
+
+    @property
+    def title(self) -> str:
+        return f"{self.backend} {self.place}" + (self.model and f" ({printable(self.model)})")
 
     def count(self, gradient: bool | None = None) -> Count:
         """Of the forward kernels, the gradients', or both."""
         standings = [
             standing
             for name, dtypes in self.kernels.items()
-            if gradient in (None, name.endswith(GRADIENT_SUFFIX))
+            if gradient in (None, is_gradient_kernel(name))
             for standing in dtypes.values()
         ]
         return Count(standings.count("verified"), len(standings))
 
 
 def measure(report: Report) -> list[Coverage]:
-    found: dict[tuple[str, str], dict[tuple[str, str], Standing]] = defaultdict(dict)
+    found: dict[Site, dict[tuple[str, str], Standing]] = defaultdict(dict)
     for result in (result for result in report.results if not result.redirect):
-        own = found[result.backend, result.place.partition(":")[0]]
-        for kernel in result.kernels:
+        own = found[result.site]
+        for pair in itertools.product(result.kernels, (result.dtype, ANY_DTYPE)):
             # One failure outweighs any number of passes.
             if result.outcome in WRONG and result.outcome != "bad reference":
-                own[kernel, result.dtype] = "failing"
+                own[pair] = "failing"
             elif result.outcome == "verified":
-                own.setdefault((kernel, result.dtype), "verified")
+                own.setdefault(pair, "verified")
     return [
         Coverage(
             *where,
@@ -81,25 +91,23 @@ def shortfalls(coverages: Sequence[Coverage], least: float) -> Iterator[str]:
     for coverage in measured:
         count = coverage.count()
         if 100 * count.verified < round(least * count.declared, 6):
-            yield (
-                f"kernel coverage of {coverage.backend} {coverage.place} is {count.percent:g}%, "
-                f"under {least:g}%."
-            )
+            yield f"kernel coverage of {coverage.title} is {count.percent:g}%, under {least:g}%."
 
 
 def render(coverages: Sequence[Coverage], in_full: bool) -> Iterator[Line]:
     """`in_full` also names each pair that is not verified."""
     measured = [coverage for coverage in coverages if coverage.kernels]
     rows = [
-        (c.backend, c.place, *(str(c.count(gradient)) for gradient in (False, True, None)))
+        (*c.site[:2], *(str(c.count(which)) for which in (False, True, None)), printable(c.model))
         for c in measured
     ]
     if rows:
-        yield from map(Line, table([("backend", "place", "forward", "gradient", "both"), *rows]))
+        heading = ("backend", "place", "forward", "gradient", "both", "device")
+        yield from map(Line, table([heading, *rows]))
     for coverage in coverages:
-        where = f"{coverage.backend} {coverage.place}"
+        where = coverage.title
         if not coverage.kernels:
-            yield Line(f"{where} declares no kernels by dtype, so it has no coverage", "yellow")
+            yield Line(f"{where} declares no kernels, so it has no coverage", "yellow")
         elif in_full:
             yield from _gaps(coverage, "failing", f"failing on {where}:", "red")
             yield from _gaps(coverage, "never", f"never verified on {where}:", "")

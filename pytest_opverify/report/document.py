@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import json
-import math
+import sys
 import types
 import typing
 from collections import Counter
@@ -22,6 +22,7 @@ from pytest_opverify.core.errors import UsageError
 from pytest_opverify.core.files import MEGABYTE, read_file
 from pytest_opverify.core.names import Device
 from pytest_opverify.report.coverage import Coverage, measure
+from pytest_opverify.report.ids import current_id
 from pytest_opverify.report.record import OUTCOMES, Report, Result, Run
 
 
@@ -68,12 +69,14 @@ class Stamp:
             )
 
 
-STAMP = Stamp("report", 1, "--op-report=FILE.json")
+STAMP = Stamp("report", 2, "--op-report=FILE.json")
 # About two million cases.
 LARGEST = 512 * MEGABYTE
 
 _ALWAYS = ("id", "run", "operator", "backend", "place", "dtype", "mode", "outcome", "ran")
-_IF_SET = [f.name for f in dataclasses.fields(Result) if f.name not in (*_ALWAYS, "share")]
+_NUMBERS = ("share", "ulp", "scaled_ulp", "seconds")
+_IF_SET = [f.name for f in dataclasses.fields(Result) if f.name not in (*_ALWAYS, *_NUMBERS)]
+_OBJECTS = ("samples", "aspects")
 
 
 def to_document(report: Report) -> dict[str, Any]:
@@ -94,6 +97,7 @@ def _coverage(coverage: Coverage) -> dict[str, Any]:
     return {
         "backend": coverage.backend,
         "place": coverage.place,
+        "device": coverage.model,
         "percent": coverage.count().percent,
         "forward": vars(coverage.count(gradient=False)),
         "gradient": vars(coverage.count(gradient=True)),
@@ -107,10 +111,8 @@ def _case(result: Result, devices: dict[tuple[str, ...], int]) -> dict[str, Any]
     case.update((name, fields[name]) for name in _IF_SET if fields[name])
     if result.device:
         case["device"] = devices[result.device]
-    if result.share is not None:
-        case["share"] = result.share
-    if result.samples:
-        case["samples"] = dict(result.samples)
+    case.update((name, fields[name]) for name in _NUMBERS if fields[name] is not None)
+    case.update((name, dict(fields[name])) for name in _OBJECTS if fields[name])
     return case
 
 
@@ -144,6 +146,7 @@ class _Declared:
     backend: str
     place: str
     kernels: dict[str, dict[str, str]]
+    device: str = ""
 
 
 @dataclass(frozen=True)
@@ -169,10 +172,23 @@ def _from_document(document: dict[str, Any]) -> Report:
     devices = [list(vars(device).values()) for device in head.devices]
     results = [_result(case, f"cases[{i}]", devices, head) for i, case in enumerate(cases)]
     registries = {
-        (found.backend, found.place): {name: list(dtypes) for name, dtypes in found.kernels.items()}
+        (found.backend, found.place, found.device): {k: [*own] for k, own in found.kernels.items()}
         for found in head.coverage
     }
-    return Report(head.runs, results, registries)
+    report = Report(head.runs, results, registries)
+    return _from_version_1(report) if document["version"] == 1 else report
+
+
+def _from_version_1(report: Report) -> Report:
+    """It has one registry for all the cards of a place, and several ids for a case of ours."""
+    sites = {result.site for result in report.results if result.device and not result.redirect}
+    registries = {
+        site: registry
+        for where, registry in report.registries.items()
+        for site in [site for site in sites if site[:2] == where[:2]] or [where]
+    }
+    results = [dataclasses.replace(r, id=current_id(r.id, r.operator)) for r in report.results]
+    return Report(report.runs, results, registries)
 
 
 def _result(case: Any, where: str, devices: list[list[str]], head: _Head) -> Result:
@@ -182,10 +198,10 @@ def _result(case: Any, where: str, devices: list[list[str]], head: _Head) -> Res
             if type(case["device"]) is not int or case["device"] not in range(len(devices)):
                 raise Misshapen("names no device of the report", where)
             case["device"] = devices[case["device"]]
-        if isinstance(case.get("samples"), dict):
-            case["samples"] = list(map(list, case["samples"].items()))
+        for name in (name for name in _OBJECTS if isinstance(case.get(name), dict)):
+            case[name] = list(map(list, case[name].items()))
     result = read_as(Result, case, where)
-    if result.run not in range(len(head.runs)):
+    if not all(run in range(len(head.runs)) for run, *_ in ((result.run,), *result.tries)):
         raise Misshapen("names no run of the report", where)
     return result
 
@@ -241,7 +257,7 @@ def _reader(kind: Any) -> Reader:
 
 
 def _is_number(value: Any) -> bool:
-    return type(value) is int or (type(value) is float and math.isfinite(value))
+    return type(value) in (int, float) and abs(value) <= sys.float_info.max
 
 
 def _read_dict(read: Reader, value: Any) -> dict[str, Any]:

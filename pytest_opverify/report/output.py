@@ -12,12 +12,13 @@ import json
 import os
 import pickle
 import queue
+import re
 import signal
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,22 +30,32 @@ from pytest_opverify.core.files import (
     replace_file,
     require_writable,
 )
-from pytest_opverify.report import document, page
-from pytest_opverify.report.changes import Change
+from pytest_opverify.report import document, junit, page, tables
+from pytest_opverify.report.changes import Comparison
 from pytest_opverify.report.record import Progress, Report, Run, State
 
-_SUFFIXES = (".json", ".html", ".htm")
 _FORMAT = document.STAMP.fields["format"]
 # How a report begins as we write it, alone and in a page. A page's style comes before it.
 _JSON_OPENING = f'{{\n"format": "{_FORMAT}"'
 _DATA_TAG = '<script id="data" type="application/json">'
 _PAGE_OPENING = f'{_DATA_TAG}{{"format":"{_FORMAT}"'
+_OPENINGS = (_JSON_OPENING, tables.MARKDOWN_OPENING, tables.CSV_OPENING.rstrip(), junit.OPENING)
 _HEAD = 2**16
+_WRITERS: dict[str, Callable[[Report, Comparison | None], str]] = {
+    ".json": lambda report, _: document.dumps(document.to_document(report)),
+    ".html": page.render,
+    ".htm": page.render,
+    ".md": tables.to_markdown,
+    ".csv": tables.to_csv,
+    ".xml": junit.to_junit,
+}
 
 
 def check_target(path: Path) -> None:
-    if path.suffix.lower() not in _SUFFIXES:
-        raise UsageError(f"cannot tell the format of {path}. End the name in .json or .html.")
+    if path.suffix.lower() not in _WRITERS:
+        raise UsageError(
+            f"cannot tell the format of {path}. End the name in .json, .html, .md, .csv or .xml."
+        )
     require_writable(path)
     _refuse_other_file(path)
 
@@ -52,9 +63,9 @@ def check_target(path: Path) -> None:
 def is_report(path: Path) -> bool:
     """Also one that is cut off, or that an editor or `jq` has saved."""
     try:
-        with path.open(encoding="utf-8", errors="replace") as file:
+        with path.open(encoding="utf-8-sig", errors="replace") as file:
             head = file.read(_HEAD)
-        if head.startswith(_JSON_OPENING) or _PAGE_OPENING in head:
+        if head.startswith(_OPENINGS) or _PAGE_OPENING in head:
             return True
         return bool(json.loads(read_file(path, document.LARGEST))["format"] == _FORMAT)
     except (OSError, ValueError, LookupError, TypeError, RecursionError, MemoryError):
@@ -70,15 +81,13 @@ def _refuse_other_file(path: Path) -> None:
 
 
 def write_report(
-    report: Report, paths: Sequence[Path], changes: Sequence[Change] | None = None
+    report: Report, paths: Sequence[Path], comparison: Comparison | None = None
 ) -> list[str]:
     """What went wrong. One file's fault does not cost the others."""
-    content, problems = None, []
+    problems = []
     for path in paths:
         try:
-            content = content or document.to_document(report)
-            is_json = path.suffix.lower() == ".json"
-            text = document.dumps(content) if is_json else page.render(content, changes)
+            text = _WRITERS[path.suffix.lower()](report, comparison)
             path.parent.mkdir(parents=True, exist_ok=True)
             _refuse_other_file(path)
             replace_file(path, text.encode())
@@ -94,6 +103,8 @@ def write_report(
 def _has_no_cases(path: Path) -> bool:
     with contextlib.suppress(ValueError, LookupError):
         text = read_file(path, MEGABYTE).decode()
+        if text.startswith(_OPENINGS[1:]):
+            return not re.search(r"^\| |<properties>|\r\n.", text, re.MULTILINE)
         content, _ = json.JSONDecoder().raw_decode(text.rpartition(_DATA_TAG)[2])
         return not content["cases"]
     return False

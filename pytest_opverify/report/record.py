@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import re
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Literal, TypedDict, get_args
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, TypedDict, get_args
 
 from pytest_opverify.core.errors import printable
 from pytest_opverify.core.names import title_of
@@ -18,6 +19,7 @@ Outcome = Literal[
     "crashed",
     "timed out",
     "failed",
+    "flaky",  # failed, and also passed
     "bad reference",  # failed, through no fault of the kernel
     "unfinished",  # set up, and never heard of again
     "verified",
@@ -26,6 +28,7 @@ Outcome = Literal[
     "unchecked",  # passed, but we saw no comparison of the place's results in the case's dtype
     "uncompared",  # ran, and then skipped since there was nothing to compare with
     "no kernel",  # skipped, in a test that does not say which kernels exist
+    "not implemented",  # skipped, since the device lacks a kernel that the catalog asks for
     "xfailed",
     "skipped",
     "empty",  # the marker expands to nothing here
@@ -36,7 +39,7 @@ Outcome = Literal[
 ]
 OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
 FATAL = ("crashed", "timed out")
-FAILING = (*FATAL, "failed", "bad reference")
+FAILING = (*FATAL, "failed", "flaky", "bad reference")
 WRONG = (*FAILING, "xfailed")
 """Failures, known or not."""
 PASSING = ("verified", "redirected", "fell back", "unchecked")
@@ -44,9 +47,12 @@ NOT_RUN = ("empty", "absent", "not installed", "broken", "not run")
 NOT_THE_KERNELS = "the test is at fault, or it failed before it called the kernel"
 RETRIED = "it failed, and did not when it was run again"
 """Two reasons of a failure."""
+KNOWN_SKIP = "known failure: "
+"""Begins the reason of a skip that `--op-expect` asks for."""
 WORST_FIRST: tuple[str, ...] = (
     *(*FAILING, "unfinished", "xfailed", "fell back", "unchecked", "uncompared", "no kernel"),
-    *("skipped", "broken", "not run", "redirected", "empty", "absent", "not installed", "verified"),
+    *("not implemented", "skipped", "broken", "not run", "redirected", "empty", "absent"),
+    *("not installed", "verified"),
 )
 
 
@@ -80,6 +86,18 @@ class Result:
     """The fields of a `Device`, for a case that had one."""
     share: float | None = None
     """The largest share of its bound that an element used, in the comparisons that agreed."""
+    ulp: float | None = None
+    """The largest error of a result that agreed, in steps of its dtype at the expected value."""
+    scaled_ulp: float | None = None
+    """In steps at the output's largest value, which hardly depends on the data."""
+    seconds: float | None = None
+    aspects: tuple[tuple[str, str], ...] = ()
+    """What it has shown of the forward, the edge cases and the gradient."""
+    faults: tuple[tuple[str, str], ...] = ()
+    """How it failed: the family of `op.explore`, if any, and the kind of error."""
+    tries: tuple[tuple[int, int, int], ...] = ()
+    """If it ran more than once: for each run its position, the failures and the tries."""
+    is_known_flaky: bool = False
     weaknesses: tuple[str, ...] = ()
     """Why its pass proves nothing."""
     samples: tuple[tuple[str, int], ...] = ()
@@ -123,8 +141,17 @@ class Result:
 
     @property
     def model(self) -> str:
-        """The device's name, without what differs between two of a kind or after an upgrade."""
-        return _ONE_OF_MANY.sub("", self.device[1]) if self.device else ""
+        return model_of(self.device[1]) if self.device else ""
+
+    @property
+    def site(self) -> Site:
+        return (self.backend, self.place.partition(":")[0], self.model)
+
+    @property
+    def tally(self) -> str:
+        """How often it failed, if it ran more than once and did."""
+        failed, total = (sum(run[i] for run in self.tries) for i in (1, 2))
+        return f"{failed} of {total}" if failed else ""
 
     @property
     def is_gradient_only(self) -> bool:
@@ -135,6 +162,36 @@ class Result:
     def real_place(self) -> str:
         """Where it runs, with the device's index if that is known."""
         return self.device[0] if self.device else self.redirect or self.place
+
+
+@functools.cache
+def model_of(name: str) -> str:
+    """A device's name, without what differs between two of a kind or after an upgrade."""
+    return _ONE_OF_MANY.sub("", name)
+
+
+def worst(results: Iterable[Result]) -> Result:
+    return min(results, key=lambda r: (WORST_FIRST.index(r.outcome), -(r.share or 0), r.message))
+
+
+def summed_up(results: Sequence[Result], tries: Iterable[tuple[int, int, int]]) -> Result:
+    """One case's results on one device as one: the worst, which is flaky if another passed."""
+    found, tries = worst(results), tuple(sorted(tries))
+    if not results[1:]:
+        return found
+    failed, total = (sum(run[i] for run in tries) for i in (1, 2))
+    errors: dict[str, Any] = {
+        name: max((x for r in results if (x := getattr(r, name)) is not None), default=None)
+        for name in ("ulp", "scaled_ulp")
+    }
+    is_flaky = found.outcome == "failed" and 0 < failed < total
+    outcome = "flaky" if is_flaky else found.outcome
+    return replace(found, outcome=outcome, tries=tries if total > 1 else (), **errors)
+
+
+def tries_of(result: Result) -> tuple[tuple[int, int, int], ...]:
+    is_try = result.outcome in (*WRONG, *PASSING)
+    return result.tries or ((result.run, int(result.outcome in WRONG), 1),) * is_try
 
 
 def attach(report: object, results: Sequence[Result]) -> None:
@@ -152,8 +209,9 @@ UNCOLLECTED = "could not be collected"
 """How the error of a run ends that has lost a file of tests."""
 Registry = Mapping[str, Sequence[str]]
 """The dtypes that a place declares for each kernel."""
-Registries = Mapping[tuple[str, str], Registry]
-"""By backend and kind of place."""
+Site = tuple[str, str, str]
+"""A backend, a kind of place, and a model of device."""
+Registries = Mapping[Site, Registry]
 
 
 @dataclass(frozen=True)
@@ -170,6 +228,8 @@ class Run:
     """What went wrong outside the cases."""
     stale: tuple[str, ...] = ()
     """The known failures that are out of date."""
+    shard: tuple[int, ...] = ()
+    """Under pytest-split: its group, and the number of groups."""
 
     @property
     def title(self) -> str:
@@ -188,7 +248,7 @@ class Progress:
     """What is known of one run so far."""
 
     by_test: dict[Hashable, Sequence[Result]] = field(default_factory=dict)
-    registries: dict[tuple[str, str], Registry] = field(default_factory=dict)
+    registries: dict[Site, Registry] = field(default_factory=dict)
     errors: set[str] = field(default_factory=set)
 
     def take_in(self, news: Progress) -> None:

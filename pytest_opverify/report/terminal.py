@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -9,10 +10,11 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from pytest_opverify.core.errors import counted, printable, table
-from pytest_opverify.core.names import EAGER, Device
+from pytest_opverify.core.names import EAGER, LACKING, Device
 from pytest_opverify.report.record import FAILING, FATAL, NOT_RUN, OUTCOMES, RETRIED, WRONG, Result
 
 K = TypeVar("K", bound=Hashable)
+T = TypeVar("T")
 
 _EXPLAINED = ("failed", "fell back", "uncompared", "unchecked", "no kernel")
 _COLOURS = {
@@ -31,15 +33,29 @@ def render(results: Sequence[Result]) -> list[Line]:
     """Operator by place by dtype, then what did not run and why, then the totals."""
     if not results:
         return []
-    matrix = list(_matrix([r for r in results if r.outcome not in NOT_RUN]))
+    # The device is named wherever one place stands for several models.
+    sites = {result.site for result in results if result.device and not result.redirect}
+    is_fleet = len({site[:2] for site in sites}) < len(sites)
+    heading = functools.partial(_heading, is_fleet=is_fleet)
+    groups = grouped((r for r in results if r.outcome not in NOT_RUN), heading)
+    lacking = {key for key, own in groups if all(result.outcome == LACKING for result in own)}
+    matrix = list(_matrix([group for group in groups if group[0] not in lacking], is_fleet))
     devices = describe_devices({Device(*r.device) for r in results if r.device and r.ran})
-    notes = [*map(Line, devices), *_margins(results), *_could_not_run(results), *_caveats(results)]
+    notes = [*map(Line, devices), *_margins(results, is_fleet), *_could_not_run(results)]
+    for where, keys in grouped(sorted(lacking), lambda key: " ".join(key[1:])):
+        notes.append(Line(f"{LACKING} on {where}: {', '.join(key[0] for key in keys)}", "yellow"))
+    notes += _caveats(results)
+    for model, own in grouped(results, lambda result: result.model) if is_fleet else ():
+        notes += [Line(f"on {printable(model)}: {_totals(own)}")] if model else []
+    return [*matrix, *([Line("")] if matrix else []), *notes, Line(f"cases: {_totals(results)}")]
+
+
+def _totals(results: Sequence[Result]) -> str:
     counts = Counter("not run" if r.outcome in NOT_RUN else r.outcome for r in results)
     others = [f"{counts[o]} {o}" for o in OUTCOMES if counts[o] and o != "verified"]
     partial = sum(result.is_gradient_only for result in results)
     verified = f"{counts['verified']} verified" + (f" ({partial} gradient only)" if partial else "")
-    totals = ", ".join([verified, *others])
-    return [*matrix, *([Line("")] if matrix else []), *notes, Line(f"cases: {totals}")]
+    return ", ".join([verified, *others])
 
 
 def describe_devices(devices: Iterable[Device]) -> list[str]:
@@ -62,11 +78,14 @@ def _row(result: Result) -> tuple[int, bool]:
     return OUTCOMES.index(result.outcome), result.is_gradient_only
 
 
-def _matrix(results: Sequence[Result]) -> Iterator[Line]:
-    if not results:
+def _matrix(
+    groups: Sequence[tuple[tuple[str, ...], list[Result]]], is_fleet: bool
+) -> Iterator[Line]:
+    if not groups:
         return
-    rows, colours = [("operator", "backend", "place", "result", "dtypes")], [""]
-    for heading, cases in grouped(results, _heading):
+    names = ("operator", "backend", "place", *["device"] * is_fleet, "result", "dtypes")
+    rows, colours = [names], [""]
+    for heading, cases in groups:
         totals = Counter(case.dtype for case in cases)
         for (rank, is_partial), own in grouped(cases, _row):
             outcome, counts = OUTCOMES[rank], Counter(case.dtype for case in own)
@@ -77,17 +96,17 @@ def _matrix(results: Sequence[Result]) -> Iterator[Line]:
                 else f"{dtype}({counts[dtype]}/{totals[dtype]})"
                 for dtype in sorted(counts, key=dtype_order)
             ]
-            word = outcome.upper() if outcome in ("failed", *FATAL) else outcome
+            word = outcome.upper() if outcome in ("failed", "flaky", *FATAL) else outcome
             word += " (gradient only)" if is_partial else ""
             rows.append((*heading, word, " ".join(cells)))
             colours.append(_COLOURS.get(outcome, "yellow"))
     yield from map(Line, table(rows), colours)
 
 
-def _heading(result: Result) -> tuple[str, str, str]:
+def _heading(result: Result, is_fleet: bool) -> tuple[str, ...]:
     backend = result.backend + ("" if result.mode == EAGER else f" {result.mode}")
     place = f"{result.place} on {result.redirect}" if result.redirect else result.place
-    return printable(result.operator), backend, place
+    return printable(result.operator), backend, place, *[printable(result.model)] * is_fleet
 
 
 def dtype_order(name: str) -> tuple[int, list[Any]]:
@@ -114,12 +133,12 @@ def _could_not_run(results: Sequence[Result]) -> Iterator[Line]:
         yield Line(f"{counted(len(left), 'case')} not run (the run ended early)", "yellow")
 
 
-def _margins(results: Sequence[Result]) -> Iterator[Line]:
+def _margins(results: Sequence[Result], is_fleet: bool) -> Iterator[Line]:
     passed = [r for r in results if r.share and r.outcome not in WRONG]
     if passed:
-        closest = max(passed, key=lambda r: (r.share, _heading(r), r.dtype))
-        operator, backend, place = _heading(closest)
-        case = f"{operator} on {backend} {place}, {closest.dtype}"
+        closest = max(passed, key=lambda r: (r.share, _heading(r, is_fleet), r.dtype))
+        operator, *where = _heading(closest, is_fleet)
+        case = f"{operator} on {' '.join(where)}, {closest.dtype}"
         text = f"tolerance: at most {closest.share:.0%} of a bound was used ({case})"
         is_alarming = (closest.share or 0) > 0.5
         yield Line(
@@ -162,6 +181,11 @@ def _caveats(results: Sequence[Result]) -> Iterator[Line]:
     for result in (result for result in results if result.reason == RETRIED):
         problem = result.message.partition("\n")[0]
         yield Line(printable(f"failed before a retry: {result.id} ({problem})"), "red")
+    for result in (r for r in results if any(failed < total for _, failed, total in r.tries)):
+        if result.tally:
+            device = f" on {result.model}" if result.model else ""
+            text = f"flaky: {result.id} failed {result.tally} times{device}"
+            yield Line(printable(text), _COLOURS.get(result.outcome, "yellow"))
     explained = [r for r in results if r.outcome in _EXPLAINED and r.reason not in ("", RETRIED)]
     for (outcome, reason), cases in grouped(explained, lambda r: (r.outcome, r.reason)):
         yield Line(f"{outcome}: {counted(len(cases), 'case')} ({printable(reason)})", "yellow")
@@ -174,8 +198,8 @@ def _caveats(results: Sequence[Result]) -> Iterator[Line]:
         )
 
 
-def grouped(results: Iterable[Result], key: Callable[[Result], K]) -> list[tuple[K, list[Result]]]:
-    groups: dict[Any, list[Result]] = defaultdict(list)
-    for result in results:
-        groups[key(result)].append(result)
+def grouped(items: Iterable[T], key: Callable[[T], K]) -> list[tuple[K, list[T]]]:
+    groups: dict[Any, list[T]] = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
     return [(name, groups[name]) for name in sorted(groups)]

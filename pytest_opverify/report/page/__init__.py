@@ -7,18 +7,21 @@ import hashlib
 import importlib.resources
 import json
 import string
-from collections.abc import Sequence
 from typing import Any
 
-from pytest_opverify.core.names import EAGER
-from pytest_opverify.report.changes import KINDS, Change
-from pytest_opverify.report.record import FAILING, NOT_RUN, WORST_FIRST
+from pytest_opverify.core.names import ANY_DTYPE, ASPECTS, EAGER
+from pytest_opverify.report.changes import KINDS, REGRESSIONS, Change, Comparison
+from pytest_opverify.report.document import to_document
+from pytest_opverify.report.record import FAILING, NOT_RUN, WORST_FIRST, Report, model_of
+from pytest_opverify.report.support import support_of
 from pytest_opverify.report.terminal import dtype_order
+from pytest_opverify.report.verdict import missing_shards, verdict_of
 
 _SCRIPTS = ("dom.js", "outcomes.js", "runs.js", "cases.js", "matrix.js", "tables.js", "main.js")
 
 
-def render(document: dict[str, Any], changes: Sequence[Change] | None) -> str:
+def render(report: Report, comparison: Comparison | None) -> str:
+    document = to_document(report)
     dtypes = {case["dtype"] for case in document["cases"]}
     for coverage in document["coverage"]:
         dtypes.update(*coverage["kernels"].values())
@@ -26,13 +29,21 @@ def render(document: dict[str, Any], changes: Sequence[Change] | None) -> str:
         **document,
         # JavaScript would round a large number.
         "runs": [{**run, "seed": str(run["seed"])} for run in document["runs"]],
-        "changes": None if changes is None else _changes(changes),
+        "devices": [{**one, "model": model_of(one["name"])} for one in document["devices"]],
+        "verdict": verdict_of(report)._asdict(),
+        "missing": list(missing_shards(report)),
+        "support": _support(report),
+        "comparison": comparison and _comparison(comparison),
         "terms": {
             "worstFirst": WORST_FIRST,
             "failing": FAILING,
             "notRun": NOT_RUN,
             "dtypes": sorted(dtypes, key=dtype_order),
+            "anyDtype": ANY_DTYPE,
             "eager": EAGER,
+            "aspects": ASPECTS,
+            "kinds": KINDS,
+            "regressions": REGRESSIONS,
         },
     }
     style, script = _asset("page.css"), "\n".join(['"use strict";', *map(_asset, _SCRIPTS)])
@@ -46,18 +57,33 @@ def render(document: dict[str, Any], changes: Sequence[Change] | None) -> str:
     )
 
 
-def _changes(changes: Sequence[Change]) -> list[dict[str, str]]:
+def _support(report: Report) -> dict[str, Any]:
+    support = support_of(report.results)
+    return {
+        "columns": [{**column._asdict(), "title": column.title} for column in support.columns],
+        # The operator, the dtype, and for each column null or the standings and the ulp.
+        "rows": [[*row, [*map(own.get, support.columns)]] for row, own in support.rows.items()],
+    }
+
+
+def _comparison(comparison: Comparison) -> dict[str, Any]:
+    names = ("title", "summary", "is_worse", "circumstances", "gaps")
+    return {
+        **{name: getattr(comparison, name) for name in names},
+        "changes": list(map(_change, comparison.changes)),
+    }
+
+
+def _change(change: Change) -> dict[str, Any]:
     fields = ("id", "operator", "backend", "place", "dtype", "mode")
-    return [
-        {
-            **{name: getattr(change.case, name) for name in fields},
-            "kind": change.kind,
-            "model": change.model,
-            "before": change.before.outcome if change.before else "",
-            "outcome": change.after.outcome if change.after else "",
-        }
-        for change in sorted(changes, key=lambda change: KINDS.index(change.kind))
-    ]
+    return {
+        **{name: getattr(change.case, name) for name in fields},
+        "kind": change.kind,
+        "model": change.model,
+        "before": change.before.outcome if change.before else "",
+        "outcome": change.after.outcome if change.after else "",
+        "states": change.states,
+    }
 
 
 def _asset(name: str) -> str:
