@@ -17,7 +17,10 @@ from pytest_opverify.report.support import support_of
 from pytest_opverify.report.terminal import dtype_order
 from pytest_opverify.report.verdict import missing_shards, verdict_of
 
-_SCRIPTS = ("dom.js", "outcomes.js", "runs.js", "cases.js", "matrix.js", "tables.js", "main.js")
+_SCRIPTS = (
+    *("dom.js", "outcomes.js", "address.js", "filters.js", "runs.js", "cases.js"),
+    *("matrix.js", "support.js", "coverage.js", "changes.js", "main.js"),
+)
 
 
 def render(report: Report, comparison: Comparison | None) -> str:
@@ -60,7 +63,7 @@ def render(report: Report, comparison: Comparison | None) -> str:
 def _support(report: Report) -> dict[str, Any]:
     support = support_of(report.results)
     return {
-        "columns": [{**column._asdict(), "title": column.title} for column in support.columns],
+        "columns": [column._asdict() for column in support.columns],
         # The operator, the dtype, and for each column null or the standings and the ulp.
         "rows": [[*row, [*map(own.get, support.columns)]] for row, own in support.rows.items()],
     }

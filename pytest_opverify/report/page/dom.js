@@ -18,7 +18,13 @@ function fill(element, ...children) {
 const byId = (id) => document.getElementById(id);
 const number = (count) => count.toLocaleString("en-US");
 const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
+const distinct = (items) => [...new Set(items)];
 const compare = (a, b) => (a < b ? -1 : a > b ? 1 : 0);
+
+function roughly(value) {
+  if (value >= 1e5) return value.toExponential(1);
+  return value >= 100 ? number(Math.round(value)) : String(Number(value.toPrecision(3)));
+}
 
 function grouped(items, keyOf) {
   const groups = new Map();
@@ -31,7 +37,9 @@ function grouped(items, keyOf) {
 }
 
 // Only one page of a long list is in the document, whatever the size of the report.
-function paged(items, size, noun, draw) {
+// It opens at the item that `isChosen`. `empty` says why there is none.
+function paged(items, { size, noun, draw, isChosen, empty }) {
+  if (!items.length) return empty;
   const body = make("div", { class: "scroll" });
   const label = make("span", {});
   const previous = make("button", { click: () => turnTo(start - size) }, "Previous");
@@ -46,10 +54,10 @@ function paged(items, size, noun, draw) {
     previous.hidden = next.hidden = items.length <= size;
     previous.disabled = start === 0;
     next.disabled = end === items.length;
-    fill(body, items.length ? draw(items.slice(start, end)) : make("p", {}, "Nothing matches."));
+    fill(body, draw(items.slice(start, end)));
     body.scrollTop = 0;
   }
 
-  turnTo(0);
+  turnTo(size * Math.floor(Math.max(0, items.findIndex(isChosen)) / size));
   return [body, make("div", { class: "bar pager" }, label, previous, next)];
 }

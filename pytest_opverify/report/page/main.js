@@ -1,91 +1,98 @@
-// The filters and tabs, and what they redraw.
+// The tabs, and the way from a cell to its cases and back.
+//
+// A view names the lists of filters that it obeys (`choices`), draws itself from the filtered cases
+// (`draw`), and finds the cases of a cell (`casesOf`) or says why it has none (`whyNone`).
 
-const TYPING_PAUSE_MS = 120;
-const CASE_FIELDS = ["backend", "place", "dtype", "mode"];
+const VIEWS = new Map([["Matrix", MATRIX], ["Support", SUPPORT], ["Coverage", COVERAGE]]);
+if (comparison) VIEWS.set("Changes", CHANGES);
+let drawnFor;
 
-const filter = {
-  view: "Matrix",
-  words: [],
-  outcomes: new Set(),
-  ...Object.fromEntries([...CASE_FIELDS, "order", "standing"].map((name) => [name, ""])),
-  allowsStanding: (standing) => [standing, ""].includes(filter.standing),
-};
+const currentView = () => VIEWS.get(state.view);
+const currentTab = () => byId("tabs").querySelector("[aria-pressed=true]");
+const markedCell = () => byId("view").querySelector("[aria-current]");
+const chosenCell = () =>
+  state.cell && [...byId("view").querySelectorAll("button")].find((one) => one.value === state.cell);
 
-function passes(one) {
-  if (filter.outcomes.size && !filter.outcomes.has(one.outcome)) return false;
-  if (CASE_FIELDS.some((field) => filter[field] && filter[field] !== one[field])) return false;
-  if (!filter.words.length) return true;
-  one.text ??= [one.operator, one.id, one.reason, one.message].join("\n").toLowerCase();
-  return filter.words.every((word) => one.text.includes(word));
+function drawCell(title, attributes, content) {
+  const current = title === state.cell ? "true" : null;
+  const click = () => choose(title);
+  return make("button", { ...attributes, value: title, "aria-current": current, click }, content);
 }
 
-const VIEWS = new Map([
-  ["Matrix", (cases) => drawMatrix(cases, filter.order === "name")],
-  ["Coverage", () => drawCoverage(filter)],
-]);
-if (report.changes) VIEWS.set("Changes", () => drawChanges(report.changes.filter(passes)));
+// The view keeps its page and its scroll position for as long as it can.
+function showView(cases) {
+  const wanted = JSON.stringify({ ...state, cell: "", case: "" });
+  if (wanted !== drawnFor || (state.cell && !chosenCell())) fill(byId("view"), currentView().draw(cases));
+  drawnFor = wanted;
+  ignoreUnless(chosenCell(), "cell");
+  markedCell()?.removeAttribute("aria-current");
+  if (state.cell) chosenCell().ariaCurrent = true;
+}
+
+function showCases(cases) {
+  const view = currentView();
+  const own = state.cell ? view.casesOf(state.cell, cases) : (view.cases?.() ?? cases);
+  const whyNone = () => drawNone(view.whyNone?.(state.cell) ?? "No case has tried this.");
+  ignoreUnless(own.some(isChosenCase), "case");
+  const empty = !own.length && (state.cell ? whyNone : (view.drawNoCase ?? drawNoCase))();
+  fill(byId("cases"), drawCases(own, empty));
+}
 
 function redraw() {
-  const cases = report.cases.filter(passes);
-  document.body.dataset.view = filter.view;
-  for (const tab of byId("tabs").children) tab.ariaPressed = tab.textContent === filter.view;
-  fill(byId("view"), VIEWS.get(filter.view)(cases));
-  showCases("Cases, worst first", cases);
+  for (const tab of byId("tabs").children) tab.ariaPressed = tab.textContent === state.view;
+  updateFilters();
+  const cases = filteredCases();
+  showView(cases);
+  showCases(cases);
 }
 
-function drawChip([outcome, count]) {
-  const click = () => {
-    if (!filter.outcomes.delete(outcome)) filter.outcomes.add(outcome);
-    chip.ariaPressed = filter.outcomes.has(outcome);
-    redraw();
-  };
-  const attributes = { class: `badge ${toneOf(outcome)}`, "aria-pressed": false, click };
-  const chip = make("button", attributes, `${number(count)} ${outcome}`);
-  return chip;
+function go(changes, isTyping) {
+  remember({ cell: "", case: "", ...changes }, isTyping);
+  redraw();
 }
 
-function drawChoice(name, usual, options) {
-  const change = (event) => {
-    filter[name] = event.target.value;
-    redraw();
-  };
-  const all = [["", usual], ...options].map(([value, text]) => make("option", { value }, text));
-  return make("select", { id: name, "aria-label": name, change }, all);
+function choose(cell) {
+  go({ cell });
+  goToCases();
 }
 
-function drawFilters() {
-  let timer;
-  const input = (event) => {
-    filter.words = event.target.value.toLowerCase().split(/\s+/).filter(Boolean);
-    clearTimeout(timer);
-    timer = setTimeout(redraw, TYPING_PAUSE_MS);
-  };
-  const choice = (field) => {
-    const values = [...new Set(report.cases.map((one) => one[field]))].filter(Boolean);
-    const options = field === "dtype" ? terms.dtypes.filter(Boolean) : values.sort();
-    return options.length > 1 && drawChoice(field, `every ${field}`, options.map((v) => [v, v]));
-  };
-  const standings = [["never", "never verified"], ["failing", "failing"], ["verified", "verified"]];
-  const placeholder = "operator, id or message";
-  return [
-    make("input", { type: "search", "aria-label": "search", placeholder, input }),
-    CASE_FIELDS.map(choice),
-    drawChoice("order", "worst first", [["name", "by name"]]),
-    drawChoice("standing", "every kernel", standings),
-  ];
+function goToCases() {
+  byId("cases").querySelector("h2").focus({ preventScroll: true });
+  // In a narrow window the cases lie below the view. In a wide one this moves nothing.
+  byId("cases").scrollIntoView();
+  if (state.case) byId("cases").querySelector("[open]").scrollIntoView({ block: "nearest" });
 }
 
-function drawTab(view) {
-  const click = () => {
-    filter.view = view;
-    redraw();
-  };
-  return make("button", { click }, view);
+function goToCell(cell) {
+  cell.focus({ preventScroll: true });
+  cell.scrollIntoView({ block: "center", inline: "center" });
 }
 
-report.cases.sort(worstFirst);
-fill(byId("totals"), Object.entries({ verified: 0, ...report.totals }).map(drawChip));
+function returnToCell() {
+  showView(filteredCases());
+  if (state.cell) goToCell(chosenCell());
+}
+
+function followAddress() {
+  const left = markedCell();
+  readAddress();
+  ignoreUnless(VIEWS.has(state.view), "view");
+  state.view ||= "Matrix";
+  ignoreUnknownFilters();
+  redraw();
+  if (state.cell) goToCell(chosenCell());
+  if (state.cell || state.case) goToCases();
+  else if (left?.isConnected) goToCell(left);
+}
+
+const drawTab = (view) => make("button", { click: () => go({ view }) }, view);
+
+fill(byId("totals"), Object.entries(TOTALS).map(drawChip));
+fill(byId("verdict"), drawVerdict());
 fill(byId("runs"), drawRuns());
 fill(byId("tabs"), [...VIEWS.keys()].map(drawTab));
 fill(byId("filters"), drawFilters());
-redraw();
+byId("cases").addEventListener("keydown", (event) => event.key === "Escape" && returnToCell());
+history.scrollRestoration = "manual";
+addEventListener("hashchange", followAddress);
+followAddress();

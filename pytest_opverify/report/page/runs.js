@@ -1,13 +1,8 @@
-// What is known about the runs: devices, versions, seed, and what went wrong outside the cases.
-
-const RUN_STATES = new Map([
-  ["running", "had not ended when this was written"],
-  ["interrupted", "was interrupted"],
-  ["killed", "was killed"],
-]);
+// The verdict, and what is known about the runs: devices, versions, seed, errors outside the cases.
 
 const describeDevice = (device) =>
   `${device.place} is ${device.name} (${`${device.backend} ${device.version}`.trim()})`;
+const asSentence = (text) => text[0].toUpperCase() + text.slice(1);
 const nameOfRun = (run) => `${run.started.replace("T", " ")} on ${run.host}`;
 
 function facts(pairs) {
@@ -21,9 +16,29 @@ function folded(summary, classes, lines) {
   return make("details", { class: classes }, make("summary", {}, summary), list);
 }
 
+function drawVerdict() {
+  const { text, is_green: isGreen } = report.verdict;
+  const isWorse = comparison?.is_worse;
+  // The verdict names only the first few of the missing shards.
+  const notes = distinct([...report.missing, ...(comparison?.gaps ?? [])])
+    .filter((note) => !text.includes(note.slice(0, -1)))
+    .map(asSentence);
+  const own = isGreen && isWorse ? `On its own: ${text}` : text;
+  const lines = [own, comparison && [warningOf(comparison), comparison.summary]];
+  if (isGreen && isWorse) lines.reverse();
+  const paragraphs = [...lines, notes.join(" ")].map((line) => line && make("p", {}, line));
+  return make("div", { class: isGreen && !isWorse ? "green" : "alert" }, paragraphs);
+}
+
+function warningOf({ is_worse: isWorse, gaps, changes }) {
+  const isOnlyGaps = gaps.length && !changes.some(isRegression);
+  const text = isOnlyGaps ? "The comparison is incomplete. " : "Worse than the earlier run. ";
+  return isWorse && make("strong", {}, text);
+}
+
 function drawRuns() {
   const runs = report.runs;
-  const seeds = [...new Set(runs.map((run) => run.seed))].join(", ");
+  const seeds = distinct(runs.map((run) => run.seed)).join(", ");
   const title = runs.length === 1 ? nameOfRun(runs[0]) : counted(runs.length, "run");
   const hardware = new Set(report.devices.map((device) => `${device.place} ${device.name}`));
   const size = `${counted(report.cases.length, "case")}, ${counted(hardware.size, "device")}`;
@@ -37,14 +52,10 @@ function drawRuns() {
     ]),
   );
   const devices = facts(report.devices.map((device) => ["device", describeDevice(device)]));
-  const cutShort = runs
-    .filter((run) => RUN_STATES.has(run.state))
-    .map((run) => `The run of ${nameOfRun(run)} ${RUN_STATES.get(run.state)}.`);
   const errors = runs.flatMap((run) => run.errors);
   const stale = runs.flatMap((run) => run.stale);
   return [
     make("details", {}, make("summary", {}, `${title}, seed ${seeds}, ${size}`), devices, about),
-    cutShort.map((text) => make("p", { class: "alert" }, text)),
     folded(`${counted(errors.length, "error")} outside the cases`, "alert", errors),
     folded(`${counted(stale.length, "stale known failure")}`, "notice", stale),
   ];
