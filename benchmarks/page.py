@@ -71,6 +71,8 @@ def main() -> None:
         flags = ["--op-report=ours.html", "--html=peer.html", "--self-contained-html"]
         command = [sys.executable, "-m", "pytest", "-q", *flags]
         run = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+        if not run.stdout:
+            sys.exit(f"{run.stderr.strip()}\nIs pytest-html installed?")
         print(run.stdout.splitlines()[-1])
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         ours, peer = (measure(browser.new_page(), Path(folder, name)) for name in FILTERS)
