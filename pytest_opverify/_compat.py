@@ -6,6 +6,7 @@ from typing import Any
 
 import pytest
 from _pytest.fixtures import getfixturemarker
+from _pytest.runner import runtestprotocol
 
 # `pytest.Class` cannot collect a `unittest.TestCase`. The node that can is not exported
 # (_pytest/unittest.py:79).
@@ -54,6 +55,16 @@ def reparse_id(item: Any) -> None:
     """
     if hasattr(item, "_id"):
         item._id = item._id.parse(item.nodeid)
+
+
+def run_unreported(item: pytest.Item, following: Any) -> list[pytest.TestReport]:
+    """Set-up, call and teardown. No public call runs a test twice (_pytest/runner.py:123)."""
+    return runtestprotocol(item, log=False, nextitem=following)
+
+
+def tear_down_until(item: pytest.Item, following: pytest.Item | None) -> None:
+    """Ends the fixtures that the next test does not share (_pytest/runner.py:196)."""
+    item.session._setupstate.teardown_exact(following)
 
 
 def capture_descriptor(config: pytest.Config, stream: str) -> int:

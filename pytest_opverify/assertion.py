@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from pytest_opverify.backends.foreign import to_host
+from pytest_opverify.checks.accuracy import measure
 from pytest_opverify.checks.compare import FormMismatch, Pair, compare, pair_up
 from pytest_opverify.checks.failure import Exhibit, require_agreement
 from pytest_opverify.core.backend import Place
@@ -45,12 +46,14 @@ def assert_close(
         found = _compare(actual, expected, stated, place, name, run.case.title if place else "")
         by_hand = not run.has_op
         counted = [
-            match
+            (pair, match)
             for pair, match in found
             if run.origins.tests_the_kernel(pair.actual, pair.expected, by_hand)
         ]
         if counted and not _is_itself(actual, expected):
-            run.agreed(counted)
+            run.agreed([match for _, match in counted])
+            for pair, _ in counted:
+                measure(run, pair.actual, pair.expected)
         else:
             run.discount(_NOT_THE_KERNELS.format("the place" if by_hand else "`op`"))
 

@@ -10,10 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from pytest_opverify.checks.calls import Naming
 from pytest_opverify.checks.distribution import check_random
 from pytest_opverify.checks.explore.builder import Builder
 from pytest_opverify.checks.explore.options import Options, parse_options
 from pytest_opverify.checks.explore.run import explore
+from pytest_opverify.checks.failure import Exhibit
 from pytest_opverify.checks.forward import Subject
 from pytest_opverify.checks.gradient.check import check_gradient
 from pytest_opverify.checks.outputs import Standard
@@ -95,7 +97,8 @@ class Op:
         """Run the operator on the place: NumPy arrays in, NumPy arrays out."""
         with self._run.checking():
             subject, arguments = self._call(args, attrs)
-            result = subject.invoker.invoke(arguments)
+            with self._naming(arguments):
+                result = subject.invoker.invoke(arguments)
             inputs, dtypes = (arguments.args, arguments.attrs), self._invoker.dtypes_of(arguments)
             self._run.computed([result, self._written(arguments)], dtypes, inputs)
             return result
@@ -104,7 +107,8 @@ class Op:
         """Run the operator and compare with `expect`, else the case's `ref`, else the CPU."""
         with self._run.checking():
             subject, arguments = self._call(args, attrs)
-            subject.check(subject.with_state(arguments), expect)
+            with self._naming(arguments):
+                subject.check(subject.with_state(arguments), expect)
 
     def check_grad(
         self,
@@ -129,8 +133,10 @@ class Op:
             left_out = parse_keys("op.check_grad: no_grad", no_grad)
             subject, arguments = self._host_call(args, attrs)
             stated = subject.to_host((grad_output, expect))
+            wanted = sorted(set(arguments.floating).difference(*map(arguments.find, left_out)))
             try:
-                check_gradient(subject, arguments, left_out, _callable(backward), *stated)
+                with self._naming(arguments, wanted=wanted, backward=backward):
+                    check_gradient(subject, arguments, left_out, _callable(backward), *stated)
             except Mendable as reason:
                 self._run.mendable.append(f"the gradient cannot be checked: {reason}.")
             except Unsupported as reason:
@@ -139,7 +145,9 @@ class Op:
     def check_random(self, /, *args: Any, **attrs: Any) -> None:
         """Verify that the operator draws from the same distribution as the case's `ref`."""
         with self._run.checking():
-            check_random(*self._host_call(args, attrs))
+            subject, arguments = self._host_call(args, attrs)
+            with self._naming(arguments):
+                check_random(subject, arguments)
 
     def explore(
         self,
@@ -165,7 +173,7 @@ class Op:
         with self._run.checking():
             subject, example = self._host_call(args, attrs)
             options = self._options(example, domain, skip, only, budget, backward)
-            explore(subject, example, options)
+            self._explore_with(subject, example, options)
 
     def explore_from(self, build: Callable[..., Any], /, **choices: Any) -> None:
         """Check calls whose inputs have a structure, and shrink the parameters of those that fail.
@@ -180,7 +188,8 @@ class Op:
         with self._run.checking():
             builder = Builder(build, choices, self._gen._for, lambda *c: self._host_call(*c)[1])
             example = builder.sample("example", builder.base).arguments
-            explore(self._subject, example, self._options(example, **builder.options), builder)
+            options = self._options(example, **builder.options)
+            self._explore_with(self._subject, example, options, builder)
 
     def _explore_in_catalog(
         self, args: tuple[Any, ...], attrs: dict[str, Any], no_grad: Sequence[Key], **given: Any
@@ -189,9 +198,21 @@ class Op:
         with self._run.checking():
             subject, example = self._host_call(args, attrs)
             options = self._options(example, **given)
-            explore(
-                subject, example, dataclasses.replace(options, no_grad=no_grad, is_of_catalog=True)
-            )
+            options = dataclasses.replace(options, no_grad=no_grad, is_of_catalog=True)
+            self._explore_with(subject, example, options)
+
+    def _explore_with(
+        self, subject: Subject, example: Arguments, options: Options, builder: Builder | None = None
+    ) -> None:
+        with self._naming(example):
+            explore(subject, example, options, builder)
+
+    def _naming(self, arguments: Arguments, **more: Any) -> Naming:
+        subject, in_place = self._subject, None
+        if self._run.keeps_calls:
+            with contextlib.suppress(UsageError):  # The check will say so.
+                in_place = subject.in_place(subject.on_host(arguments))
+        return Naming(self._run, Exhibit(arguments, in_place=in_place, **more), subject.on_host)
 
     def _options(
         self,
@@ -242,8 +263,6 @@ class Op:
         arguments = Arguments(args, attrs, self._parameters).mapped(self._round)
         if slots := self._invoker.kernel.called_slots:
             arguments = dataclasses.replace(arguments, attrs=as_held(slots, arguments.attrs))
-        if self._run.keeps_calls:
-            self._run.last_call = self._subject.on_host(arguments)
         return self._subject.with_sequences(arguments)
 
     def _written(self, arguments: Arguments) -> list[Array]:

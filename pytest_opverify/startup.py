@@ -34,7 +34,7 @@ from pytest_opverify.plugin.session import (
     Summary,
     Termination,
 )
-from pytest_opverify.plugin.workers import channel, health, xdist
+from pytest_opverify.plugin.workers import channel, health, trail, xdist
 
 _CONFIGS: list[pytest.Config] = []
 """Those of the runs in this process. A run may start another inside itself."""
@@ -71,7 +71,8 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
         os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     # Already now, since a conftest may import what the legacy plugin supplies.
     _begin(early_config)
-    if options.is_catalog_run(early_config) or options.redirects_a_suite(early_config):
+    is_risky = options.is_catalog_run(early_config) or options.redirects_a_suite(early_config)
+    if is_risky and not options.names_one_case(early_config):
         early_config.pluginmanager.register(_InAWorker())
 
 
@@ -150,6 +151,11 @@ def pytest_configure(config: pytest.Config) -> None:
         return
     is_worker = hasattr(config, "workerinput")
     register(health)
+    register(trail)
+    if given.repeats > 1:
+        from pytest_opverify.plugin import repeat
+
+        register(repeat)
     register(StepWatch(config))
     if is_worker or given.timeout:
         from pytest_opverify.plugin.workers.timeout import Watchdog

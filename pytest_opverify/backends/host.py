@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import importlib.resources
 import os
 import re
 import sys
@@ -125,3 +126,10 @@ def _flush() -> None:
         stream.flush()
     if sys.platform != "win32":
         ctypes.CDLL(None).fflush(None)
+
+
+def script_of(backend: str) -> str:
+    """That of a built-in backend, for `Backend.script`. It needs no framework."""
+    folders = importlib.resources.files(__package__).iterdir()
+    own = (folder / "script.txt" for folder in folders if folder.name == backend)
+    return "".join(file.read_text(encoding="utf-8") for file in own if file.is_file())

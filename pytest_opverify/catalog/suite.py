@@ -11,14 +11,29 @@ from typing import Any, ClassVar
 import pytest
 
 from pytest_opverify import Gen, Op, op_case
+from pytest_opverify.backends.installation import is_builtin
 from pytest_opverify.catalog.declaration import Operator
 from pytest_opverify.catalog.spelling import Difference, Spelling, is_among
 from pytest_opverify.catalog.tables import Tables, tables_of
 from pytest_opverify.checks.explore.options import parse_families
 from pytest_opverify.core.backend import Place, SupportsGradients
-from pytest_opverify.core.case import Case
-from pytest_opverify.core.dtypes import NUMPY_NAMES, DType, is_inexact, parse_dtype
-from pytest_opverify.core.names import ALL_BACKENDS, ALL_MODES, WIDE, listed
+from pytest_opverify.core.case import Case, Obstacle
+from pytest_opverify.core.dtypes import (
+    NUMPY_NAMES,
+    DType,
+    is_inexact,
+    parse_dtype,
+    parse_dtype_or_group,
+)
+from pytest_opverify.core.names import (
+    ALL_BACKENDS,
+    ALL_MODES,
+    GRADIENT_FAMILIES,
+    WIDE,
+    PlaceName,
+    listed,
+    parse_place,
+)
 from pytest_opverify.core.oracle import Oracle, parse_out_dtype
 from pytest_opverify.core.tolerance import stated_tolerance
 from pytest_opverify.plugin.expansion import BackendCases, Spec, empty, read_specs
@@ -48,21 +63,47 @@ class SpelledCases(BackendCases):
         spelling = self.tables.spelling(self.installation, self.operator.name)
         if self.of_gradient and not (spelling and self._has_gradients(spelling)):
             return
+        if spelling is None and not is_builtin(self.installation.backend):
+            yield from self._lacking()
+            return
         if spelling is None:
             case = Case(self.operator.name, self.name, aliases=self.spec.aliases)
             yield empty(case, f"{self.name} has no such operator")
             return
         spec = dataclasses.replace(self.spec, op=spelling.operator)
-        dtypes = functools.partial(self._dtypes_at, spelling)
-        for case in BackendCases(spec, self.selection, self.installation, dtypes).cases():
-            yield self._spelled(case, spelling)
+        own = functools.cache(functools.partial(self._dtypes_at, spelling))
+
+        def asked(op: Any, place: Place) -> list[DType]:
+            """A device also has a case for what only the CPU can do, to show that it cannot."""
+            cpu = self.installation.place(PlaceName("cpu"))
+            return own(place) + (own(cpu) if isinstance(cpu, Place) else [])
+
+        for case in BackendCases(spec, self.selection, self.installation, asked).cases():
+            case = self._spelled(case, spelling)
+            # The first device speaks for its kind, as it did for the dtypes.
+            first = self.installation.place(parse_place(case.redirect or case.place_name or "cpu"))
+            if isinstance(first, Place) and not case.obstacle and case.dtype not in own(first):
+                case = _not_implemented(case, f"{first.kind} has no kernel for this dtype")
+            yield case
+
+    def _lacking(self) -> Iterator[Case]:
+        """A vendor's backend without the operator, in the dtypes of each place."""
+        words = tuple(map(parse_dtype_or_group, self.operator.dtypes.split()))
+        spec = dataclasses.replace(self.spec, dtypes=words)
+        for case in BackendCases(spec, self.selection, self.installation, self.dtypes_hook).cases():
+            case = dataclasses.replace(case, operator=self.operator.name)
+            yield (
+                case
+                if case.obstacle
+                else _not_implemented(case, f"{self.name} has no such operator")
+            )
 
     def _has_gradients(self, spelling: Spelling) -> bool:
         backend = self.installation.backend
         return spelling.backward is not None or isinstance(backend, SupportsGradients)
 
-    def _dtypes_at(self, spelling: Spelling, op: Any, place: Place) -> list[DType]:
-        found = self.dtypes_hook(op=op, place=place)
+    def _dtypes_at(self, spelling: Spelling, place: Place) -> list[DType]:
+        found = self.dtypes_hook(op=spelling.operator, place=place)
         if found is None:
             found = self._declared(spelling, place)
         return [
@@ -99,7 +140,14 @@ class SpelledCases(BackendCases):
             kernel=dataclasses.replace(case.kernel, adapt=spelling.adapt),
             oracle=_oracle(self.operator, differences, case.dtype),
             differences=tuple(map(str, differences)),
+            # On the CPU a framework's table says what it lacks, and any other refusal is a defect.
+            may_lack=(case.redirect or case.place_name) != "cpu"
+            or not is_builtin(self.installation.backend),
         )
+
+
+def _not_implemented(case: Case, reason: str) -> Case:
+    return dataclasses.replace(case, obstacle=Obstacle("not implemented", reason))
 
 
 def differences_in(spelling: Spelling, dtype: DType) -> list[Difference]:
@@ -165,7 +213,7 @@ class _Differentiable(_Forward):
             op.check_grad(*args, **attrs, no_grad=operator.no_grad, backward=backward)
         skip = self._unpromised(op, pytestconfig) | op._run.case.known.skipped
         if "gradients" not in skip:
-            domain, only = operator.domain_of(op.dtype), ("gradients", "second-backward")
+            domain, only = operator.domain_of(op.dtype), GRADIENT_FAMILIES
             op._explore_in_catalog(
                 *calls[0], operator.no_grad, domain=domain, skip=skip, only=only, backward=backward
             )

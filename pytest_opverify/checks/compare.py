@@ -7,6 +7,7 @@ by chunk.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -180,6 +181,7 @@ class ValueMismatch:
     """The flat positions of the wrong elements, in batches. Found only when asked for."""
     is_complete: bool = True
     """False where further elements may be wrong."""
+    tolerance: Tolerance | None = None
 
 
 Mismatch = FormMismatch | ValueMismatch
@@ -231,7 +233,8 @@ def _scan(pair: Pair, stated: Tolerance | None) -> Match | ValueMismatch:
     if count:
         elements = tuple(element_at(pair, position) for _, position in worst)
         rule = str(tolerance or "compared exactly")
-        return ValueMismatch(pair, count, rule, elements, lambda: _wrong(pair, tolerance))
+        wrong = functools.partial(_wrong, pair, tolerance)
+        return ValueMismatch(pair, count, rule, elements, wrong, tolerance=tolerance)
     loose = stated if 2 * telling < nonzero else None
     return Match(share, pair.actual.size, constant_in(pair.actual, not telling), loose)
 

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from pytest_opverify.checks.compare import Element, Finding, FormMismatch, Mismatch, ValueMismatch
 from pytest_opverify.core.arguments import Arguments
-from pytest_opverify.core.errors import table
-from pytest_opverify.core.evidence import Match
+from pytest_opverify.core.errors import WrongPlaceError, table
+from pytest_opverify.core.evidence import Match, is_disagreement
+from pytest_opverify.core.names import RAISED
 
 __tracebackhide__ = True
 
@@ -29,6 +30,17 @@ class Exhibit:
     findings: Sequence[Finding] | None = None
     grad_output: Any = None
     family: str | None = None
+    in_place: Collection[int] | None = None
+    """The arrays that the operator may write to."""
+    wanted: Sequence[int] | None = None
+    """In a check of the gradient, the arrays that it is taken by."""
+    layout: str | None = None
+    """That of `grad_output`."""
+    backward: Callable[..., Any] | None = None
+    kinds: Sequence[str] | None = None
+    """Of error, where the exception that carries it does not tell."""
+    setting: str | None = None
+    """What the failure needs that one plain call does not have."""
 
     def __enter__(self) -> Exhibit:
         return self
@@ -61,6 +73,27 @@ def failure(message: str, *exhibits: Exhibit) -> AssertionError:
 
 def exhibits_of(error: BaseException) -> list[Exhibit]:
     return list(vars(error).get(_ATTRIBUTE, ()))
+
+
+def kinds_of(exhibit: Exhibit | None, error: BaseException | None = None) -> list[str]:
+    """The kinds of error of one failure, as a known failure names them."""
+    if exhibit and exhibit.kinds:
+        return list(exhibit.kinds)
+    if isinstance(error, WrongPlaceError):
+        return ["fallback"]
+    found = [f for f in (exhibit.findings if exhibit else None) or () if not isinstance(f, Match)]
+    if not found:
+        is_ours = error is None or is_disagreement(error)
+        return ["behaviour" if is_ours else RAISED + type(error).__name__]
+    if exhibit and exhibit.grad_output is not None:
+        return ["gradient"]
+    return sorted(set(map(_kind_of, found)))
+
+
+def _kind_of(found: Mismatch) -> str:
+    if isinstance(found, ValueMismatch):
+        return "values"
+    return "dtype" if found.problem.startswith("has dtype") else "shape"
 
 
 _MOST_OUTPUTS_SHOWN = 5

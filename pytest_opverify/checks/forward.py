@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from pytest_opverify.checks.accuracy import measure
 from pytest_opverify.checks.bitwise import differing_bits
 from pytest_opverify.checks.compare import Finding, FormMismatch, Pair, identical, pair_up
 from pytest_opverify.checks.failure import Exhibit, explain, failure, require_agreement
@@ -155,7 +156,10 @@ class Subject:
             with self.invoker.place._unwatched():
                 expect = self.reference(host)(host)  # Only it tells which outputs to ask for.
         doing("running the operator")
-        seen = self.invoker.observe(given, function, copies=copies, expected=expect, fill=ONES)
+        views = self.invoker.saved_views(given)
+        seen = self.invoker.observe(given, function, views, (), copies, expect, ONES)
+        for index in seen.overrun:
+            raise AssertionError(f"{self.title}: the operator wrote outside {given.name(index)}.")
         after = seen.after if host is given else self.on_host(given.with_arrays(seen.after)).arrays
         if problem := changed_input(host, after, in_place):
             raise AssertionError(f"{self.title}: {problem}")
@@ -248,13 +252,16 @@ class Subject:
         given = call.arguments
         assert given is not None
         if self.has_written(given, call.actual):
-            self._agreed(given, call.actual, matches)
+            self._agreed(call, matches)
         else:
             self.run.discount(_NOTHING_WRITTEN)
 
-    def _agreed(self, given: Arguments, actual: Any, matches: Sequence[Match]) -> None:
-        if self.run.is_in_dtype(given.args, given.attrs, actual):
+    def _agreed(self, call: Exhibit, matches: Sequence[Match]) -> None:
+        assert call.arguments is not None
+        if self.run.is_in_dtype(call.arguments.args, call.arguments.attrs, call.actual):
             self.run.agreed(matches)
+            if not (call.expected is None or callable(call.expected)):
+                measure(self.run, call.actual, call.expected)
 
     def has_written(self, given: Arguments, result: Any) -> bool:
         """False where the result is only what the arguments to write to held before the call."""
@@ -282,7 +289,9 @@ class Subject:
             # Such a reference calls only ufuncs, so it cannot write to a buffer of the kernel's.
             call.actual = self.result_of(function, given, host, shape is None, expect)
             self.require_right_registration(host)
-            swept = shape and sweep(self.standard, self.reference(host), host, call.actual, shape)
+            swept = shape and sweep(
+                self.standard, self.reference(host), host, call.actual, shape, self.run
+            )
             if swept:
                 findings: list[Finding] = [swept]
                 call.expected = lambda: self.reference(host)(host)
@@ -302,9 +311,7 @@ class Subject:
         elif (stated := arrays_in(expect)) and all(map(self.run.origins.is_result, stated)):
             self.run.discount("`expect` is a result of the operator itself")
         else:
-            self._agreed(
-                host, call.actual, [dataclasses.replace(m, is_stated=True) for m in matches]
-            )
+            self._agreed(call, [dataclasses.replace(m, is_stated=True) for m in matches])
 
     def _large_elementwise_shape(self, host: Arguments) -> Shape | None:
         ref, is_large = self.invoker.case.oracle.ref, any(a.size >= LARGE for a in host.arrays)

@@ -20,7 +20,7 @@ from pytest_opverify.backends import (
 )
 from pytest_opverify.contract.test_places import assert_usable
 from pytest_opverify.core.dtypes import parse_dtype
-from pytest_opverify.core.names import listed
+from pytest_opverify.core.names import ANY_DTYPE, listed
 
 pytestmark = op_case(backends="all")
 
@@ -63,7 +63,7 @@ def test_kernel_registry(place: Place, gen: Gen) -> None:
     kernels = {
         name: set(map(parse_dtype, listed(dtypes)))
         for name, dtypes in backend.registered_kernels(place).items()
-        if dtypes is not None
+        if dtypes is not None and listed(dtypes) != [ANY_DTYPE]
     }
     assert all(isinstance(name, str) for name in kernels)
     assert backend.kernel_name(reorder) == "", "a user's function is no kernel of the registry"
@@ -71,7 +71,8 @@ def test_kernel_registry(place: Place, gen: Gen) -> None:
         name, declared = backend.kernel_name(operator), backend.operator_dtypes(operator, place)
         assert isinstance(name, str)
         if name in kernels and declared is not None:
-            assert set(map(parse_dtype, listed(declared))) == kernels[name], operator
+            # The framework may add some of its own to those of a device's plugin.
+            assert set(map(parse_dtype, listed(declared))) >= kernels[name], operator
     assert_usable(place, gen)
 
 

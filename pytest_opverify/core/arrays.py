@@ -7,7 +7,7 @@ array as strides into a flat buffer, which a backend can rebuild on its device.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -118,6 +118,8 @@ CHANNELS_LAST, PITCHED, REVERSED = "channels-last", "pitched", "reversed"
 
 # Odd, so that a view which starts there is aligned for no vector load.
 _MARGIN = 3
+_LARGEST_GAPS = 2**26
+"""In bytes. A small view of a larger buffer loses its strides."""
 
 
 @dataclass(frozen=True)
@@ -141,6 +143,41 @@ class View:
         return same_bits(restored, self.buffer)
 
 
+class _Gaps(np.ndarray):
+    """The buffer of an array whose strides are part of a failure."""
+
+
+def strided(array: Array, strides: Sequence[int], offset: int = 0) -> Array:
+    """A copy with these strides, and poison in its gaps, which `view_of` recognises."""
+    reaches = [stride * (size - 1) for stride, size in zip(strides, array.shape, strict=True)]
+    offset = max(offset, -sum(reach for reach in reaches if reach < 0))
+    size = offset + max(1 + sum(reach for reach in reaches if reach > 0), array.size) + _MARGIN
+    if size * array.itemsize > max(_LARGEST_GAPS, 4 * array.nbytes):
+        return array
+    view = View(_Gaps((size,), array.dtype), array.shape, tuple(strides), offset)
+    view.buffer[...] = poison((), array.dtype)
+    made = view.within(view.buffer)
+    made[...] = array
+    return made
+
+
+def view_of(array: Array) -> View | None:
+    """For an array from `strided`."""
+    if not isinstance(array.base, _Gaps):
+        return None
+    start = array.ctypes.data - array.base.ctypes.data
+    strides = tuple(stride // array.itemsize for stride in array.strides)
+    return View(np.asarray(array.base), array.shape, strides, start // array.itemsize)
+
+
+def laid_out(array: Array, layout: str) -> Array:
+    """As `lay_out` gives it to a kernel."""
+    if not (layout and can_lay_out(array, layout)):
+        return array
+    view = lay_out(array, layout)
+    return strided(array, view.strides, view.offset)
+
+
 def can_lay_out(array: Array, layout: str) -> bool:
     long_axes = sum(size > 1 for size in array.shape)
     if layout == CHANNELS_LAST:
@@ -162,20 +199,20 @@ def lay_out(array: Array, layout: str, mark: int | None = None) -> View:
     """
     shape = array.shape
     if layout == TRANSPOSED:
-        strides = _packed(shape[::-1])[::-1]
+        strides = packed_strides(shape[::-1])[::-1]
     elif layout == SLICED:
-        strides = tuple(2 * stride for stride in _packed((*shape[:-1], shape[-1] + 1)))
+        strides = tuple(2 * stride for stride in packed_strides((*shape[:-1], shape[-1] + 1)))
     elif layout == CHANNELS_LAST:
-        batch, *space, channel = _packed((shape[0], *shape[2:], shape[1]))
+        batch, *space, channel = packed_strides((shape[0], *shape[2:], shape[1]))
         strides = (batch, channel, *space)
     elif layout == PITCHED:
-        strides = _packed((*shape[:-1], shape[-1] + _MARGIN))
+        strides = packed_strides((*shape[:-1], shape[-1] + _MARGIN))
     elif layout == STRIDE_0:
         stored = [1 if _repeats(array, axis) else size for axis, size in enumerate(shape)]
-        packed = zip(_packed(tuple(stored)), stored, strict=True)
+        packed = zip(packed_strides(tuple(stored)), stored, strict=True)
         strides = tuple(stride * (size > 1) for stride, size in packed)
     else:
-        strides = _packed(shape)
+        strides = packed_strides(shape)
     offset = _MARGIN if layout == OFFSET else 0
     extent = 1 + sum(stride * (size - 1) for stride, size in zip(strides, shape, strict=True))
     # At least the array's size, so a kernel that ignores the strides reads poison and survives.
@@ -205,5 +242,5 @@ def _repeats(array: Array, axis: int) -> bool:
     return same_bits(array, repeated(array, (axis,)))
 
 
-def _packed(shape: tuple[int, ...]) -> tuple[int, ...]:
+def packed_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))

@@ -78,7 +78,7 @@ class Place:
     def measures_coverage(self) -> bool:
         """If not, nobody reads `report_kernels`."""
         run = current()
-        return run is not None and bool(run.kernels.is_on)
+        return run is not None and run.place is self and bool(run.kernels.is_on)
 
     @property
     def is_inside_check(self) -> bool:
@@ -101,14 +101,17 @@ class Place:
 
     def report_stray(self, found: object) -> None:
         """A result lies on the device `found`, which is a fallback."""
-        self.report_fallback(f"a result lies on {found}, not on {self}")
+        self._report(f"a result lies on {found}, not on {self}", is_stray=True)
 
     def report_fallback(self, what: str) -> None:
         """`what` happened on another device. Raises unless the case allows that."""
+        self._report(what, is_stray=False)
+
+    def _report(self, what: str, is_stray: bool) -> None:
         run = current()
         if run is None:
             raise WrongPlaceError(f"{self.backend} fell back: {what}.")
-        run.fell_back(what)
+        run.fell_back(what, is_stray)
 
     def _cpu(self) -> Place:
         """That of the same backend, for references."""
@@ -153,9 +156,8 @@ class Place:
 
     def _report_host_result(self) -> None:
         if self.kind != "cpu":
-            self.report_fallback(
-                f"a result is a NumPy array on the host, not a {self.backend} tensor on {self}"
-            )
+            what = f"a result is a NumPy array on the host, not a {self.backend} tensor on {self}"
+            self._report(what, is_stray=True)
 
 
 class Backend(abc.ABC):
@@ -296,6 +298,17 @@ class Backend(abc.ABC):
         """
         return None
 
+    def strides_of(self, value: Any, place: Place) -> tuple[tuple[int, ...], int] | None:
+        """The strides and offset, in elements, with which a kernel gets a tensor or an array.
+
+        None stands for a packed one. A failure names them, and saves them.
+        """
+        return None
+
+    def script(self, place: Place) -> str:
+        """The Python source by which a script of `reproduce` reaches `place` without us."""
+        return ""
+
     def shared_array(self, tensor: Any, place: Place) -> Array | None:
         """What `to_numpy` would give, without the copy, if `tensor` is on `place` and the host."""
         return None
@@ -391,7 +404,7 @@ class SupportsKernelRegistry(Protocol):
 
     @abc.abstractmethod
     def registered_kernels(self, place: Place) -> Mapping[str, Iterable[object] | None]:
-        """The dtypes of each kernel, where they are known. That of a gradient ends in `_grad`."""
+        """The dtypes of each kernel, or "any". The name of a gradient's ends in `_grad`."""
 
     @abc.abstractmethod
     def kernel_name(self, op: Any) -> str:

@@ -34,7 +34,8 @@ class Kernel:
 class KnownFamilies:
     """What the known failures say about the families of `op.explore`."""
 
-    failing: frozenset[str] = frozenset()
+    expects: Callable[[str, str, str], bool] = lambda family, kind, message: False
+    """Whether a sample is known to fail, with that kind of error."""
     skipped: frozenset[str] = frozenset()
 
 
@@ -42,7 +43,7 @@ class KnownFamilies:
 class Obstacle:
     """Why a case cannot run."""
 
-    kind: Literal["absent", "not installed", "broken", "empty"]
+    kind: Literal["absent", "not installed", "broken", "empty", "not implemented"]
     reason: str
 
 
@@ -67,6 +68,8 @@ class Case:
     """The backend lists this operator's dtypes on the place, and this one is not among them."""
     allow_fallback: bool = False
     allow_tf32: bool = False
+    may_lack: bool = False
+    """Nobody has said that the place has its kernels. Where one is missing, that is no failure."""
     device: Device | None = None
     obstacle: Obstacle | None = None
     aliases: tuple[str, ...] = ()
@@ -121,6 +124,8 @@ class Case:
         assert self.obstacle is not None
         if self.obstacle.kind == "absent":
             return f"{self.backend} has no {self.place_name} here: {self.obstacle.reason}"
+        if self.obstacle.kind == "not implemented":
+            return f"not implemented: {self.obstacle.reason}"
         if self.obstacle.kind == "empty":
             return f"{self.operator} expands to nothing: {self.obstacle.reason}"
         return self.obstacle.reason

@@ -21,6 +21,7 @@ class Witness(Protocol):
     """What places, scopes and trees know of a `CaseRun`, which itself is made of them."""
 
     case: Any
+    place: Any
     doubts: set[str]
     kernels: Any
 
@@ -32,7 +33,7 @@ class Witness(Protocol):
 
     def computed(self, result: object, dtypes: Iterable[DType]) -> None: ...
 
-    def fell_back(self, what: str) -> None: ...
+    def fell_back(self, what: str, is_stray: bool = False) -> None: ...
 
     def aside(self) -> contextlib.AbstractContextManager[object]: ...
 

@@ -45,6 +45,16 @@ class WeakTestWarning(UserWarning):
 class WrongPlaceError(AssertionError):
     """The work did not happen on the place that the case's id names."""
 
+    lack = ""
+    """What the place has no kernel for, if that is the cause."""
+
+
+def lack_behind(error: BaseException) -> str:
+    """What the place has no kernel for, if the error says so."""
+    if isinstance(error, NotImplementedError):
+        return describe(error).partition(". ")[0][:_LONGEST_NAME]
+    return error.lack if isinstance(error, WrongPlaceError) else ""
+
 
 class BackendFault(Exception):
     """A backend or a hook raised when asked a question. Neither test nor kernel is at fault."""

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from pytest_opverify.core.arguments import Arguments
-from pytest_opverify.core.arrays import View, poison
+from pytest_opverify.core.arrays import View, poison, view_of
 from pytest_opverify.core.backend import Offsets, Place
 from pytest_opverify.core.case import Case
 from pytest_opverify.core.dtypes import Array, DType, parse_dtype
@@ -118,9 +118,21 @@ class Invoker:
                 found.add(parse_dtype(tensor.dtype))
         return found
 
+    def saved_views(self, arguments: Arguments) -> dict[int, View]:
+        """The arrays of a saved failure keep their strides, where the place has such views."""
+        found = {i: view for i, array in enumerate(arguments.arrays) if (view := view_of(array))}
+        if not (found and self.is_eager and self.kernel.function):
+            return {}
+        backend, place = self.place._backend, self.place
+        made = (
+            backend.view(backend.to_tensor(v.buffer, place), v.shape, v.strides, v.offset, place)
+            for v in found.values()
+        )
+        return {} if any(view is None for view in made) else found
+
     def invoke(self, arguments: Arguments) -> Any:
-        if self.offsets:
-            return self.observe(arguments).result
+        if (views := self.saved_views(arguments)) or self.offsets:
+            return self.observe(arguments, views=views).result
         if self.kernel.function is None:
             result = self.counted(self._run_slots, arguments)
         else:

@@ -21,6 +21,11 @@ ANY_DTYPE = "any"
 FORWARD, EDGE_CASES, BACKWARD = ASPECTS = ("forward", "edge cases", "gradient")
 SUPPORTED, PARTIAL, INCORRECT, LACKING = "supported", "partial", "wrong", "not implemented"
 """What the support table says of each aspect."""
+GRADIENT_FAMILIES = ("gradients", "second-backward")
+"""Those of `op.explore` that run the backward."""
+ERRORS = ("values", "shape", "dtype", "gradient", "behaviour", "fallback", "crash", "timeout")
+RAISED = "raised "
+"""The kinds of error. That of an exception is this word and the name of its class."""
 WIDE, HUGE = "wide", "huge"
 """What `explore=` adds to the samples of `op.explore`."""
 
@@ -65,10 +70,6 @@ def title_of(operator: str, backend: str, place: str, redirect: str, dtype: str,
     return ", ".join(
         filter(None, (f"{operator} on {backend} {place}", dtype, "" if mode == EAGER else mode))
     )
-
-
-def is_gradient_kernel(name: str) -> bool:
-    return name.endswith(GRADIENT_SUFFIX) or "_backward" in name
 
 
 def parse_place(value: object) -> PlaceName:
@@ -130,6 +131,12 @@ def parse_seconds(text: object) -> float:
 def parse_seed(text: str) -> int:
     if not (text.isascii() and text.isdigit()):
         raise UsageError(f"the seed is a whole number, 0 or more, not {text!r}")
+    return int(text)
+
+
+def parse_count(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and len(text) < 7 and int(text)):
+        raise UsageError(f"write a whole number from 1 to 999999, not {text!r}")
     return int(text)
 
 

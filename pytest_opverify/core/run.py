@@ -32,7 +32,17 @@ from pytest_opverify.core.evidence import (
     Origins,
     Weakness,
 )
-from pytest_opverify.core.names import GRADIENT_SUFFIX
+from pytest_opverify.core.names import (
+    BACKWARD,
+    EDGE_CASES,
+    FORWARD,
+    GRADIENT_FAMILIES,
+    GRADIENT_SUFFIX,
+    INCORRECT,
+    LACKING,
+    PARTIAL,
+    SUPPORTED,
+)
 from pytest_opverify.core.trees import leaves
 
 __tracebackhide__ = True
@@ -47,16 +57,16 @@ class KernelLog:
     current: str = ""
     """That of the last call, if it has a name in the registry."""
     verified: set[str] = field(default_factory=set)
-    _in_backward: bool = False
+    in_backward: bool = False
     _counts_gradient: bool = True
 
     def calling(self, name: str) -> None:
-        if not self._in_backward:
+        if not self.in_backward:
             self.current = name
 
     def really_ran(self, names: Collection[str], helpers: Collection[str]) -> None:
         """A function need not run the kernel of its own name: `pow` has two."""
-        if self.current and not self._in_backward and self.current not in names:
+        if self.current and not self.in_backward and self.current not in names:
             others = set(names).difference(helpers)
             self.current = others.pop() if len(others) == 1 else ""
 
@@ -68,11 +78,11 @@ class KernelLog:
         """The kernel to blame for a failure."""
         if not self.current or not self._counts_gradient:
             return ""
-        return self.current + GRADIENT_SUFFIX if is_gradient or self._in_backward else self.current
+        return self.current + GRADIENT_SUFFIX if is_gradient or self.in_backward else self.current
 
     def differentiating(self, counts: bool = True) -> KernelLog:
         """A context for the backward. `counts` says that it is the registry's own."""
-        self._in_backward, self._counts_gradient = True, counts
+        self.in_backward, self._counts_gradient = True, counts
         return self
 
     def __enter__(self) -> None:
@@ -81,7 +91,7 @@ class KernelLog:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         # After a failure it stays as it is, and so points at the gradient's kernel.
         if error is None or isinstance(error, Unsupported):
-            self._in_backward, self._counts_gradient = False, True
+            self.in_backward, self._counts_gradient = False, True
 
 
 GRADIENT_ONLY = "only the gradient is verified, since no result was compared with a reference"
@@ -91,7 +101,7 @@ _ACCEPT = (
 )
 _NEVER_RUN = "the test asks for `op` and never runs it. Call op.check."
 
-Skip = Literal["uncompared", "no kernel", "skipped"]
+Skip = Literal["uncompared", "no kernel", "not implemented", "skipped"]
 
 
 @dataclass(frozen=True)
@@ -162,7 +172,16 @@ class CaseRun:
         self.samples: Counter[str] = Counter()
         """What `op.explore` made of the calls that it derived."""
         self.checked_families: set[str] = set()
-        self.failed_families: set[str] = set()
+        self.faults: dict[tuple[str, str], bool] = {}
+        """By family and kind of error: whether the failure of those samples is a known one."""
+        self.lacking_families: set[str] = set()
+        """Those with a sample for which the place lacks a kernel."""
+        self.ulp: tuple[float, float] | None = None
+        """The largest error of a result, in steps at each value and at its output's largest."""
+        self.trail: Callable[[CaseRun, Any], contextlib.AbstractContextManager[object]] = (
+            lambda run, call: contextlib.nullcontext()
+        )
+        """Notes a call for as long as it runs, in case the process dies."""
         self.kernels = KernelLog()
         self.keeps_calls = False
         self.last_call: Arguments | None = None
@@ -187,14 +206,16 @@ class CaseRun:
         if self.case.dtype is not None and self.case.dtype in {*dtypes, *dtypes_in(result)}:
             self.origins.add_result(result, inputs)
 
-    def fell_back(self, what: str) -> None:
+    def fell_back(self, what: str, is_stray: bool = False) -> None:
         if what not in self.fallbacks:
             self.fallbacks.append(what)
         if not self.case.allow_fallback:
-            raise WrongPlaceError(
+            error = WrongPlaceError(
                 f"{self.case.title} fell back: {what}. To accept that, unverified, "
                 "set op_case(allow_fallback=True) or the ini key op_allow_fallback."
             )
+            error.lack = "" if is_stray else what
+            raise error
 
     @contextlib.contextmanager
     def aside(self) -> Iterator[None]:
@@ -255,6 +276,32 @@ class CaseRun:
         shares = [kind.share for kind in self.agreements.values() if kind.share is not None]
         return max(shares, default=None)
 
+    @property
+    def failed_families(self) -> set[str]:
+        return {family for family, _ in self.faults}
+
+    def aspects(self, ending: str) -> dict[str, str]:
+        """For the support table. `ending` is the standing of a check that raised, if one did."""
+        right, wrong = self.checked_families - self.failed_families, self.failed_families
+        missing = self.lacking_families | (self.case.known.skipped if self.samples else set())
+        has_result, has_gradient = (bool(self.agreements[k].count) for k in (RESULT, GRADIENT))
+        backward = set(GRADIENT_FAMILIES)
+        found = {FORWARD: SUPPORTED} if has_result else {}
+        for aspect, is_right, own in (
+            (EDGE_CASES, right - backward, (wrong | missing) - backward),
+            (BACKWARD, has_gradient, (wrong | missing) & backward),
+        ):
+            if is_right:
+                found[aspect] = PARTIAL if own else SUPPORTED
+            elif own & wrong:
+                found[aspect] = INCORRECT
+        if self.doubts:
+            found.clear()
+        if ending:
+            aspect = BACKWARD if self.kernels.in_backward else FORWARD
+            found[aspect] = PARTIAL if ending == LACKING and aspect in found else ending
+        return found
+
     # The verdict.
 
     def outcome(self, test: Test) -> Verdict:
@@ -263,6 +310,8 @@ class CaseRun:
             problem = str(lost) if isinstance(lost, AssertionError) else describe(lost)
             text = "a check failed in another thread, task or process, and the test never saw it"
             return Verdict("failed", f"{text}: {problem}", cause=lost)
+        if self.gap and self.gap[0] == LACKING:
+            return Verdict(*self.gap)
         weak = [found for found in self._weaknesses(test) if not test.accepts(found.text)]
         weaknesses = tuple(found.text for found in weak)
         if faults := list(self._faults(test)):

@@ -34,6 +34,7 @@ LARGEST = 16 * MEGABYTE
 _MOST_DOTS = 32
 _LONGEST_PROBLEM = 800
 _MOST_LINES_TRIED = 20
+_KEYS = (*PARSERS, "flaky", "reason")
 
 
 @dataclass(frozen=True)
@@ -158,7 +159,7 @@ class Part:
 
     def stray(self, key: str) -> UsageError:
         hint = f"Begin each entry with a line [[{XFAIL}]] or [[{SKIP}]]."
-        if key.lower() in (XFAIL, SKIP, "reason", *PARSERS):
+        if key.lower() in (XFAIL, SKIP, *_KEYS):
             return self.fault(key, f"{key!r} stands outside an entry. {hint}")
         return self.fault(key, unknown("key", key, (XFAIL, SKIP, "version"), hint))
 
@@ -170,11 +171,15 @@ class Part:
             raise self.stray(key)
         written: dict[str, tuple[str, ...]] = {}
         values: dict[str, tuple[Any, ...]] = {}
+        flaky: list[bool] = []
         for key, value in tables[0].items():
             name = key.lower()
             try:
-                if name in written:
+                if name in written or (name == "flaky" and flaky):
                     raise UsageError(f"the entry has {name!r} twice. Give it one list.")
+                if name == "flaky":
+                    flaky.append(_switch(action, value))
+                    continue
                 written[name] = _texts(name, value)
                 if name != "reason":
                     values[name] = tuple(map(PARSERS[name], written[name]))
@@ -182,16 +187,24 @@ class Part:
                 raise self.fault(key, str(error).removeprefix("op.explore: ")) from None
         if "reason" not in written:
             raise self.fault(action, 'the entry has no reason. Add reason = "...".')
-        if not values:
-            keys = ", ".join(PARSERS)
+        if not values or (action.lower() == SKIP and values.keys() == {"error"}):
+            keys = ", ".join(key for key in PARSERS if key != "error")
             raise self.fault(action, f"the entry would match every case. Add one of: {keys}.")
         reason = " ".join(written.pop("reason")[0].split())
-        return Entry(action.lower(), reason, written, values, self.file, self.line)
+        return Entry(action.lower(), reason, written, values, self.file, self.line, any(flaky))
+
+
+def _switch(action: str, value: object) -> bool:
+    if action.lower() == SKIP:
+        raise UsageError(f"a skipped case never passes, so only an [[{XFAIL}]] can be flaky.")
+    if not isinstance(value, bool):
+        raise UsageError(f"flaky is true or false, without quotes, not {_shown(value)}.")
+    return value
 
 
 def _texts(name: str, value: object) -> tuple[str, ...]:
-    if name not in (*PARSERS, "reason"):
-        raise unknown("key", name, (*PARSERS, "reason"))
+    if name not in _KEYS:
+        raise unknown("key", name, _KEYS)
     items: list[Any] = value if isinstance(value, list) and name != "reason" else [value]
     if not items or not all(isinstance(item, str) and item.strip() for item in items):
         forms = "text in quotes" + (", or a list of such" if name != "reason" else "")

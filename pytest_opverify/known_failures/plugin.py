@@ -24,11 +24,12 @@ from pytest_opverify.plugin.collection import (
     BEGUN,
     KNOWN_FAMILIES,
     KNOWN_PLUGIN,
+    RUNS,
     case_of,
 )
 from pytest_opverify.plugin.fixtures import running_case
 from pytest_opverify.plugin.options import RUN_OPTIONS, SELECTION, Filter, privacy_of
-from pytest_opverify.plugin.results import result_of
+from pytest_opverify.plugin.results import faults_of, message_of, result_of
 from pytest_opverify.plugin.runtest import may_be_the_kernels
 from pytest_opverify.plugin.session import Ending, Gathering
 from pytest_opverify.plugin.workers.channel import brief, briefing, post
@@ -48,8 +49,8 @@ def read_sources(config: pytest.Config) -> list[KnownFile]:
     return sources
 
 
-def expectations_of(sources: Iterable[KnownFile]) -> Expectations:
-    return Expectations(entry for source in sources for entry in parse(source))
+def expectations_of(sources: Iterable[KnownFile], config: pytest.Config) -> Expectations:
+    return Expectations((entry for source in sources for entry in parse(source)), config.rootpath)
 
 
 class Known:
@@ -59,27 +60,25 @@ class Known:
         # A worker gets the text, since it may lack the file, and that may change during the run.
         texts = briefing(config).get("expect")
         try:
-            self._sources = [KnownFile(*text) for text in texts] if texts else read_sources(config)
-            self._known = expectations_of(self._sources)
+            self.sources = [KnownFile(*text) for text in texts] if texts else read_sources(config)
+            self.known = expectations_of(self.sources, config)
         except UsageError as error:
             raise pytest.UsageError(f"--op-expect: {error}") from None
         self._collected: set[str] = set()
+        self._last: tuple[Any, ...] = ()
+        """The test and the case that were last asked about, and their entries."""
         self._expects_failures = not config.getoption("runxfail", False)
-
-    @property
-    def entries(self) -> list[Entry]:
-        return self._known.entries
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
-        brief(node, expect=[(source.name, source.text) for source in self._sources])
+        brief(node, expect=[(source.name, source.text) for source in self.sources])
 
     # Innermost, to see also the tests that `--lf` or an id on the command line leaves out.
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_make_collect_report(self) -> Generator[None, Any, Any]:
         report = yield
         tests = [node.nodeid for node in report.result if isinstance(node, pytest.Item)]
-        self._known.note_tests(tests)
+        self.known.note_tests(tests)
         self._collected.update(test.partition("[")[0] for test in (report.nodeid, *tests))
         return report
 
@@ -89,8 +88,10 @@ class Known:
     def _entries(self, item: pytest.Item, case: Case, action: str) -> list[Entry]:
         if action == XFAIL and not self._expects_failures:
             return []
-        result = result_of(case, "not run", id=item.nodeid)
-        return [entry for entry in self._known.matching(result) if entry.action == action]
+        if self._last[:2] != (item, id(case)):
+            found = self.known.matching(result_of(case, "not run", id=item.nodeid))
+            self._last = (item, id(case), list(found), case)
+        return [entry for entry in self._last[2] if entry.action == action]
 
     def skip_reason(self, item: pytest.Item, case: Case, by_id: bool = False) -> str:
         entries = [entry for entry in self._entries(item, case, SKIP) if not entry.families]
@@ -104,12 +105,16 @@ class Known:
         # So far the case of an OpTest is a guess, and each of its checks asks again.
         if reason := self.skip_reason(item, case, by_id=case_of(item) is None):
             raise _compat.skip_at_test(reason)
-        failing, skipped = (
-            frozenset().union(*(entry.families for entry in self._entries(item, case, action)))
-            for action in (XFAIL, SKIP)
-        )
+        expected = self._entries(item, case, XFAIL)
+        failing = [entry for entry in expected if entry.families]
+        skipped = frozenset().union(*(entry.families for entry in self._entries(item, case, SKIP)))
         if failing or skipped:
-            item.stash[KNOWN_FAMILIES] = KnownFamilies(failing, skipped)
+            item.stash[KNOWN_FAMILIES] = KnownFamilies(
+                lambda *fault: any(entry.covers(*fault) for entry in failing), skipped
+            )
+
+    def is_flaky(self, item: pytest.Item, case: Case) -> bool:
+        return any(entry.is_flaky for entry in self._entries(item, case, XFAIL))
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(
@@ -120,13 +125,33 @@ class Known:
         entries = []
         if case is not None and report.failed:
             if call.excinfo and may_be_the_kernels(item, call):
-                entries = [e for e in self._entries(item, case, XFAIL) if not e.families]
+                entries = self._covering(item, case, call.excinfo.value, report)
         elif case is not None and call.when == "call" and KNOWN_FAMILIES in item.stash:
             failed = running_case(item).run.failed_families if case_of(item) else set()
             entries = [e for e in self._entries(item, case, XFAIL) if e.families & failed]
         if entries:
             report.outcome, report.wasxfail = "skipped", _reason("", entries)
         return report
+
+    def _covering(
+        self, item: pytest.Item, case: Case, error: BaseException, report: pytest.TestReport
+    ) -> list[Entry]:
+        """Each way in which the case has failed must be known."""
+        entries, message = self._entries(item, case, XFAIL), message_of(error)
+        faults = faults_of(error, item.stash.get(RUNS, [])) if entries else []
+        whole = [entry for entry in entries if not entry.families]
+        found = [[e for e in whole if e.covers(*fault, message)] for fault in faults]
+        if all(found):
+            return [entry for entry in whole if any(entry in own for own in found)]
+        if others := [entry for entry in entries if "error" in entry.values]:
+            kinds = ", ".join(
+                sorted({f[1] for f, own in zip(faults, found, strict=True) if not own})
+            )
+            lines = (f"{e} is for {' or '.join(map(repr, e.written['error']))}" for e in others)
+            report.sections.append(
+                ("known failures", f"This error is {kinds!r}, and {'; '.join(lines)}.")
+            )
+        return []
 
 
 def _reason(start: str, entries: list[Entry]) -> str:
@@ -146,8 +171,9 @@ class Upkeep:
         self._stale: list[Stale] = []
         self._pruned: list[Stale] = []
         self._added = 0
-        known: Any = config.pluginmanager.get_plugin(KNOWN_PLUGIN)
-        self._at_the_start = set(map(_identity, known.entries))
+        first: Any = config.pluginmanager.get_plugin(KNOWN_PLUGIN)
+        self._first: Known = first
+        self._at_the_start = set(map(_identity, self._first.known.entries))
         if self._edits:
             if importlib.util.find_spec("tomlkit") is None:
                 raise pytest.UsageError(
@@ -165,7 +191,8 @@ class Upkeep:
             # Another run may be at the same file, or have changed it since this one began.
             with locked(path) if self._edits else contextlib.nullcontext():
                 sources = read_sources(self._config)
-                known = expectations_of(sources)
+                is_same = sources == self._first.sources
+                known = self._first.known if is_same else expectations_of(sources, self._config)
                 found = find_stale(known, results, _extent(self._config, ending.gaps))
                 on_disk = _sources(self._config, self._gathering.collected)
                 self._stale = [self._with_doubt(stale, on_disk) for stale in found]

@@ -22,24 +22,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pytest_opverify.core.backend import cpu_name
 from pytest_opverify.core.errors import counted, encodable, printable
 from pytest_opverify.core.files import replace_file
 from pytest_opverify.known_failures.file import VERSION, KnownFile, parse, split
-from pytest_opverify.known_failures.matching import (
-    SKIP,
-    XFAIL,
-    Entry,
-    Expectations,
-    IdPattern,
-    pattern_for,
-)
+from pytest_opverify.known_failures.matching import SKIP, XFAIL, Entry, Expectations
+from pytest_opverify.known_failures.patterns import IdPattern, pattern_for
 from pytest_opverify.report.privacy import Privacy
 from pytest_opverify.report.record import FATAL, NOT_RUN, NOT_THE_KERNELS, PASSING, WRONG, Result
+from pytest_opverify.report.terminal import grouped
 
 Value = tuple[str, int]
 """A selector, and a position in its list."""
 
 _HOLDS, _PASSES, _UNTRIED, _PINNED = "holds", "passes", "untried", "pinned"
+_OF_A_MACHINE = ("device", "versions")
+_ONE = re.compile(r"\s*==[^,]*")
+"""A specifier of one version."""
 
 
 @dataclass(frozen=True)
@@ -94,17 +93,30 @@ def find_stale(known: Expectations, results: Sequence[Result], extent: Extent) -
     known.note_tests(result.id for result in results)
     tallies: dict[tuple[Entry, Value | None], Counter[str]] = defaultdict(Counter)
     for result in results:
-        for entry in known.matching(result):
-            for value, verdict in _verdicts(entry, result, extent):
+        for entry, ids in known.matching(result).items():
+            for value, verdict in _verdicts(entry, ids, result, known.spellings(result.id), extent):
                 tallies[entry, value][verdict] += 1
     tried = [result for result in results if result.outcome not in NOT_RUN and not result.redirect]
-    present = {(r.backend, r.real_place): r for r in tried}.values()
+    present = [*{(r.backend, r.real_place, r.device): r for r in tried}.values()]
     for entry in (entry for entry in known.entries if not extent.excludes(entry)):
-        doubt = extent.doubt(entry) or _absence(entry, list(present))
+        here = {key: _seen(entry, key, present) for key in _OF_A_MACHINE if key in entry.values}
+        if not all(here.values()):
+            continue  # It is about another card, or another version.
+        doubt = extent.doubt(entry) or _absence(entry, present)
         whole = tallies[entry, None]
-        values = [(k, i) for k, own in entry.values.items() if own[1:] for i in range(len(own))]
-        parts = [s for value in values if (s := _judge(entry, value, tallies[entry, value], doubt))]
+        values = [
+            (key, position)
+            for key, own in entry.values.items()
+            if own[1:]
+            for position in sorted(here.get(key, range(len(own))))
+        ]
+        parts = [
+            _beyond(s, here)
+            for value in values
+            if (s := _judge(entry, value, tallies[entry, value], doubt))
+        ]
         if stale := _judge(entry, None, whole, doubt):
+            stale = _beyond(stale, here)
             # Some of its ids may be certain, where the entry as a whole is not.
             certain = [part for part in parts if not part.doubt] if stale.doubt else []
             yield from certain or [stale]
@@ -126,27 +138,49 @@ def _judge(entry: Entry, value: Value | None, tally: Counter[str], doubt: str) -
     return Stale(entry, value, "now passes", "" if 0 < ids == tally[_PINNED] else doubt)
 
 
+def _seen(entry: Entry, key: str, present: Sequence[Result]) -> set[int]:
+    return {position for result in present for position in entry.fitting(key, result)}
+
+
+def _beyond(stale: Stale, here: Mapping[str, set[int]]) -> Stale:
+    """With a doubt, if its removal would touch a card or a version that this run has not seen."""
+    entry = stale.entry
+    for key, seen in here.items():
+        own = [stale.value[1]] if stale.value and stale.value[0] == key else None
+        for position in own or range(len(entry.values[key])):
+            text = entry.written[key][position]
+            is_one = "*" not in text.replace(r"\*", "") and (
+                key == "device" or _ONE.fullmatch(text)
+            )
+            if not (is_one and position in seen):
+                doubt = f"it is also for other {key.removesuffix('s')}s than this run's"
+                return dataclasses.replace(stale, doubt=stale.doubt or doubt)
+    return stale
+
+
 def _absence(entry: Entry, present: Sequence[Result]) -> str:
     """A backend or a vendor's place that this machine lacks gives no cases at all."""
     for key in (key for key in ("backend", "place") if key in entry.values):
-        seen = {position for result in present for position in entry.fitting(key, result)}
+        seen = _seen(entry, key, present)
         for position, name in enumerate(entry.written[key]):
             if position not in seen:
                 return f"no case ran on {printable(name)}"
     return ""
 
 
-def _verdicts(entry: Entry, result: Result, extent: Extent) -> Iterator[tuple[Value | None, str]]:
+def _verdicts(
+    entry: Entry, ids: Sequence[int], result: Result, names: Sequence[str], extent: Extent
+) -> Iterator[tuple[Value | None, str]]:
     verdict = _verdict(entry, entry.families, result)
     if verdict is None:
         return
     yield None, verdict
     for key, values in entry.values.items():
-        for position in entry.fitting(key, result):
+        for position in ids if key == "id" else entry.fitting(key, result):
             own = _verdict(entry, values[position], result) if key == "family" else verdict
             yield (key, position), own or _UNTRIED
             # A whole id matches no other case. That of an OpTest may cover several places, though.
-            is_whole = key == "id" and values[position].literal == result.id
+            is_whole = key == "id" and values[position].literal in names
             if is_whole and (f"[{result.backend}-" in result.id or not extent.flag_against(entry)):
                 yield from ((None, _PINNED), ((key, position), _PINNED))
 
@@ -154,7 +188,7 @@ def _verdicts(entry: Entry, result: Result, extent: Extent) -> Iterator[tuple[Va
 def _verdict(entry: Entry, families: frozenset[str], result: Result) -> str | None:
     if families and result.outcome in PASSING and not result.families:
         return None  # It does not explore.
-    if entry.action == SKIP:
+    if entry.action == SKIP or entry.is_flaky:
         return _HOLDS
     if families:
         if families.intersection(result.failed_families):
@@ -242,24 +276,26 @@ _LONGEST_REASON = 160
 
 
 def new_entries(known: Expectations, results: Sequence[Result], privacy: Privacy) -> list[str]:
-    """By whole ids, so that an entry never hides a failure that nobody has seen."""
+    """By whole ids, the card and the kind of error, so that none hides what nobody has seen."""
     groups: dict[Any, list[Result]] = defaultdict(list)
-    for result in (result for result in results if result.outcome in ("failed", *FATAL)):
+    for result in (result for result in results if result.outcome in ("failed", "flaky", *FATAL)):
+        if result.reason == NOT_THE_KERNELS:
+            continue  # No entry would excuse a faulty test.
         action = SKIP if result.outcome in FATAL else XFAIL
-        matching = [entry for entry in known.matching(result) if entry.action == action]
-        families = set(result.failed_families).difference(*(entry.families for entry in matching))
-        # Another run may have added it meanwhile. And no entry would excuse a faulty test.
-        is_listed = any(not entry.families for entry in matching)
-        if (
-            is_listed
-            or (result.failed_families and not families)
-            or result.reason == NOT_THE_KERNELS
-        ):
-            continue
+        # Another run may have added it meanwhile.
+        listed = [entry for entry in known.matching(result) if entry.action == action]
+        kinds: dict[str, list[str]] = defaultdict(list)
+        for family, kind in result.faults or [("", "")]:
+            if not any(entry.covers(family, kind, result.message) for entry in listed):
+                kinds[family].append(kind)
         result = dataclasses.replace(result, message=privacy.result(result).message)
         place = result.real_place.partition(":")[0]
-        selectors = (result.backend, result.operator, place, tuple(sorted(families)))
-        groups[(result.id.partition("[")[0], result.outcome, *selectors)].append(result)
+        # The processor is no card, and differs between any two machines.
+        card = "" if place == "cpu" and result.model.startswith(cpu_name()) else result.model
+        for errors, families in grouped(kinds, {k: tuple(v) for k, v in kinds.items()}.__getitem__):
+            own = () if "" in families else tuple(sorted(families))
+            selectors = (result.backend, result.operator, place, pattern_for(card), own, errors)
+            groups[(result.id.partition("[")[0], result.outcome, *selectors)].append(result)
     return [_entry(*key[2:], cases=cases) for key, cases in sorted(groups.items())]
 
 
@@ -274,9 +310,13 @@ def _entry(*selectors: Any, cases: list[Result]) -> str:
     ids = [string(text) for text in dict.fromkeys(pattern_for(case.id) for case in cases)]
     table = tomlkit.table()
     table["id"] = tomlkit.item(ids).multiline(True) if ids[1:] else ids[0]
-    for key, value in zip(("backend", "operator", "place", "family"), selectors, strict=True):
-        if value:
-            table[key] = list(value) if isinstance(value, tuple) else string(value)
+    keys = ("backend", "operator", "place", "device", "family", "error")
+    for key, value in zip(keys, selectors, strict=True):
+        texts = [string(text) for text in (value if isinstance(value, tuple) else [value]) if text]
+        if texts:
+            table[key] = texts if texts[1:] or key == "family" else texts[0]
+    if cases[0].outcome == "flaky":
+        table["flaky"] = True
     table["reason"] = string(_reason(cases[0]))
     entries = tomlkit.aot()
     entries.append(table)

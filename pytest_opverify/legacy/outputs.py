@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pytest_opverify.checks.accuracy import measure
 from pytest_opverify.checks.compare import Finding, FormMismatch, Pair, compare
 from pytest_opverify.checks.failure import explain, require_agreement
 from pytest_opverify.checks.tolerance.precision import limits_of
@@ -145,6 +146,7 @@ class OutputCheck:
         if lod is not None and lod != (due := outputs.lods.get(name, lod)):
             findings.append(FormMismatch(name, f"has the sequence lengths {lod}, expected {due}"))
         entry.agreed(require_agreement(findings, entry.case.title))
+        measure(entry, actual, outputs.values[name])
         for problem in overlooked:
             entry.overlook(problem)
 

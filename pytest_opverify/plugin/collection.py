@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Generator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,7 @@ import pytest
 from pytest_opverify.core.errors import UsageError
 from pytest_opverify.plugin.marker import MARK
 from pytest_opverify.plugin.options import SELECTION
+from pytest_opverify.report.ids import from_package
 
 if TYPE_CHECKING:
     from pytest_opverify.core.case import Case, KnownFamilies
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
 # The one hidden parameter. The fixtures derive from it, so a test may use any of them or none.
 _PARAMETER = "_op_case"
 _PACKAGE = Path(__file__).parent.parent
+_USES_US = re.compile(rb"op_case|pytest_opverify")
 OPERATOR_NAMES = pytest.StashKey[set[str]]()
 UNITTEST_CASE = pytest.StashKey["Case | None"]()
 """In place of the parameter, on the test of a `unittest.TestCase`."""
@@ -28,6 +31,8 @@ BEGUN = pytest.StashKey["Case"]()
 RUNS: pytest.StashKey[list[CaseRun]] = pytest.StashKey()
 """On a running test: its case's run, and one for each case that an OpTest has checked."""
 KNOWN_FAMILIES: pytest.StashKey[KnownFamilies] = pytest.StashKey()
+TRAIL: pytest.StashKey[Any] = pytest.StashKey()
+"""On the config of a process that runs cases: its `Trail`."""
 KNOWN_PLUGIN = "opverify-known"
 
 
@@ -62,6 +67,21 @@ def _parameters(item: pytest.Item) -> dict[str, Any]:
     if hasattr(item, "callspec"):
         return item.callspec.params  # type: ignore[no-any-return]
     return {_PARAMETER: item.stash[UNITTEST_CASE]} if UNITTEST_CASE in item.stash else {}
+
+
+def pytest_pycollect_makemodule(
+    module_path: Path, parent: pytest.Collector
+) -> pytest.Module | None:
+    """A file of an installed package gets an id that says neither where it is nor who asked."""
+    is_ours = module_path.is_relative_to(_PACKAGE)
+    is_inside = module_path.is_relative_to(parent.config.rootpath)
+    if not is_ours and is_inside and from_package(module_path.as_posix()) == module_path.as_posix():
+        return None
+    top = next(folder for folder in module_path.parents if not (folder / "__init__.py").is_file())
+    if top == module_path.parent or not (is_ours or _USES_US.search(module_path.read_bytes())):
+        return None
+    nodeid = module_path.relative_to(top).as_posix()
+    return pytest.Module.from_parent(parent, path=module_path, nodeid=nodeid)
 
 
 # A wrapper runs before every other implementation, which puts our part of the id first.

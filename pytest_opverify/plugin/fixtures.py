@@ -20,6 +20,7 @@ from pytest_opverify.core.errors import UsageError
 from pytest_opverify.plugin.collection import (
     KNOWN_FAMILIES,
     RUNS,
+    TRAIL,
     case_of,
     hooks_of,
     own_id,
@@ -141,6 +142,8 @@ def begin(item: pytest.Item, run: CaseRun) -> None:
     """Put the run among those of the test."""
     options = item.config.stash[RUN_OPTIONS]
     run.kernels.is_on, run.keeps_calls = options.wants_details, bool(options.failures)
+    if trail := item.config.stash.get(TRAIL, None):
+        run.trail = trail.noting
     item.stash.setdefault(RUNS, []).append(run)
 
 

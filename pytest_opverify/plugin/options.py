@@ -23,6 +23,7 @@ from pytest_opverify.core.names import (
     PlaceName,
     listed,
     operator_names,
+    parse_count,
     parse_explore,
     parse_mode,
     parse_percent,
@@ -87,6 +88,12 @@ def add_flags(parser: pytest.Parser) -> None:
         "The seed of `gen` and of the frameworks' generators. Default: 0.",
         0,
         type=argument_type(parse_seed),
+    )
+    value(
+        "--op-repeat",
+        "N",
+        "Run each case at N seeds. One that both passes and fails is flaky, and fails.",
+        type=argument_type(parse_count),
     )
     values("--op-explore", "MORE", "Add samples to every op.explore: wide, huge, or both.")
     values(
@@ -163,6 +170,12 @@ def redirects_a_suite(config: pytest.Config) -> bool:
         return False
     # Not `Path.is_dir`, which raises for a test id that is longer than a file name may be.
     return any(map(os.path.isdir, given.file_or_dir))
+
+
+def names_one_case(config: pytest.Config) -> bool:
+    """As a rerun command does."""
+    first, *others = map(str, config.known_args_namespace.file_or_dir)
+    return not others and "::" in first and first.endswith("]")
 
 
 def is_catalog_run(config: pytest.Config) -> bool:
@@ -330,6 +343,7 @@ class RunOptions:
 
     timeout: float
     """Zero for none."""
+    repeats: int
     expect: tuple[Path, ...]
     writes_entries: bool
     prunes_entries: bool
@@ -383,6 +397,7 @@ def read_run_options(config: pytest.Config) -> RunOptions:
     is_read = reports or config.hook.pytest_opverify_results.get_hookimpls()
     return RunOptions(
         timeout=timeout,
+        repeats=option("op_repeat") or 1,
         expect=expect,
         writes_entries=option("op_expect_write"),
         prunes_entries=option("op_expect_prune"),

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import os
+import re
 import shlex
 import unittest
 from typing import TYPE_CHECKING, Any
@@ -10,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from pytest_opverify.plugin.collection import KNOWN_FAMILIES
-from pytest_opverify.plugin.options import SELECTION
+from pytest_opverify.plugin.options import RUN_OPTIONS, SELECTION
 
 if TYPE_CHECKING:
     from pytest_opverify.core.case import Case
@@ -76,6 +78,12 @@ def rerun_command(
     words += _about_known_failures(item, is_xfailed)
     if config.getoption("op_timeout") is not None:
         words.append(f"--op-timeout={config.getoption('op_timeout'):g}")
+    if config.stash[RUN_OPTIONS].repeats > 1:
+        words.append(f"--op-repeat={config.stash[RUN_OPTIONS].repeats}")
+    # In one process, so that gdb and sanitizers see the kernel.
+    standing = [*config.getini("addopts"), *os.environ.get("PYTEST_ADDOPTS", "").split()]
+    if any(re.match("-[qvxsl]*n|--numprocesses|--tx", word) for word in standing):
+        words.append("-n0")
     words.append(f"--op-seed={selection.seed}")
     return shlex.join(words)
 

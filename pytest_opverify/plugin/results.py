@@ -9,14 +9,22 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import weakref
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from pytest_opverify.core.errors import ReferenceFault, describe, encodable
-from pytest_opverify.core.names import ANY_DTYPE, listed
-from pytest_opverify.plugin.collection import BEGUN, RUNS, case_before_run, case_of, hooks_of
+from pytest_opverify.core.names import ANY_DTYPE, INCORRECT, LACKING, listed
+from pytest_opverify.plugin.collection import (
+    BEGUN,
+    KNOWN_PLUGIN,
+    RUNS,
+    TRAIL,
+    case_before_run,
+    case_of,
+    hooks_of,
+)
 from pytest_opverify.plugin.fixtures import running_case
 from pytest_opverify.plugin.options import RUN_OPTIONS, SELECTION
 from pytest_opverify.plugin.rerun import rerun_command
@@ -98,9 +106,17 @@ def judged(
     else:
         outcome, reason = ("skipped", skip_reason(report)) if report.skipped else ("unfinished", "")
     ran = run is not None and outcome not in ("skipped", "uncompared", "no kernel")
+    ran = ran and outcome != LACKING
     fields: dict[str, Any] = {"id": item.nodeid}
+    if known := item.config.pluginmanager.get_plugin(KNOWN_PLUGIN):
+        fields["is_known_flaky"] = known.is_flaky(item, case)
     if run is not None:
+        if run.ulp:
+            fields["ulp"], fields["scaled_ulp"] = (float(f"{ulp:.3g}") for ulp in run.ulp)
+        if outcome in ("verified", LACKING):
+            fields["aspects"] = tuple(run.aspects(LACKING if outcome == LACKING else "").items())
         fields.update(
+            seconds=round(call.duration, 4),
             share=run.share,
             weaknesses=verdict.weaknesses if verdict else (),
             samples=tuple(sorted(run.samples.items())),
@@ -115,6 +131,11 @@ def judged(
         reason = NOT_THE_KERNELS
     result = result_of(case, outcome, reason, ran, **fields)
     return _despite_retries(item, _explained(result, item, call, case, run), run)
+
+
+def forget_failures(item: pytest.Item) -> None:
+    """Before a test runs again at our own request."""
+    item.stash[_FAILED] = {}
 
 
 def _despite_retries(item: pytest.Item, result: Result, run: CaseRun | None) -> Result:
@@ -176,6 +197,16 @@ def add_rerun_command(report: pytest.TestReport, item: pytest.Item, case: Case) 
         report.sections.append((title, text))
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_exception_interact(node: Any, call: pytest.CallInfo[None]) -> None:
+    """`--pdb` opens the innermost frame, so a check that disagreed gets one with its data."""
+    if not (node.config.getoption("usepdb", False) and call.excinfo and RUNS in node.stash):
+        return
+    from pytest_opverify.checks.calls import frame_for_debugger
+
+    frame_for_debugger(call.excinfo.value)
+
+
 _LONGEST_MESSAGE = 10_000
 _MOST_PICTURES = 6
 
@@ -190,11 +221,14 @@ def _detailed(
     error = call.excinfo.value if call.excinfo else None
     error = None if isinstance(error, pytest.skip.Exception) else error
     exhibits = exhibits_of(error) if error else []
-    fields: dict[str, Any] = {"message": _message(error) if error else ""}
+    fields: dict[str, Any] = {"message": message_of(error) if error else ""}
+    fields["faults"] = tuple(faults_of(error, [run] if run else []) if error else ())
     if run is not None:
         failed = tuple(sorted(run.failed_families))
-        if failed and (error is None or any(exhibit.family for exhibit in exhibits)):
-            fields["failed_families"] = failed
+        is_of_samples = bool(failed) and (error is None or any(one.family for one in exhibits))
+        fields["aspects"] = tuple(run.aspects("" if is_of_samples else INCORRECT).items())
+        if is_of_samples:
+            fields["failed_families"], fields["faults"] = failed, tuple(sorted(run.faults))
         else:
             fields["families"], failed = (), ()
         suspect = run.kernels.suspect(is_gradient=failed == ("gradients",))
@@ -211,10 +245,20 @@ def _detailed(
         dataclasses.replace(exhibit, arguments=exhibit.arguments or run.last_call)
         for exhibit in exhibits or ([Exhibit()] if run.last_call is not None else [])
     ]
-    return _saved(result, exhibits, item.config)
+    return _saved(result, exhibits, run, item.config)
 
 
-def _message(error: BaseException) -> str:
+def faults_of(error: BaseException, runs: Sequence[CaseRun]) -> list[tuple[str, str]]:
+    """The families and kinds of error behind an exception."""
+    from pytest_opverify.checks.failure import exhibits_of, kinds_of
+
+    exhibits = exhibits_of(error)
+    if any(exhibit.family for exhibit in exhibits):
+        return sorted({fault for run in runs for fault, known in run.faults.items() if not known})
+    return [("", kind) for kind in kinds_of(next(iter(exhibits), None), error)]
+
+
+def message_of(error: BaseException) -> str:
     try:
         text = str(error)
     except Exception:
@@ -224,23 +268,34 @@ def _message(error: BaseException) -> str:
     if len(text) > _LONGEST_MESSAGE:
         # Paddle says what is wrong at the end, and others at the start.
         text = f"{text[: _LONGEST_MESSAGE // 2]}\n[...]\n{text[-_LONGEST_MESSAGE // 2 :]}"
-    return encodable(text)
+    notes = getattr(error, "__notes__", None)
+    return encodable("\n".join([text, *map(str, notes if isinstance(notes, list) else ())]))
 
 
-def _saved(result: Result, exhibits: list[Exhibit], config: pytest.Config) -> Result:
-    from pytest_opverify.plugin.options import privacy_of
-    from pytest_opverify.report.failures import file_name, pack_failure
-
-    names, seed, shared = [], config.stash[SELECTION].seed, privacy_of(config).result(result)
+def _saved(result: Result, exhibits: list[Exhibit], run: CaseRun, config: pytest.Config) -> Result:
+    names = []
     for exhibit in exhibits:
         try:
-            data = pack_failure(shared, exhibit, seed)
+            name, data = packed(result, exhibit, run, config)
         except Exception as error:
             post(config, "unsaved", encodable(f"{result.id} was not saved: {describe(error)}"))
         else:
-            names.append(file_name(result, exhibit.family, seed))
-            post(config, "failure", (names[-1], data))
+            names.append(name)
+            post(config, "failure", (name, data))
     return dataclasses.replace(result, saved=tuple(names))
+
+
+def packed(
+    result: Result, exhibit: Exhibit, run: CaseRun, config: pytest.Config
+) -> tuple[str, bytes]:
+    """The name and the content of a saved failure."""
+    from pytest_opverify.plugin.options import privacy_of
+    from pytest_opverify.report.failures import file_name, pack_failure
+    from pytest_opverify.report.sources import access_to
+
+    seed, shared = config.stash[SELECTION].seed, privacy_of(config).result(result)
+    access = access_to(run, exhibit.backward, config.invocation_params.dir)
+    return file_name(result, exhibit.family, seed), pack_failure(shared, exhibit, seed, access)
 
 
 _DECLARED = pytest.StashKey[set[Site]]()
@@ -289,6 +344,8 @@ def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object
     finally:
         if BEGUN in item.stash:
             del item.stash[BEGUN]
+            if trail := item.config.stash.get(TRAIL, None):
+                trail.clear()
         if RUNS in item.stash:
             del item.stash[RUNS]
 
@@ -300,6 +357,8 @@ def announce(item: pytest.Item, case: Case, is_guess: bool = False) -> None:
     """
     config, place = item.config, case.place
     item.stash[BEGUN] = case
+    if trail := config.stash.get(TRAIL, None):
+        trail.begin(item, case)
     wants_kernels = config.stash[RUN_OPTIONS].wants_details and not is_guess
     if hasattr(config, "workerinput"):
         kernel = kernel_of(case) if wants_kernels else ""

@@ -16,7 +16,8 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from pytest_opverify import _compat
-from pytest_opverify.core.errors import ReferenceFault, UsageError, WeakTestWarning
+from pytest_opverify.core.errors import ReferenceFault, UsageError, WeakTestWarning, lack_behind
+from pytest_opverify.core.names import LACKING
 from pytest_opverify.plugin.collection import RUNS, UNITTEST_CASE, case_of
 from pytest_opverify.plugin.fixtures import (
     RunningCase,
@@ -94,6 +95,10 @@ def pytest_runtest_call(item: pytest.Function) -> Generator[None, None, None]:
         if running.run.escapes.lost is None:
             raise
         result = None
+    except Exception as error:
+        if not (running.case.may_lack and (lack := lack_behind(error))):
+            raise
+        running.run.gap, result = ("not implemented", lack), None
     if not _compat.unittest_has_ended(item):
         # Again, since the test may have asked for a fixture while it ran.
         refuse_other_fixtures(item, running)
@@ -167,7 +172,11 @@ def enforce(item: pytest.Item, runs: Sequence[CaseRun], skips: Sequence[str] = (
     for text in flaws:
         # At the test, since no line of ours tells the user anything.
         warnings.warn_explicit(text, WeakTestWarning, str(item.path), (item.location[1] or 0) + 1)
-    gaps = [found.reason for _, found in verdicts if found.is_skip]
+    gaps = [
+        f"{LACKING}: " * (found.outcome == LACKING) + found.reason
+        for _, found in verdicts
+        if found.is_skip
+    ]
     if reason := "; ".join(dict.fromkeys(filter(None, [*gaps, *skips]))):
         raise _compat.skip_at_test(reason)
 

@@ -13,6 +13,7 @@ from typing import Any
 import pytest
 
 from pytest_opverify.core.errors import UsageError, counted, unknown
+from pytest_opverify.core.names import LACKING
 from pytest_opverify.plugin.collection import OPERATOR_NAMES, case_of, is_stand_in
 from pytest_opverify.plugin.options import SELECTION, Filter, Selection, has_harness
 from pytest_opverify.plugin.results import result_of
@@ -115,11 +116,14 @@ def find_shortfalls(
     results: Sequence[Result],
     met: Collection[str] | None,
     faults: Sequence[str],
+    is_shard: bool,
 ) -> Iterator[str]:
     """Why a run without a failure may still have verified too little.
 
     `met` has the choices that a collected case fits. It is None in a run without any marker.
     """
+    # A shard may have drawn only operators that the device lacks. Its merge answers for it.
+    ran = [result for result in results if result.ran or (is_shard and result.outcome == LACKING)]
     for chosen in selection.filters:
         is_of_hardware = chosen is selection.places or chosen is selection.backends
         unmet = unmatched(selection, chosen, results, met)
@@ -127,7 +131,7 @@ def find_shortfalls(
             own = [r for r in results if selection.fits(chosen, value, r)]
             if own and all(result.outcome == "broken" for result in own):
                 continue  # Its reason is already in the summary, and its line follows.
-            if not any(result.ran for result in own) and (own or chosen.from_flag):
+            if not any(selection.fits(chosen, value, r) for r in ran) and (own or chosen.from_flag):
                 yield f"{chosen.named(value)}: no case ran there ({terminal.why_none_ran(own)})."
         if not chosen.from_flag:
             # An ini key holds for every run, also one of a file that has only some of its values.
@@ -135,7 +139,7 @@ def find_shortfalls(
                 yield f"{chosen}: {_NO_CASE}."
         elif not is_of_hardware:
             yield from (f"{choice}: {_NO_CASE}." for choice in unmet)
-            if not unmet and not any(result.ran for result in results):
+            if not unmet and not ran:
                 yield f"{chosen}: no case ran ({terminal.why_none_ran(results)})."
     for backend in sorted({r.backend for r in results if r.outcome == "broken"}):
         yield f"{backend} is broken, so cases of it did not run."

@@ -16,7 +16,7 @@ import pytest
 from pytest_opverify.core.names import Device
 from pytest_opverify.core.progress import slower_than
 from pytest_opverify.plugin.collection import case_of
-from pytest_opverify.plugin.options import RUN_OPTIONS, SELECTION, has_harness
+from pytest_opverify.plugin.options import RUN_OPTIONS, SELECTION, has_harness, shard_of
 from pytest_opverify.plugin.selection import find_shortfalls, unmatched
 from pytest_opverify.plugin.workers.channel import Relay, Worker, brief, plugin_faults, post
 from pytest_opverify.plugin.workers.xdist import has_ended_in_order
@@ -211,7 +211,8 @@ class Summary:
         finished = ended and not any(r.outcome in ("not run", "unfinished") for r in results)
         selection, met = self._selection, self._gathering.met
         if ended and not selection.allow_missing:
-            self._shortfalls = list(find_shortfalls(selection, results, met, self._faults))
+            is_shard = bool(shard_of(session.config.option))
+            self._shortfalls = [*find_shortfalls(selection, results, met, self._faults, is_shard)]
         if ended and results:
             keys = (chosen for chosen in selection.filters if not chosen.from_flag)
             self._unmatched = [v for key in keys for v in unmatched(selection, key, results, met)]

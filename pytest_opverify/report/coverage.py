@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from pytest_opverify.core.errors import printable, table
-from pytest_opverify.core.names import ANY_DTYPE, is_gradient_kernel
+from pytest_opverify.core.names import ANY_DTYPE, GRADIENT_SUFFIX
 from pytest_opverify.report.record import WRONG, Report, Site
 from pytest_opverify.report.terminal import Line, dtype_order
 
@@ -53,7 +53,7 @@ class Coverage:
         standings = [
             standing
             for name, dtypes in self.kernels.items()
-            if gradient in (None, is_gradient_kernel(name))
+            if gradient in (None, name.endswith(GRADIENT_SUFFIX))
             for standing in dtypes.values()
         ]
         return Count(standings.count("verified"), len(standings))

@@ -14,16 +14,17 @@ import re
 import zipfile
 from collections import deque
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from pytest_opverify.checks.compare import ValueMismatch
+from pytest_opverify.checks.compare import Finding, ValueMismatch
 from pytest_opverify.checks.failure import Exhibit
 from pytest_opverify.core.arguments import arrays_in
+from pytest_opverify.core.arrays import laid_out, strided, view_of
 from pytest_opverify.core.dtypes import Array, DType, is_dtype, parse_dtype
 from pytest_opverify.core.errors import UsageError, describe, encodable
 from pytest_opverify.core.files import MEGABYTE
@@ -65,6 +66,8 @@ class Failure:
     """For a wrong gradient, the incoming ones. `expected` and `actual` are then gradients."""
     unsaved: tuple[str, ...]
     """The arguments that only pickle could store. Their `repr` stands in for them."""
+    _script: dict[str, Any] = field(default_factory=dict, repr=False)
+    """What `reproduce` needs besides. A file from before release 0.13 has none of it."""
 
 
 def file_name(result: Result, family: str | None, seed: int) -> str:
@@ -77,11 +80,22 @@ def file_name(result: Result, family: str | None, seed: int) -> str:
     return f"{stem}-{digest}.npz"
 
 
-def pack_failure(result: Result, exhibit: Exhibit, seed: int) -> bytes:
+def pack_failure(result: Result, exhibit: Exhibit, seed: int, access: Mapping[str, Any]) -> bytes:
     packer, call = Packer(), exhibit.arguments
     actual, expected = exhibit.outputs()
     inputs = (call.args, call.attrs) if call else ((), {})
-    values = zip(_VALUES, (*inputs, expected, actual, exhibit.grad_output), strict=True)
+    incoming = exhibit.grad_output and [
+        laid_out(a, exhibit.layout or "") for a in exhibit.grad_output
+    ]
+    values = zip(_VALUES, (*inputs, expected, actual, incoming), strict=True)
+    script = {
+        **access,
+        "kinds": list(exhibit.kinds or (kind for _, kind in result.faults)),
+        "setting": exhibit.setting or "",
+        "in_place": None if exhibit.in_place is None else sorted(exhibit.in_place),
+        "wanted": exhibit.wanted and list(exhibit.wanted),
+        "wrong": [_wrong_in(found) for found in exhibit.findings or ()],
+    }
     index = {
         **STAMP.fields,
         **{name: getattr(result, name) for name in _FROM_RESULT},
@@ -89,6 +103,7 @@ def pack_failure(result: Result, exhibit: Exhibit, seed: int) -> bytes:
         "seed": seed,
         "family": exhibit.family or "",
         **{name: packer.pack(value, name) for name, value in values},
+        "script": packer.pack(script, "script"),
         "unsaved": packer.lost,
     }
     arrays: dict[str, Any] = {_INDEX: np.array(json.dumps(index).encode()), **packer.arrays}
@@ -98,6 +113,23 @@ def pack_failure(result: Result, exhibit: Exhibit, seed: int) -> bytes:
     file = io.BytesIO()
     np.savez(file, **arrays)
     return file.getvalue()
+
+
+def _wrong_in(found: Finding) -> dict[str, Any] | None:
+    """The wrong elements of one output, and what the check would have allowed them."""
+    if not isinstance(found, ValueMismatch):
+        return None
+    mask = np.zeros(found.pair.actual.size, bool)
+    for positions in found.positions():
+        mask[positions] = True
+    rtol, atol = (found.tolerance.rtol, found.tolerance.atol) if found.tolerance else (0, 0)
+    atol = max(atol, *(2 * (element.bound or 0) for element in found.worst), 0)
+    return {
+        "name": found.pair.name,
+        "mask": np.packbits(mask),
+        "rtol": float(rtol),
+        "atol": float(atol),
+    }
 
 
 def load_failure(path: str | os.PathLike[str]) -> Failure:
@@ -143,6 +175,7 @@ def _read(path: Path, archive: zipfile.ZipFile) -> Failure:
         **{name: index[name] for name in (*_FROM_RESULT, "device", "seed", "family")},
         **{name: unpack(index[name], load) for name in _VALUES},
         unsaved=tuple(index["unsaved"]),
+        _script=dict(unpack(index.get("script"), load) or {}),
     )
 
 
@@ -189,7 +222,9 @@ class Packer:
         if array.dtype.hasobject:
             return self._as_text(value)
         key = f"{name}_{sum(key.rpartition('_')[0] == name for key in self.arrays)}"
-        entry = {"name": key}
+        entry: dict[str, Any] = {"name": key}
+        if view := view_of(array):
+            entry |= {"strides": list(view.strides), "offset": view.offset}
         if _is_foreign(array.dtype):
             # NumPy's format cannot name bfloat16 and its like, so their bits are stored.
             entry["dtype"] = array.dtype.name
@@ -219,6 +254,8 @@ def unpack(packed: Any, load: Callable[[str], Array]) -> Any:
     if kind in ("array", "scalar"):
         array = load(content["name"])
         array = array.view(parse_dtype(content["dtype"])) if "dtype" in content else array
+        if "strides" in content:
+            return strided(array, content["strides"], content["offset"])
         return array if kind == "array" else array[()]
     return _MAKERS[kind](unpack(content, load))
 

@@ -93,6 +93,8 @@ def shown_by(result: Result) -> dict[str, str]:
     if outcome == "bad reference" or result.reason == NOT_THE_KERNELS:
         return {}
     aspects = dict(result.aspects) or _without_a_record(result)
+    if outcome == LACKING:  # Without a forward there are no edge cases and no gradient.
+        aspects = _without_a_record(result) | aspects
     is_unsteady = outcome == "flaky" or result.is_known_flaky
     is_unsteady |= outcome == "xfailed" and any(failed < total for _, failed, total in result.tries)
     if is_unsteady:

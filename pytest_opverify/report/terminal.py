@@ -70,7 +70,12 @@ def describe_devices(devices: Iterable[Device]) -> list[str]:
 
 def why_none_ran(results: Sequence[Result]) -> str:
     usual = {"not run": "the run ended early", "unfinished": "the run ended early"}
-    reasons = sorted({r.reason or usual.get(r.outcome, "set-up failed") for r in results})
+    reasons = sorted(
+        {
+            LACKING if r.outcome == LACKING else r.reason or usual.get(r.outcome, "set-up failed")
+            for r in results
+        }
+    )
     return "; ".join(reasons) or "none of the selected tests has a case for it"
 
 

@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from pytest_opverify.backends.host import NOT_COMPILED, environment
+from pytest_opverify.backends.host import NOT_COMPILED, environment, script_of
 from pytest_opverify.core.backend import Backend, Place, SupportsGradients
 from pytest_opverify.core.dtypes import NUMPY_NAMES, Array, DType
 from pytest_opverify.core.names import COMPILED, EAGER
@@ -52,6 +52,9 @@ class JaxBackend(Backend, SupportsGradients, SupportsReferences):
 
     def device_name(self, place: Place) -> str:
         return super().device_name(place) if place.kind == "cpu" else place.native.device_kind
+
+    def script(self, place: Place) -> str:
+        return script_of("jax")
 
     def is_tensor(self, value: object) -> bool:
         return self._runtime.is_tensor(value)

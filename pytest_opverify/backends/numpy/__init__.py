@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from pytest_opverify.backends.host import check_index, read_joined
+from pytest_opverify.backends.host import check_index, read_joined, script_of
 from pytest_opverify.backends.lookup import (
     find_function,
     function_names,
@@ -335,6 +335,14 @@ class NumpyBackend(Backend, SupportsKernelRegistry, SupportsReferences, Supports
     ) -> Any:
         library = self._libraries[place.kind]
         return library.view(tensor, shape, tuple(s * tensor.itemsize for s in strides), offset)
+
+    def strides_of(self, value: Any, place: Place) -> tuple[tuple[int, ...], int] | None:
+        if not isinstance(value, np.ndarray) or value.flags.c_contiguous or place.kind != "cpu":
+            return None
+        return tuple(s // value.itemsize for s in self.to_tensor(value, place).strides), 0
+
+    def script(self, place: Place) -> str:
+        return script_of("numpy")
 
     def _holder(self, value: object) -> Library | None:
         for library in self._libraries.values():

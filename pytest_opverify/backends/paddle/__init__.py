@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from pytest_opverify.backends.host import script_of
 from pytest_opverify.backends.lookup import without_partial
 from pytest_opverify.core.backend import (
     Backend,
@@ -112,6 +113,12 @@ class PaddleBackend(
             if dtype not in (self.registry.dtypes(kernel, place) or ()):
                 return None
         return self._runtime.view(tensor, shape, strides, offset)
+
+    def strides_of(self, value: Any, place: Place) -> tuple[tuple[int, ...], int] | None:
+        return self._tensors.strides_of(value)
+
+    def script(self, place: Place) -> str:
+        return script_of("paddle")
 
     def operator(self, name: str) -> Callable[..., Any] | None:
         return self.registry.function(name)

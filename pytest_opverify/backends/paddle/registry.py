@@ -65,12 +65,12 @@ class Registry:
         return self._dtypes_of(kernel, place) if kernel in self._kernels else None
 
     def table(self, place: Place) -> dict[str, list[str]]:
-        """Without the gradients of gradients, which no check reaches."""
+        """The place's own, without the gradients of gradients, which no check reaches."""
         kernels = (name for name in self._kernels if not _HIGHER_ORDER.search(name))
-        return {name: self._dtypes_of(name, place) for name in kernels}
+        return {name: self._dtypes_of(name, place, shared=False) for name in kernels}
 
-    def _dtypes_of(self, kernel: str, place: Place) -> list[str]:
-        keys = self._kernels[kernel]
+    def _dtypes_of(self, kernel: str, place: Place, shared: bool = True) -> list[str]:
+        keys = [key for key in self._kernels[kernel] if shared or not key.startswith("(CUSTOM,")]
         names = kernel_dtypes(keys, place.kind)
         if place.kind != "xpu" or not core.is_compiled_with_xpu():
             return names

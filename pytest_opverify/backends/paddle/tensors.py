@@ -106,6 +106,12 @@ def to_eager(array: Array, native: Any) -> Any:
     return paddle.Tensor(to_dense(array, native), place=native)
 
 
+def strides_of(tensor: Any) -> tuple[tuple[int, ...], int] | None:
+    if not (isinstance(tensor, paddle.Tensor) and tensor.is_dense()) or tensor.is_contiguous():
+        return None
+    return tuple(tensor.strides), int(tensor.offset) // int(tensor.element_size())
+
+
 def to_array(tensor: Any) -> Array:
     """A copy of an eager tensor, a DenseTensor or, as a dense array, a SelectedRows."""
     if isinstance(tensor, core.SelectedRows):

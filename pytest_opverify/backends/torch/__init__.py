@@ -6,17 +6,19 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from pytest_opverify.backends.host import NOT_COMPILED
+from pytest_opverify.backends.host import NOT_COMPILED, script_of
+from pytest_opverify.backends.lookup import without_partial
 from pytest_opverify.core.backend import (
     Backend,
     Place,
     SupportsFallbackWatch,
     SupportsGradients,
+    SupportsKernelRegistry,
     SupportsSeeding,
 )
 from pytest_opverify.core.dtypes import Array
 from pytest_opverify.core.memory import SMALL, reaches
-from pytest_opverify.core.names import COMPILED, EAGER
+from pytest_opverify.core.names import ANY_DTYPE, COMPILED, EAGER
 from pytest_opverify.core.references import (
     ROUNDING,
     ModuleState,
@@ -33,6 +35,7 @@ class TorchBackend(
     Backend,
     SupportsFallbackWatch,
     SupportsGradients,
+    SupportsKernelRegistry,
     SupportsModules,
     SupportsReferences,
     SupportsSeeding,
@@ -47,10 +50,18 @@ class TorchBackend(
 
     def load(self) -> str:
         version = super().load()
-        from pytest_opverify.backends.torch import calls, devices, fallback, reference, settings
+        from pytest_opverify.backends.torch import (
+            calls,
+            devices,
+            fallback,
+            reference,
+            registry,
+            settings,
+        )
 
         self._calls, self._devices, self._settings = calls, devices, settings
         self._reference, self._watcher = reference, fallback.Watcher()
+        self._registry = registry
         return version
 
     def extra_kinds(self) -> Iterable[str]:
@@ -116,6 +127,13 @@ class TorchBackend(
         has_views = self._devices.has_views(place.native)
         return tensor.as_strided(shape, strides, offset) if has_views else None
 
+    def strides_of(self, value: Any, place: Place) -> tuple[tuple[int, ...], int] | None:
+        return self._devices.strides_of(value) if self.is_tensor(value) else None
+
+    def script(self, place: Place) -> str:
+        plugin = self._devices.plugin_of(place.native)
+        return (plugin and f"__import__({plugin!r})\n") + script_of("torch")
+
     def operator(self, name: str) -> Callable[..., Any] | None:
         return self._calls.find_operator(name)
 
@@ -140,7 +158,16 @@ class TorchBackend(
     def bind_function(
         self, function: Callable[..., Any], place: Place, mode: str
     ) -> Callable[..., Any]:
-        return self._calls.bind(function, place, mode)
+        bound = self._calls.bind(function, place, mode)
+        if not (place.measures_coverage and self.kernel_name(function)):
+            return bound
+        return self._watcher.traced(bound, place, is_compiled=mode == COMPILED)
+
+    def kernel_name(self, op: Any) -> str:
+        return self._registry.name_of(without_partial(op))
+
+    def registered_kernels(self, place: Place) -> Mapping[str, Iterable[object] | None]:
+        return dict.fromkeys(self._registry.table(place.native), ANY_DTYPE)
 
     def poison_new_tensors(
         self, place: Place, size: int

@@ -96,6 +96,20 @@ def dtypes(device: Any) -> list[str]:
     return [name for name in _DTYPES if not (lacks_double and name in ("float64", "complex128"))]
 
 
+def plugin_of(device: Any) -> str:
+    """The module that has registered an out-of-tree device."""
+    own = getattr(torch, device.type, None)
+    name = str(getattr(own, "__name__", type(own).__module__)).partition(".")[0]
+    return "" if name in ("torch", "builtins") else name
+
+
+def strides_of(tensor: Any) -> tuple[tuple[int, ...], int] | None:
+    if tensor.layout != torch.strided or tensor.is_nested:
+        return None
+    is_packed = tensor.is_contiguous() and not tensor.storage_offset()
+    return None if is_packed else (tuple(tensor.stride()), int(tensor.storage_offset()))
+
+
 def has_views(device: Any) -> bool:
     key = torch._C._dispatch_key_for_device(device.type)
     return bool(torch._C._dispatch_has_kernel_for_dispatch_key("aten::as_strided", key))

@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from pytest_opverify.backends.host import environment
-from pytest_opverify.core.backend import Place
+from pytest_opverify.backends.torch import registry
+from pytest_opverify.core.backend import Place, Watch
 
 __tracebackhide__ = True
 
@@ -29,6 +30,8 @@ _COMPOSITE_KEYS = (
 class Watcher:
     def __init__(self) -> None:
         self._profile: Any = None
+        self._events: list[Any] = []
+        """Those of the profile that ended last."""
         # What each open watch has seen, the innermost last.
         self._found: list[list[str]] = []
         self._thread: threading.Thread | None = None
@@ -40,10 +43,31 @@ class Watcher:
         place.add_doubt("a fallback in another thread than the test's would go unseen")
         return False
 
+    def traced(
+        self, function: Callable[..., Any], place: Place, is_compiled: bool
+    ) -> Callable[..., Any]:
+        """`function`, which now also tells the place which kernels its first call has run."""
+        found: list[set[str]] = [set()] if is_compiled else []  # The compiler writes its own.
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            is_free = self._thread is None and not torch.autograd._profiler_enabled()
+            is_main = threading.current_thread() is threading.main_thread()
+            if found or not (is_main and (is_free or self._thread is threading.main_thread())):
+                place.report_kernels(found[0] if found else (), registry.HELPERS)
+                return function(*args, **kwargs)
+            try:
+                with Watch(self.watch(place, traces=True)):
+                    return function(*args, **kwargs)
+            finally:
+                found.append(registry.kernels_in(self._events, place.native))
+                place.report_kernels(found[0], registry.HELPERS)
+
+        return run
+
     @contextlib.contextmanager
-    def watch(self, place: Place) -> Iterator[None]:
+    def watch(self, place: Place, traces: bool = False) -> Iterator[None]:
         # CUDA has no fallback, and its users have profilers of their own.
-        if place.kind == "gpu" or not self.sees_this_thread(place):
+        if (place.kind == "gpu" and not traces) or not self.sees_this_thread(place):
             yield
             return
         self._stop(place)
@@ -85,10 +109,12 @@ class Watcher:
             place.add_doubt("the test's profiler ended ours, so a fallback would go unseen")
             return
         profile.__exit__(None, None, None)
-        key = torch._C._dispatch_key_for_device(place.native.type)
-        self._found[-1] += [
-            event.name for event in profile.function_events if _fell_back(event, key)
-        ]
+        key, self._events = (
+            torch._C._dispatch_key_for_device(place.native.type),
+            profile.function_events,
+        )
+        if place.kind not in ("cpu", "gpu"):
+            self._found[-1] += [event.name for event in self._events if _fell_back(event, key)]
 
 
 def _fell_back(event: Any, key: str) -> bool:

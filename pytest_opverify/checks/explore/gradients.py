@@ -12,6 +12,7 @@ from pytest_opverify.checks.explore.options import Options
 from pytest_opverify.checks.explore.samples import (
     Sample,
     SampleResult,
+    failing,
     raising,
 )
 from pytest_opverify.checks.failure import Exhibit, exhibits_of, explain
@@ -24,6 +25,7 @@ from pytest_opverify.core.arrays import lay_out
 from pytest_opverify.core.dtypes import Array
 from pytest_opverify.core.errors import Unsupported
 from pytest_opverify.core.evidence import is_disagreement
+from pytest_opverify.core.names import LACKING
 
 __tracebackhide__ = True
 
@@ -92,6 +94,7 @@ def gradient_at(subject: Subject, options: Options, sample: Sample) -> SampleRes
         verdict = SampleResult(matches=tuple(matches))
     except _Raised as error:
         verdict = raising("the backward", error.__cause__ or error)
+        verdict = dataclasses.replace(verdict, exhibit=next(iter(exhibits_of(error)), None))
     except AssertionError as error:
         is_absent = backward is not None and backward.gives_none
         verdict = failed_with(subject, error, AssertionError if is_absent else None)
@@ -100,7 +103,7 @@ def gradient_at(subject: Subject, options: Options, sample: Sample) -> SampleRes
     if fallbacks != before:
         # Nobody asked for this backward, so where it runs is not held against the case.
         fallbacks[:] = before
-        return SampleResult(NO_GRADIENT)
+        return SampleResult(LACKING if subject.invoker.case.may_lack else NO_GRADIENT)
     return verdict
 
 
@@ -115,6 +118,4 @@ def failed_with(
     subject: Subject, error: AssertionError, raised: type[BaseException] | None = None
 ) -> SampleResult:
     problem = str(error).removeprefix(subject.title).lstrip(",: ")
-    return SampleResult(
-        problem=problem, raised=raised, exhibit=next(iter(exhibits_of(error)), None)
-    )
+    return failing(problem, error, raised)

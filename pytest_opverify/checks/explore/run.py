@@ -12,6 +12,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
+from pytest_opverify.checks.calls import describe_call
 from pytest_opverify.checks.compare import Finding
 from pytest_opverify.checks.explore.builder import Builder
 from pytest_opverify.checks.explore.example import Example
@@ -40,12 +41,14 @@ from pytest_opverify.checks.tolerance.exact import only_moves
 from pytest_opverify.core.arguments import Arguments
 from pytest_opverify.core.errors import ReferenceFault, UsageError, counted, describe
 from pytest_opverify.core.evidence import GRADIENT, RESULT
-from pytest_opverify.core.names import HUGE
+from pytest_opverify.core.names import HUGE, LACKING
 
 __tracebackhide__ = True
 
 _MOST_FAMILIES_SHRUNK = 6
 _OWN_GRADIENT = 'If its gradient is meant to differ from the reference\'s, pass skip="gradients".'
+
+_SEEN = ("actual", "expected", "findings", "grad_output", "layout")
 
 Failure = tuple[Sample, SampleResult]
 
@@ -141,7 +144,8 @@ class _Exploration:
         if HUGE in self._options.families:
             verdict = SampleResult("huge, and dropped, as the sizes are the test's to choose")
             if self._options.may_resize and not self._builder:
-                with quietly():
+                call_of_huge = replace(self._first, family=HUGE).exhibit(self._options)
+                with quietly(), self._run.trail(self._run, call_of_huge):
                     verdict = check_huge(self._subject, sizes_of(self._example), self._trial)
             tried.append((replace(self._first, family=HUGE), verdict))
         taken = {(s.family, s.kind) for s, v in tried if v.fate == CHECKED and not v.raised}
@@ -160,6 +164,8 @@ class _Exploration:
 
     def _note(self, sample: Sample, verdict: SampleResult, is_in_dtype: bool = False) -> None:
         self._fates[verdict.fate] += 1
+        if verdict.fate == LACKING:
+            self._run.lacking_families.add(sample.family)
         self._checked[sample.family] += verdict.fate == CHECKED
         if sample.grows and verdict.is_right:
             self._passed.append(sample)
@@ -177,9 +183,17 @@ class _Exploration:
                 self._fates[f"dropped, as argument {key!r} may depend on the sizes"] += 1
         run.samples += self._fates
         run.checked_families.update(+self._checked)
-        run.failed_families.update(self._failures)
-        expected = self._subject.invoker.case.known.failing
-        if new := [f for f in FAMILIES if f in self._failures and f not in expected]:
+        expects = self._subject.invoker.case.known.expects
+        unknown: dict[str, dict[int, Failure]] = {}
+        for family, failures in self._failures.items():
+            for sample, verdict in failures:
+                for kind in verdict.kinds:
+                    is_known = expects(family, kind, verdict.problem)
+                    run.faults[family, kind] = run.faults.get((family, kind), True) and is_known
+                    if not is_known:
+                        unknown.setdefault(family, {})[id(sample)] = (sample, verdict)
+        self._failures.update((family, [*own.values()]) for family, own in unknown.items())
+        if new := [family for family in FAMILIES if family in unknown]:
             message = "\n".join(self._report(new))
             raise failure(message, *self._exhibits)
         if not self._checked.total():
@@ -235,9 +249,16 @@ class _Exploration:
         shrinker = Shrinker(self._trial, self._builder, found, shortest)
         with quietly():
             shrinker.run()
-        sample, exhibit = shrinker.sample, shrinker.verdict.exhibit or Exhibit()
-        family = sample.family if sample.family in FAMILIES else None
-        self._exhibits.append(replace(exhibit, arguments=sample.arguments, family=family))
+        sample, seen = shrinker.sample, shrinker.verdict.exhibit or Exhibit()
+        exhibit = replace(
+            sample.exhibit(self._options),
+            **{name: getattr(seen, name) for name in _SEEN},
+            in_place=self._example.reference.in_place,
+            kinds=shrinker.verdict.kinds,
+        )
+        self._exhibits.append(exhibit)
+        assert exhibit.arguments is not None
         problem = ", ".join(filter(None, (sample.setting, shrinker.verdict.problem)))
         code = as_code(sample, self._example, self._builder)
+        problem += f"\n{describe_call(self._run, exhibit.arguments)}"
         return [textwrap.indent(code, "    "), textwrap.indent(problem, "  ")]

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from pytest_opverify.checks.explore.example import Example
-from pytest_opverify.checks.explore.options import GROUPS
-from pytest_opverify.checks.failure import Exhibit
+from pytest_opverify.checks.explore.options import FAMILIES, GROUPS, Options
+from pytest_opverify.checks.failure import Exhibit, exhibits_of, kinds_of
 from pytest_opverify.core.arguments import Arguments, Key
 from pytest_opverify.core.arrays import (
     CHANNELS_LAST,
@@ -19,11 +19,13 @@ from pytest_opverify.core.arrays import (
     STRIDE_0,
     TRANSPOSED,
     can_lay_out,
+    laid_out,
+    poison,
     repeated,
 )
-from pytest_opverify.core.errors import describe
+from pytest_opverify.core.errors import describe, lack_behind
 from pytest_opverify.core.evidence import Match
-from pytest_opverify.core.names import WIDE
+from pytest_opverify.core.names import GRADIENT_FAMILIES, HUGE, WIDE
 
 CHECKED = "checked"
 REFUSED = "refused by the reference"
@@ -93,11 +95,27 @@ class Sample:
 
     @property
     def is_gradient(self) -> bool:
-        return self.family in ("gradients", "second-backward")
+        return self.family in GRADIENT_FAMILIES
 
     @property
     def is_wide(self) -> bool:
         return self.family in GROUPS[WIDE] or self.origin in GROUPS[WIDE]
+
+    def exhibit(self, options: Options) -> Exhibit:
+        """The call as the kernel gets it."""
+        call = self.arguments
+        for index in self.poisoned if not self.is_gradient else ():
+            call = call.replacing(index, poison(call.arrays[index].shape, call.arrays[index].dtype))
+        for index in self.viewed:
+            call = call.replacing(index, laid_out(call.arrays[index], self.layout))
+        is_plain = not (self.shared or self.earlier or self.family in ("second-backward", HUGE))
+        exhibit = Exhibit(call, family=self.family if self.family in FAMILIES else None)
+        exhibit.setting = "" if is_plain else self.setting or f"the family {self.family}"
+        if self.is_gradient:
+            left_out = map(call.find, (*options.no_grad, *self.frozen))
+            exhibit.wanted = sorted(set(call.floating).difference(*left_out))
+            exhibit.backward = options.backward
+        return exhibit
 
     @property
     def setting(self) -> str:
@@ -123,6 +141,14 @@ class SampleResult:
     """Of processor time, for one call of the reference."""
     exhibit: Exhibit | None = None
     """Of a problem."""
+    error: tuple[str, ...] = ()
+    """Its kind, where an exception tells."""
+    lack: str = ""
+    """What the place has no kernel for."""
+
+    @property
+    def kinds(self) -> Sequence[str]:
+        return self.error or kinds_of(self.exhibit)
 
     @property
     def is_right(self) -> bool:
@@ -131,7 +157,13 @@ class SampleResult:
 
 def raising(who: str, error: BaseException) -> SampleResult:
     problem = f"{who} raised {describe(error)[:_LONGEST_ERROR]}"
-    return SampleResult(problem=problem, raised=type(error))
+    return failing(problem, error, type(error))
+
+
+def failing(problem: str, error: BaseException, raised: type[BaseException] | None) -> SampleResult:
+    exhibit = next(iter(exhibits_of(error)), None)
+    kinds, lack = tuple(kinds_of(exhibit, error)), lack_behind(error)
+    return SampleResult(problem=problem, raised=raised, exhibit=exhibit, error=kinds, lack=lack)
 
 
 def layouts(example: Example, base: Sample) -> Iterator[Sample]:

@@ -7,7 +7,6 @@ import dataclasses
 import functools
 import re
 import time
-import types
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -44,6 +43,7 @@ from pytest_opverify.core.errors import Mendable, ReferenceFault, Unsupported, d
 from pytest_opverify.core.evidence import Match
 from pytest_opverify.core.invoke import Observation
 from pytest_opverify.core.memory import ONES
+from pytest_opverify.core.names import LACKING
 from pytest_opverify.core.trees import map_leaves
 
 __tracebackhide__ = True
@@ -91,19 +91,22 @@ class Trial:
         """Of the outputs, as the first run showed."""
 
     def __call__(self, sample: Sample) -> SampleResult:
-        # A crash or a hang leaves only the stack, so one of its frames names the sample.
-        shapes = ", ".join(str(array.shape) for array in sample.arguments.arrays[:4])
-        name = f"family {sample.family} with shapes {shapes}"
-        code = _call.__code__.replace(co_filename="op.explore", co_name=name)
         group, length = sample.grows or (-1, 0)
         if length > _FAR and self._paces.get(group, 0) * length > _PATIENCE:
             return SampleResult(TOO_LARGE)
         start = time.perf_counter()
-        verdict: SampleResult = types.FunctionType(code, globals())(self._try, sample)
+        run = self._subject.run
+        with run.trail(run, sample.exhibit(self.example.options)):
+            verdict = self._try(sample)
         if length > _FAR // 16:
             pace = (time.perf_counter() - start) / length
             self._paces[group] = pace if length > _FAR else min(pace, self._paces.get(group, pace))
-        return SampleResult(DECLINED) if self._is_declined(sample, verdict) else verdict
+        if self._is_declined(sample, verdict):
+            verdict = SampleResult(DECLINED, lack=verdict.lack)
+        if verdict.lack and run.case.may_lack:
+            run.fallbacks.clear()  # It was refused, and the case goes on without this sample.
+            return verdict if verdict.fate == DECLINED else SampleResult(LACKING)
+        return verdict
 
     def _is_declined(self, sample: Sample, verdict: SampleResult) -> bool:
         """Whether the operator has said that it is not for a sample beyond the example."""
@@ -147,7 +150,7 @@ class Trial:
             with contextlib.suppress(Mendable):  # It has no rows, unlike the example.
                 problem = differing_bits(self._subject, sample.arguments, self.bound)
                 verdict = dataclasses.replace(verdict, problem=problem)
-        if verdict.problem and verdict.exhibit is None:
+        if verdict.problem and not (verdict.exhibit and verdict.exhibit.findings):
             verdict = dataclasses.replace(verdict, exhibit=Exhibit(expected=expected.result))
         return dataclasses.replace(verdict, seconds=seconds)
 
@@ -381,10 +384,6 @@ def _demoted(output: Any, dtype: DType | None) -> Any:
     array = np.asarray(output)
     is_floating = dtype is not None and kind_of(dtype) == kind_of(array.dtype) == "floating"
     return rounded(array, dtype) if dtype is not None and is_floating else output
-
-
-def _call(function: Any, argument: Any) -> Any:
-    return function(argument)
 
 
 def _verdict(findings: list[Finding]) -> SampleResult:

@@ -150,7 +150,8 @@ def each_gradient(
     for incoming in every:
         doing(f"running the backward, for {incoming.description}")
         try:
-            gradients = source.run(incoming.arrays, incoming.layout)
+            with _exhibit(source, incoming):
+                gradients = source.run(incoming.arrays, incoming.layout)
         except Unsupported:
             if not incoming.layout:
                 raise
@@ -178,8 +179,15 @@ def wrong_gradient(
         *tabulate(found.worst),
     ]
     lines += ["The operator gives it none. If it should not, use no_grad=."] * is_absent
-    shown = Exhibit(source.arguments, found.pair.actual, truth, [found], incoming.arrays)
+    shown = _exhibit(source, incoming)
+    shown.actual, shown.expected, shown.findings = found.pair.actual, truth, [found]
     return failure("\n".join(lines), shown)
+
+
+def _exhibit(source: Gradients, incoming: Incoming) -> Exhibit:
+    return Exhibit(
+        source.arguments, grad_output=incoming.arrays, layout=incoming.layout, wanted=source.wanted
+    )
 
 
 class Backward:
@@ -194,7 +202,7 @@ class Backward:
         views: Mapping[int, View] | None = None,
     ) -> None:
         """On the way back, the arrays in `views` are views on the device."""
-        self._views = views or {}
+        self._views = views or subject.invoker.saved_views(arguments)
         self.subject, self.arguments, self.own = subject, arguments, own
         left_out = {*arguments.require("op.check_grad: no_grad", no_grad), *arguments.find("out")}
         self.wanted = [index for index in arguments.floating if index not in left_out]

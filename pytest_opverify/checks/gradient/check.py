@@ -305,7 +305,7 @@ def against_expected(backward: Backward, plain: Incoming | None, given: Any) -> 
         ]
         title = f"{backward.subject.title}, for {incoming.description}"
         with Exhibit(backward.arguments, list(gradients.values()), expected) as call:
-            call.grad_output = incoming.arrays
+            call.grad_output, call.layout = incoming.arrays, incoming.layout
             matches += require_agreement(findings, title)
     return matches
 

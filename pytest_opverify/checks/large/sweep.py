@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
+from pytest_opverify.checks.accuracy import Errors
 from pytest_opverify.checks.compare import Pair, ValueMismatch, element_at, identical
 from pytest_opverify.checks.outputs import Standard
 from pytest_opverify.checks.reference import Probe, Reference, quietly, widen
@@ -23,6 +24,7 @@ from pytest_opverify.core.arguments import Arguments
 from pytest_opverify.core.arrays import CHUNK, chunks
 from pytest_opverify.core.dtypes import Array, kind_of
 from pytest_opverify.core.evidence import ZEROS, Match, constant_in
+from pytest_opverify.core.run import CaseRun
 
 Shape = tuple[int, ...]
 
@@ -80,7 +82,12 @@ class _NoShortcut(Exception):
 
 
 def sweep(
-    standard: Standard, reference: Reference, arguments: Arguments, actual: Any, shape: Shape
+    standard: Standard,
+    reference: Reference,
+    arguments: Arguments,
+    actual: Any,
+    shape: Shape,
+    run: CaseRun,
 ) -> Match | ValueMismatch | None:
     """For a reference that is elementwise, with a result of that shape."""
     if type(actual) is not np.ndarray or actual.shape != shape:
@@ -88,9 +95,13 @@ def sweep(
     if kind_of(actual.dtype) != "floating" or actual.itemsize > 8:
         return None
     try:
-        return _Sweep(standard, reference, arguments, actual).run()
+        errors = Errors(actual.dtype) if run.kernels.is_on else None
+        found = _Sweep(standard, reference, arguments, actual).run(errors)
     except _NoShortcut:
         return None
+    if errors and isinstance(found, Match):
+        errors.tell(run)
+    return found
 
 
 class _Sweep:
@@ -109,7 +120,7 @@ class _Sweep:
         """The least bound, as a share of the power of two below a value."""
         self._share = 0.0
 
-    def run(self) -> Match | ValueMismatch:
+    def run(self, errors: Errors | None) -> Match | ValueMismatch:
         size = self._actual.size
         left: list[list[Array]] = []
         count, is_telling, has_settled = 0, False, False
@@ -117,6 +128,8 @@ class _Sweep:
             truth = self._truth(inputs)
             if not start:
                 self._pair(actual, truth)
+            if errors:
+                errors.add(actual, truth)
             # In a half type, the errors are also judged together.
             has_settled = is_telling and count >= _WITNESSES and not self._precision.is_half
             with np.errstate(all="ignore"):

@@ -26,9 +26,11 @@ from typing import Any
 import pytest
 
 from pytest_opverify import _compat
+from pytest_opverify.core.names import INCORRECT
+from pytest_opverify.plugin.collection import TRAIL
 from pytest_opverify.plugin.options import RUN_OPTIONS
 from pytest_opverify.plugin.results import RERUN_TITLE
-from pytest_opverify.plugin.workers import xdist
+from pytest_opverify.plugin.workers import witness, xdist
 from pytest_opverify.plugin.workers.channel import Relay, Worker, brief
 from pytest_opverify.plugin.workers.timeout import STACKS, STREAMS
 from pytest_opverify.report.record import Result, attach
@@ -91,13 +93,24 @@ class Crashes:
     def _blame(self, report: Any, result: Result, death: Death) -> None:
         test, phase = self._phases.get(report.node.gateway.id, ("", ""))
         when: Any = phase if test == report.nodeid else "setup"
-        message = "\n".join([f"{result.title}: {death.cause}", *death.frames])
+        stem = self._stem(report.node)
+        trail: Any = witness.last_state(stem) if stem else {}
+        family, call = trail.get("family", ""), trail.get("call", "").splitlines()
+        message = "\n".join([f"{result.title}: {death.cause}", *call, *death.frames])
+        saved = trail.get("saved") or ()
+        if saved:
+            self._relay.deliver(Worker(), "failure", (saved[1], Path(saved[0]).read_bytes()))
+        aspect = trail.get("aspect")
         # The report keeps the end of the output, where a library says why it aborts.
         last_words = [f"\n{name}:\n{text[-2000:].rstrip()}" for name, text in death.output.items()]
         result = dataclasses.replace(
             result,
             outcome="timed out" if death.timed_out else "crashed",
             message="\n".join([message, *last_words]),
+            faults=((family, "timeout" if death.timed_out else "crash"),),
+            failed_families=(family,) if family else (),
+            aspects=((aspect, INCORRECT),) if aspect else (),
+            saved=tuple(saved[1:]),
         )
         location = (report.location[0], None, report.nodeid.partition("::")[2].replace("::", "."))
         sections = [*report.sections, (RERUN_TITLE, result.rerun)]
@@ -245,6 +258,8 @@ def guarded_against_exit(config: pytest.Config) -> Iterator[None]:
 def _explain(config: pytest.Config, status: int) -> None:
     test = os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" ")[0] or "collection"
     output = _compat.stop_capturing(config)
+    if trail := config.stash.get(TRAIL, None):
+        trail.clear()  # Or the witness would say it again.
     sys.stdout.flush()
     print(
         f"\n{output}ERROR: native code called exit({status}) during {test}, so the run ends here "

@@ -5,13 +5,15 @@ from __future__ import annotations
 import contextlib
 import faulthandler
 import os
+import re
+import time
 from collections.abc import Generator
 from pathlib import Path
 
 import pytest
 
 from pytest_opverify import _compat
-from pytest_opverify.plugin.collection import BEGUN
+from pytest_opverify.plugin.collection import BEGUN, TRAIL
 from pytest_opverify.plugin.options import RUN_OPTIONS, has_harness
 from pytest_opverify.plugin.workers.channel import briefing, post
 
@@ -20,6 +22,16 @@ __tracebackhide__ = True
 
 STACKS = "stacks"
 STREAMS = {"stdout": "out", "stderr": "err"}
+
+
+def _is_debugged() -> bool:
+    """By gdb or its like, on Linux. The limit would end the process at a breakpoint."""
+    with contextlib.suppress(OSError):
+        tracer = re.findall(
+            r"^TracerPid:\s*([1-9]\d*)", Path("/proc/self/status").read_text(errors="replace"), re.M
+        )
+        return bool(tracer and re.search("gdb|lldb", Path(f"/proc/{tracer[0]}/comm").read_text()))
+    return False
 
 
 class Watchdog:
@@ -54,10 +66,12 @@ class Watchdog:
             return (yield)
         if not self._is_recording:
             self._record()
-        if not self._timeout:
+        if not self._timeout or _is_debugged():
             return (yield)
         if self._stem is None:
             post(self._config, "timer", item.nodeid)
+        if trail := self._config.stash.get(TRAIL, None):
+            trail.update(deadline=time.time() + self._timeout, limit=self._timeout)
         # It has a native thread of its own, so it fires even where a kernel holds the GIL.
         faulthandler.dump_traceback_later(self._timeout, exit=True, file=self._stacks)
         try:

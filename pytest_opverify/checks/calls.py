@@ -1,0 +1,151 @@
+"""Names the call that a check makes: in its failure, and beforehand in case the process dies."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import reprlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from pytest_opverify.checks.failure import Exhibit, exhibits_of
+from pytest_opverify.core.arguments import Arguments
+from pytest_opverify.core.arrays import packed_strides, strided, view_of
+from pytest_opverify.core.backend import Place
+from pytest_opverify.core.errors import UsageError, printable
+from pytest_opverify.core.evidence import is_disagreement
+from pytest_opverify.core.run import CaseRun
+from pytest_opverify.core.trees import is_record, leaves, members_of
+
+__tracebackhide__ = True
+
+Layout = tuple[tuple[int, ...], int]
+"""Strides and an offset, in elements."""
+
+_MOST_ITEMS = 12
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = _SHORT.maxother = 80
+
+
+def describe_call(run: CaseRun, call: Arguments) -> str:
+    """As in `call: add(float32 (3, 5) strides (5, 1), alpha=2)`."""
+    parts = [_describe(value, run.place) for value in call.args]
+    parts += [f"{name}={_describe(value, run.place)}" for name, value in call.attrs.items()]
+    return f"call: {printable(run.case.operator)}({', '.join(parts)})"
+
+
+def _describe(value: Any, place: Place) -> str:
+    if isinstance(value, np.generic):
+        return f"{value.dtype} {value}"
+    if isinstance(value, np.ndarray) or place._backend.is_tensor(value):
+        if not hasattr(value, "shape"):
+            return "a tensor"
+        shape = tuple(value.shape)
+        strides, offset = _layout(value, place) or (packed_strides(shape), 0)
+        text = f"{_name_of(getattr(value, 'dtype', 'a tensor of shape'))} {shape}"
+        return text + f" strides {strides}" * bool(shape) + f" offset {offset}" * bool(offset)
+    members = members_of(value) if is_record(value) else value
+    if isinstance(members, Mapping):
+        items = [f"{key!r}: {_describe(members[key], place)}" for key in [*members][:_MOST_ITEMS]]
+    elif isinstance(members, (list, tuple)):
+        items = [_describe(item, place) for item in members[:_MOST_ITEMS]]
+    else:
+        return printable(_SHORT.repr(value))
+    text = ", ".join(
+        items + [f"and {len(members) - len(items)} more"] * (len(members) > len(items))
+    )
+    if isinstance(members, tuple):
+        return f"({text}{',' * (len(items) == 1)})"
+    return f"[{text}]" if isinstance(members, list) else f"{{{text}}}"
+
+
+_NAMES: dict[Any, str] = {}
+
+
+def _name_of(dtype: Any) -> str:
+    """NumPy is slow to spell one."""
+    if not isinstance(dtype, np.dtype):
+        return str(dtype).rpartition(".")[2]
+    return _NAMES.get(dtype) or _NAMES.setdefault(dtype, str(dtype))
+
+
+def _layout(value: Any, place: Place) -> Layout | None:
+    if isinstance(value, np.ndarray) and (view := view_of(value)):
+        return view.strides, view.offset
+    is_array = isinstance(value, np.ndarray) or place._backend.is_tensor(value)
+    return place._backend.strides_of(value, place) if is_array else None
+
+
+@dataclasses.dataclass
+class Naming:
+    """Around one call that the test has written. It may hold the test's own tensors."""
+
+    run: CaseRun
+    call: Exhibit
+    to_host: Callable[[Arguments], Arguments]
+
+    def __enter__(self) -> None:
+        given = self.call.arguments
+        assert given is not None
+        if self.run.keeps_calls:
+            # Now, since the kernel may overwrite a tensor of the test's.
+            self.run.last_call = self._with_strides(self.to_host(given))
+        saved = dataclasses.replace(self.call, arguments=self.run.last_call or given)
+        self._trail = self.run.trail(self.run, saved)
+        self._trail.__enter__()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._trail.__exit__(None, None, None)
+        given = self.call.arguments
+        if not isinstance(error, Exception) or isinstance(error, UsageError) or given is None:
+            return
+        if any(exhibit.setting is not None for exhibit in exhibits_of(error)):
+            return  # The samples of `op.explore` have named themselves.
+        for exhibit in exhibits_of(error):
+            if exhibit.arguments is not None and self.run.keeps_calls:
+                exhibit.arguments = self._with_strides(exhibit.arguments)
+        dataclasses.replace(self.call, arguments=None).__exit__(kind, error, traceback)
+        _add_line(error, describe_call(self.run, given))
+
+    def _with_strides(self, host: Arguments) -> Arguments:
+        given = self.call.arguments
+        assert given is not None
+        sources = iter(leaves((given.args, given.attrs)))
+
+        def laid_out(leaf: Any) -> Any:
+            source = next(sources, None)
+            is_same = isinstance(leaf, np.ndarray) and leaf.shape == tuple(
+                getattr(source, "shape", "?")
+            )
+            layout = _layout(source, self.run.place) if is_same and leaf.size else None
+            return strided(leaf, *layout) if layout else leaf
+
+        return host.mapped(laid_out)
+
+
+def _add_line(error: Exception, line: str) -> None:
+    """Another's error gets a note, since its class may read its own arguments."""
+    if is_disagreement(error) and len(error.args) == 1:
+        error.args = (f"{error.args[0]}\n{line}",)
+    else:
+        with contextlib.suppress(AttributeError):
+            vars(error).setdefault("__notes__", []).append(line)
+
+
+def frame_for_debugger(error: BaseException) -> None:
+    """Ends the traceback of a disagreement there. A kernel's own error ends in the kernel."""
+    exhibit, last = next(iter(exhibits_of(error)), None), error.__traceback__
+    while last is not None and last.tb_next is not None:
+        last = last.tb_next
+    if exhibit and last and is_disagreement(error):
+        call = exhibit.arguments or Arguments((), {})
+        try:
+            failed_call(call.args, call.attrs, *exhibit.outputs(), exhibit.grad_output)
+        except AssertionError as stop:
+            last.tb_next = stop.__traceback__ and stop.__traceback__.tb_next
+
+
+def failed_call(inputs: Any, attrs: Any, actual: Any, expected: Any, grad_output: Any) -> None:
+    raise AssertionError("look at inputs, attrs, actual, expected and grad_output")
