@@ -144,7 +144,7 @@ class _Exploration:
         if HUGE in self._options.families:
             verdict = SampleResult("huge, and dropped, as the sizes are the test's to choose")
             if self._options.may_resize and not self._builder:
-                call_of_huge = replace(self._first, family=HUGE).exhibit(self._options)
+                call_of_huge = replace(self._first, family=HUGE).exhibit(self._example)
                 with quietly(), self._run.trail(self._run, call_of_huge):
                     verdict = check_huge(self._subject, sizes_of(self._example), self._trial)
             tried.append((replace(self._first, family=HUGE), verdict))
@@ -251,9 +251,8 @@ class _Exploration:
             shrinker.run()
         sample, seen = shrinker.sample, shrinker.verdict.exhibit or Exhibit()
         exhibit = replace(
-            sample.exhibit(self._options),
+            sample.exhibit(self._example),
             **{name: getattr(seen, name) for name in _SEEN},
-            in_place=self._example.reference.in_place,
             kinds=shrinker.verdict.kinds,
         )
         self._exhibits.append(exhibit)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from pytest_opverify.checks.explore.example import Example
-from pytest_opverify.checks.explore.options import FAMILIES, GROUPS, Options
+from pytest_opverify.checks.explore.options import FAMILIES, GROUPS
 from pytest_opverify.checks.failure import Exhibit, exhibits_of, kinds_of
 from pytest_opverify.core.arguments import Arguments, Key
 from pytest_opverify.core.arrays import (
@@ -101,15 +101,16 @@ class Sample:
     def is_wide(self) -> bool:
         return self.family in GROUPS[WIDE] or self.origin in GROUPS[WIDE]
 
-    def exhibit(self, options: Options) -> Exhibit:
+    def exhibit(self, example: Example) -> Exhibit:
         """The call as the kernel gets it."""
-        call = self.arguments
+        call, options = self.arguments, example.options
         for index in self.poisoned if not self.is_gradient else ():
             call = call.replacing(index, poison(call.arrays[index].shape, call.arrays[index].dtype))
         for index in self.viewed:
             call = call.replacing(index, laid_out(call.arrays[index], self.layout))
         is_plain = not (self.shared or self.earlier or self.family in ("second-backward", HUGE))
         exhibit = Exhibit(call, family=self.family if self.family in FAMILIES else None)
+        exhibit.in_place = example.reference.in_place
         exhibit.setting = "" if is_plain else self.setting or f"the family {self.family}"
         if self.is_gradient:
             left_out = map(call.find, (*options.no_grad, *self.frozen))

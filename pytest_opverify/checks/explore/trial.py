@@ -96,7 +96,7 @@ class Trial:
             return SampleResult(TOO_LARGE)
         start = time.perf_counter()
         run = self._subject.run
-        with run.trail(run, sample.exhibit(self.example.options)):
+        with run.trail(run, sample.exhibit(self.example)):
             verdict = self._try(sample)
         if length > _FAR // 16:
             pace = (time.perf_counter() - start) / length
