@@ -20,6 +20,8 @@ import pytest
 from _pytest.pytester import SysModulesSnapshot
 from hypothesis import settings
 
+from pytest_opverify.__main__ import main
+
 ROOT = Path(__file__).parent.parent
 DEVICES = ROOT / "tests" / "devices"
 
@@ -102,7 +104,7 @@ class Run:
         """The summary's table: from "operator backend place" to "result dtypes", joined by "; "."""
         rows = {}
         words = "verified|FAILED|bad reference|fell back|unchecked|redirected|uncompared|skipped"
-        words += "|no kernel|xfailed"
+        words += "|no kernel|xfailed|FLAKY|not implemented"
         for line in self.summary[1:]:
             if match := re.fullmatch(rf"([^:\s]\S*(?<!:) [^(]*?) ((?:{words}) .*)", line):
                 rows[match[1]] = "; ".join(filter(None, (rows.get(match[1]), match[2])))
@@ -287,6 +289,16 @@ def torch():
 
 
 @pytest.fixture(scope="session")
+def torch_library(torch, build):
+    """For `TOY_LIBRARY`, which `tests/devices/torch_toy.py` loads."""
+    if not hasattr(torch.utils.backend_registration, "_setup_privateuseone_for_python_backend"):
+        pytest.skip("this torch cannot register a device from Python")
+    home = Path(torch.__file__).parent
+    flags = (f"-I{home / 'include'}", f"-L{home / 'lib'}", "-lc10", "-ltorch_cpu")
+    return build("torch_toy", "-std=c++20", *flags)
+
+
+@pytest.fixture(scope="session")
 def jax():
     return import_framework("jax")
 
@@ -295,6 +307,18 @@ def jax():
 def onnxruntime():
     pytest.importorskip("onnx")
     return import_framework("onnxruntime")
+
+
+@pytest.fixture
+def command(capfd):
+    """Runs `python -m pytest_opverify`. Gives its status, and its lines with spaces folded."""
+
+    def command(*args):
+        capfd.readouterr()
+        code = main(list(map(str, args)))
+        return code, [" ".join(line.split()) for line in "".join(capfd.readouterr()).splitlines()]
+
+    return command
 
 
 @pytest.fixture

@@ -1,9 +1,12 @@
 """The examples of the README and the manual run, and their links and flags exist."""
 
+import itertools
+import os
 import re
 import shlex
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -156,6 +159,32 @@ def test_the_spellings_of_the_catalog_page_serve_a_backend(project):
         "sqrt",
     }
     assert "documented difference: sqrt (no subnormals; see ISA 4.2)" in run.summary
+
+
+@pytest.mark.parametrize("recipe", blocks("ci.md", "yaml"), ids=["GitHub", "GitLab"])
+def test_the_commands_of_each_ci_recipe_run_for_two_nights(project, monkeypatch, recipe):
+    pytest.importorskip("pytest_split")
+    pytest.importorskip("scipy")
+    card = "import os\nAcme.device_name = lambda self, place: os.environ['CARD']\n"
+    project.without_frameworks(
+        card + ACME_OPERATORS + "".join(blocks("catalog.md", "python")), acme=True
+    )
+    project.ini("addopts = -ppytest_opverify -pxdist.plugin -ppytest_split.plugin")
+    monkeypatch.setenv("PYTEST_ADDOPTS", "--op-backend=acme --op-name=flip,tan")
+    Path("known.toml").touch()
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    shard = " ".join(re.search(r"pytest --pyargs.*\n.*", recipe)[0].split())
+    merge = re.search(r"if \[ -f.*\n.*", recipe)[0]
+    for card, group in itertools.product(("a1", "b2"), "12"):
+        subprocess.run(
+            ["sh", "-ec", shard], env=os.environ | {"CARD": card, "SHARD": group}, check=True
+        )
+    subprocess.run(["sh", "-ec", merge], check=True)
+    assert "| flip | float32 | supported | supported |" in Path("out/ops.md").read_text()
+    subprocess.run(re.search("cp out.*", recipe)[0].split(), check=True)
+    Path("reports/b2-1.json").unlink()
+    assert subprocess.run(["sh", "-ec", merge]).returncode == 1
+    assert "shard 1 of 2 is missing for b2" in Path("out/junit.xml").read_text()
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if page != "defects.md"])

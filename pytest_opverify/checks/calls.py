@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 import reprlib
 from collections.abc import Callable, Mapping
+from enum import Enum
+from types import EllipsisType, NoneType
 from typing import Any
 
 import numpy as np
@@ -24,7 +27,21 @@ __tracebackhide__ = True
 Layout = tuple[tuple[int, ...], int]
 """Strides and an offset, in elements."""
 
-_MOST_ITEMS = 12
+_MOST_ITEMS, _DEEPEST = 12, 3
+_PLAIN = (
+    int,
+    float,
+    complex,
+    str,
+    bytes,
+    slice,
+    range,
+    Enum,
+    type,
+    np.dtype,
+    NoneType,
+    EllipsisType,
+)
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = 80
 
@@ -36,23 +53,34 @@ def describe_call(run: CaseRun, call: Arguments) -> str:
     return f"call: {printable(run.case.operator)}({', '.join(parts)})"
 
 
-def _describe(value: Any, place: Place) -> str:
+def _describe(value: Any, place: Place, depth: int = 0) -> str:
+    """Another's object is named by its class: its `repr` may be slow, or hold a secret."""
     if isinstance(value, np.generic):
         return f"{value.dtype} {value}"
     if isinstance(value, np.ndarray) or place._backend.is_tensor(value):
-        if not hasattr(value, "shape"):
-            return "a tensor"
-        shape = tuple(value.shape)
-        strides, offset = _layout(value, place) or (packed_strides(shape), 0)
-        text = f"{_name_of(getattr(value, 'dtype', 'a tensor of shape'))} {shape}"
-        return text + f" strides {strides}" * bool(shape) + f" offset {offset}" * bool(offset)
-    members = members_of(value) if is_record(value) else value
+        with contextlib.suppress(Exception):  # A vendor's tensor may not tell.
+            shape = tuple(value.shape)
+            strides, offset = _layout(value, place) or (packed_strides(shape), 0)
+            text = f"{_name_of(value.dtype)} {shape}"
+            return text + f" strides {strides}" * bool(shape) + f" offset {offset}" * bool(offset)
+    elif isinstance(value, _PLAIN) or type(value).__name__ in ("dtype", "device", "DataType"):
+        with contextlib.suppress(Exception):  # Python refuses to spell a very long integer.
+            return printable(_SHORT.repr(value))
+    elif depth < _DEEPEST:
+        members = members_of(value) if is_record(value) else value
+        if isinstance(members, (Mapping, list, tuple)):
+            return _describe_all(members, place, depth + 1)
+    return f"<{type(value).__name__}>"
+
+
+def _describe_all(members: Any, place: Place, depth: int) -> str:
+    first = list(itertools.islice(members, _MOST_ITEMS))
+    items = [_describe(item, place, depth) for item in first]
     if isinstance(members, Mapping):
-        items = [f"{key!r}: {_describe(members[key], place)}" for key in [*members][:_MOST_ITEMS]]
-    elif isinstance(members, (list, tuple)):
-        items = [_describe(item, place) for item in members[:_MOST_ITEMS]]
-    else:
-        return printable(_SHORT.repr(value))
+        items = [
+            f"{text}: {_describe(members[k], place, depth)}"
+            for text, k in zip(items, first, strict=True)
+        ]
     text = ", ".join(
         items + [f"and {len(members) - len(items)} more"] * (len(members) > len(items))
     )
@@ -115,12 +143,10 @@ class Naming:
         sources = iter(leaves((given.args, given.attrs)))
 
         def laid_out(leaf: Any) -> Any:
-            source = next(sources, None)
-            is_same = isinstance(leaf, np.ndarray) and leaf.shape == tuple(
-                getattr(source, "shape", "?")
-            )
-            layout = _layout(source, self.run.place) if is_same and leaf.size else None
-            return strided(leaf, *layout) if layout else leaf
+            source: Any = next(sources, None)
+            is_filled = isinstance(leaf, np.ndarray) and leaf.size
+            layout = _layout(source, self.run.place) if is_filled else None
+            return strided(leaf, *layout) if layout and leaf.shape == tuple(source.shape) else leaf
 
         return host.mapped(laid_out)
 

@@ -89,7 +89,10 @@ def _together(found: Sequence[tuple[int, Result]], seed: int | None) -> Result:
     results = [result for _, result in found]
     tries = [one for result in results for one in tries_of(result)]
     tally = (0, sum(failed for _, failed, _ in tries), len(tries))
-    result = summed_up(results, [tally])
+    # The first failure speaks for the others, as it does in pytest's report.
+    wrong = [result for result in results if result.outcome in WRONG]
+    first = [result for result in wrong if result.outcome != "xfailed"][:1] or wrong[:1]
+    result = summed_up([*first, *(one for one in results if one.outcome not in WRONG)], [tally])
     if result.outcome != "flaky":
         return result
     seeds = [str((seed or 0) + number) for number, one in found if one.outcome in WRONG]

@@ -12,6 +12,7 @@ from pytest_opverify.core.names import LACKING, Device
 from pytest_opverify.report.coverage import measure
 from pytest_opverify.report.ids import spellings
 from pytest_opverify.report.record import (
+    ELSEWHERE,
     FAILING,
     PASSING,
     UNCOLLECTED,
@@ -176,8 +177,10 @@ def _kind(before: Result | None, after: Result | None) -> Kind | None:
         if after.is_gradient_only and not before.is_gradient_only:
             return "no longer verified"
         return "changed" if _families(before) != _families(after) else None
+    if {was, now} <= {"", *ELSEWHERE}:
+        return None
     if now in FAILING and was not in FAILING:
-        return "new and failing" if was in ("", "absent", "not installed", "empty") else "broke"
+        return "new and failing" if was in ("", "empty", *ELSEWHERE) else "broke"
     if now == LACKING and was in ("verified", "unchecked", *WRONG):
         return "no longer implemented"
     if after and after.is_known_flaky and {was, now} <= {"xfailed", *PASSING}:
@@ -199,7 +202,8 @@ def _state(result: Result | None, kind: Kind) -> str:
     if result is None:
         return "none"
     if kind == "less accurate":
-        return f"{result.ulp or 0:g} ulp"
+        is_apart = (result.ulp or 0) > 2 * (result.scaled_ulp or 0) + 1
+        return f"{result.ulp or 0:g} ulp" + f" ({result.scaled_ulp or 0:g} scaled)" * is_apart
     return result.outcome + _families(result) + (result.tally and f" (failed {result.tally})")
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -39,6 +39,8 @@ class Coverage:
     model: str
     kernels: dict[str, dict[str, Standing]]
     """By name and dtype. Empty where the place has no registry."""
+    is_one_of_several: bool
+    """Its place has other models of device too."""
 
     @property
     def site(self) -> Site:
@@ -46,7 +48,11 @@ class Coverage:
 
     @property
     def title(self) -> str:
-        return f"{self.backend} {self.place}" + (self.model and f" ({printable(self.model)})")
+        return f"{self.backend} {self.where}"
+
+    @property
+    def where(self) -> str:
+        return self.place + f" ({printable(self.model)})" * self.is_one_of_several
 
     def count(self, gradient: bool | None = None) -> Count:
         """Of the forward kernels, the gradients', or both."""
@@ -69,6 +75,7 @@ def measure(report: Report) -> list[Coverage]:
                 own[pair] = "failing"
             elif result.outcome == "verified":
                 own.setdefault(pair, "verified")
+    models = Counter(site[:2] for site in report.registries)
     return [
         Coverage(
             *where,
@@ -79,6 +86,7 @@ def measure(report: Report) -> list[Coverage]:
                 }
                 for name, dtypes in sorted(registry.items())
             },
+            models[where[:2]] > 1,
         )
         for where, registry in sorted(report.registries.items())
     ]
@@ -98,11 +106,11 @@ def render(coverages: Sequence[Coverage], in_full: bool) -> Iterator[Line]:
     """`in_full` also names each pair that is not verified."""
     measured = [coverage for coverage in coverages if coverage.kernels]
     rows = [
-        (*c.site[:2], *(str(c.count(which)) for which in (False, True, None)), printable(c.model))
+        (c.backend, c.where, *(str(c.count(which)) for which in (False, True, None)))
         for c in measured
     ]
     if rows:
-        heading = ("backend", "place", "forward", "gradient", "both", "device")
+        heading = ("backend", "place", "forward", "gradient", "both")
         yield from map(Line, table([heading, *rows]))
     for coverage in coverages:
         where = coverage.title

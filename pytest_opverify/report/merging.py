@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from pytest_opverify.report.record import (
+    ELSEWHERE,
     NOT_RUN,
     Report,
     Result,
@@ -18,7 +19,6 @@ from pytest_opverify.report.record import (
 )
 from pytest_opverify.report.terminal import grouped
 
-_ELSEWHERE = ("absent", "not installed")
 _NOT_TRIED = (*NOT_RUN, "unfinished", "skipped")
 
 
@@ -42,10 +42,8 @@ def merge(reports: Iterable[Report]) -> Report:
     results = [result for key in sorted(by_key) for result in _telling(by_key[key])]
     if len(runs) > 1:
         # Where a place is absent, the CPU's dtypes stand in for its own.
-        here = {_without_dtype(r) for r in results if not (r.outcome in _ELSEWHERE or r.redirect)}
-        results = [
-            r for r in results if not (r.outcome in _ELSEWHERE and _without_dtype(r) in here)
-        ]
+        here = {_without_dtype(r) for r in results if not (r.outcome in ELSEWHERE or r.redirect)}
+        results = [r for r in results if not (r.outcome in ELSEWHERE and _without_dtype(r) in here)]
     return Report(
         [run for _, run in runs.values()],
         results,

@@ -44,6 +44,8 @@ WRONG = (*FAILING, "xfailed")
 """Failures, known or not."""
 PASSING = ("verified", "redirected", "fell back", "unchecked")
 NOT_RUN = ("empty", "absent", "not installed", "broken", "not run")
+ELSEWHERE = ("absent", "not installed")
+"""Another machine may run it."""
 NOT_THE_KERNELS = "the test is at fault, or it failed before it called the kernel"
 RETRIED = "it failed, and did not when it was run again"
 """Two reasons of a failure."""
@@ -177,13 +179,13 @@ def worst(results: Iterable[Result]) -> Result:
 def summed_up(results: Sequence[Result], tries: Iterable[tuple[int, int, int]]) -> Result:
     """One case's results on one device as one: the worst, which is flaky if another passed."""
     found, tries = worst(results), tuple(sorted(tries))
-    if not results[1:]:
-        return found
     failed, total = (sum(run[i] for run in tries) for i in (1, 2))
     errors: dict[str, Any] = {
         name: max((x for r in results if (x := getattr(r, name)) is not None), default=None)
         for name in ("ulp", "scaled_ulp")
     }
+    if total < 2 and not results[1:]:
+        return found
     is_flaky = found.outcome == "failed" and 0 < failed < total
     outcome = "flaky" if is_flaky else found.outcome
     return replace(found, outcome=outcome, tries=tries if total > 1 else (), **errors)
@@ -233,7 +235,7 @@ class Run:
 
     @property
     def title(self) -> str:
-        return printable(f"the run of {self.started} on {self.host}")
+        return printable(f"the run of {self.started.replace('T', ' ')} on {self.host}")
 
 
 @dataclass(frozen=True)

@@ -92,7 +92,10 @@ def script_for(failure: Failure) -> str:
     kinds = facts.get("kinds", ())
     is_shown = all(kind in _SHOWN or kind.startswith(RAISED) for kind in kinds)
     is_shown |= "operator changed" in failure.message
-    setting = facts.get("setting") or ("" if is_shown else "what its message says")
+    setting = facts.get("setting") or ("" if is_shown else "what only the plugin watches for")
+    setting = setting and f"the failure needs {setting}"
+    if not facts:
+        setting = "an old file tells only the operator's name, so another function may be meant"
     values = {
         "KIND": facts.get("kind", place.kind),
         "INDEX": facts.get("index", place.index or 0),

@@ -21,6 +21,12 @@ from pytest_opverify.core.names import (
 from pytest_opverify.report.record import KNOWN_SKIP, NOT_THE_KERNELS, WRONG, Result
 from pytest_opverify.report.terminal import dtype_order
 
+MEANINGS = {
+    SUPPORTED: "every case was verified",
+    PARTIAL: "some were verified, and others are wrong, flaky, not implemented or did not run",
+    INCORRECT: "it fails or crashes, and nothing was verified",
+    LACKING: "the device has no kernel for it",
+}
 _OPEN = "open"
 """A case that was to run and did not. Beside it, a pass is only a part."""
 

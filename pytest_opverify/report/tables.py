@@ -8,22 +8,16 @@ import re
 from collections.abc import Iterable, Iterator
 
 from pytest_opverify.core.errors import encodable
-from pytest_opverify.core.names import ASPECTS, INCORRECT, LACKING, PARTIAL, SUPPORTED
+from pytest_opverify.core.names import ASPECTS
 from pytest_opverify.report.changes import KINDS, Comparison, describe
 from pytest_opverify.report.record import Report
-from pytest_opverify.report.support import Cell, Column, support_of
+from pytest_opverify.report.support import MEANINGS, Cell, Column, support_of
 from pytest_opverify.report.terminal import grouped
 from pytest_opverify.report.verdict import verdict_of
 
 MARKDOWN_OPENING = "<!-- pytest-opverify support table -->\n"
 CSV_OPENING = ",".join(("operator", "dtype", *Column._fields, *ASPECTS, "ulp")) + "\r\n"
 
-_MEANINGS = {
-    SUPPORTED: "every case was verified",
-    PARTIAL: "some were verified, and others are wrong, flaky, not implemented or did not run",
-    INCORRECT: "it fails or crashes, and nothing was verified",
-    LACKING: "the device has no kernel for it",
-}
 _MOST_CHANGES = 50
 # An underscore inside a word is no mark-up, and most operators have one.
 _MARK_UP = re.compile(r"[\\`*\[\]|~$#!]|(?<![^\W_])_|_(?![^\W_])")
@@ -37,7 +31,7 @@ def to_markdown(report: Report, comparison: Comparison | None) -> str:
     lines += _changes(comparison) if comparison else ()
     if not support.rows:
         return "\n".join([*lines, "No case has tried an operator on a device.", ""])
-    lines += [f"- **{word}**: {meaning}" for word, meaning in _MEANINGS.items()]
+    lines += [f"- **{word}**: {meaning}" for word, meaning in MEANINGS.items()]
     lines += ["- An empty cell: no case has tried it"]
     lines += ["- **ulp**: the largest error of a verified result, in units in the last place", ""]
     names = [f"{_text(c.title)}: {what}" for c in support.columns for what in (*ASPECTS, "ulp")]

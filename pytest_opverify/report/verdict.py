@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from pytest_opverify.core.errors import counted, printable
-from pytest_opverify.report.record import FAILING, Report
+from pytest_opverify.core.names import LACKING
+from pytest_opverify.report.record import ELSEWHERE, FAILING, Report
 
 _STATUS = {2: "was interrupted", 3: "had an internal error", 4: "was refused", 5: "had no test"}
 _MOST_REASONS = 3
@@ -68,12 +69,18 @@ def missing_shards(report: Report) -> Iterator[str]:
 
 
 def verdict_of(report: Report) -> Verdict:
-    counts = Counter(result.outcome for result in report.results)
+    counts: Counter[str] = Counter(result.outcome for result in report.results)
     failed = [result for result in report.results if result.outcome in FAILING]
     reasons = [text.removesuffix(".") for text in (*missing_shards(report), *flaws(report))]
     if len(reasons) > _MOST_REASONS:
         reasons[_MOST_REASONS:] = [f"and {len(reasons) - _MOST_REASONS} more"]
-    verified = f"{counts['verified']} of {counted(len(report.results), 'case')} verified"
+    elsewhere = sum(counts[outcome] for outcome in ELSEWHERE)
+    total = counted(len(report.results) - elsewhere, "case")
+    verified = f"{counts['verified']} of {total} verified"
+    verified += f", {counts[LACKING]} {LACKING}" * bool(counts[LACKING])
+    verified += f", and {elsewhere} more need a place or framework that was absent" * bool(
+        elsewhere
+    )
     if failed:
         models = ", ".join(sorted({printable(result.model) for result in failed} - {""}))
         reasons.insert(0, f"{counted(len(failed), 'case')} failed{models and ' on '}{models}")
@@ -81,5 +88,5 @@ def verdict_of(report: Report) -> Verdict:
         return Verdict(f"Failed: {'; '.join(reasons)}. {verified}.", False)
     if not counts["verified"]:
         return Verdict("Nothing was verified, and nothing failed.", False)
-    known = f", {counted(counts['xfailed'], 'known failure')}" if counts["xfailed"] else ""
-    return Verdict(f"Passed: {verified}{known}.", True)
+    known = f" with {counted(counts['xfailed'], 'known failure')}" * bool(counts["xfailed"])
+    return Verdict(f"Passed{known}: {verified}.", True)

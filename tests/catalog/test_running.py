@@ -68,12 +68,66 @@ def test_other_modes_run_when_asked_for(catalog):
 
 
 def test_it_tells_a_vendor_which_kernel_is_wrong(toy):
-    run = toy.spawn(*CATALOG, "--op-backend=paddle", "--op-place=toy", "--op-name=abs,relu,exp")
+    run = toy.spawn(
+        *CATALOG,
+        "--op-backend=paddle",
+        "--op-place=toy",
+        "--op-name=abs,relu,exp",
+        "--op-report=r.json",
+        "--op-report=s.csv",
+    )
     assert run.code == 1
     assert run.rows["relu paddle toy"] == "FAILED float32"
     assert run.outcomes["abs::test_check[paddle-toy-float32]"] == "passed"
     assert run.outcomes["abs::test_explore[paddle-toy-float32]"] == "passed"
-    assert any(line.startswith("exp: expands to nothing") for line in run.summary)
+    assert "not implemented on paddle toy: exp" in run.summary
+    # The device has `abs`, and not `abs_grad`.
+    assert run.outcomes["abs::test_check_grad[paddle-toy-float32]"] == "skipped"
+    table = (toy.path / "s.csv").read_text().replace(",paddle,toy,Toy Mk 1,eager", "").splitlines()
+    assert {
+        "abs,float32,supported,supported,not implemented,0",
+        "abs,float64,not implemented,not implemented,not implemented,",
+        "exp,float32,not implemented,not implemented,not implemented,",
+        "relu,float32,wrong,,,",
+    } <= set(table)
+    (coverage,) = toy.report()["coverage"]
+    assert coverage["kernels"].keys() == {"abs", "add", "relu", "sign", "square", "square_grad"}
+
+
+def test_a_fallback_of_torch_is_not_implemented_and_no_failure(project, torch_library, monkeypatch):
+    monkeypatch.setenv("TOY_LIBRARY", str(torch_library))
+    flags = ("--op-backend=torch", "--op-place=toy", "--op-dtype=float32", "--op-report=r.json")
+    run = project.conftest("import torch_toy").spawn(*CATALOG, *flags, "--op-name=abs,sin")
+    assert run.code == 0, run.text
+    assert project.outcomes() == [
+        "verified",
+        "not implemented",
+        "verified",
+        *["not implemented"] * 3,
+    ]
+    assert "aten::sin ran on the CPU" in project.report()["cases"][3]["reason"]
+    kernels = project.report()["coverage"][0]["kernels"]
+    assert kernels == {
+        "abs": {"any": "verified"},
+        **{k: {"any": "never"} for k in ("add", "relu", "sign")},
+    }
+
+
+def test_what_a_vendors_backend_lacks_is_not_implemented_and_other_errors_fail(catalog, project):
+    project.conftest(
+        """
+        def refusing(error):
+            def kernel(x): raise error
+            return kernel
+
+        def pytest_opverify_spellings(backend):
+            return {"sin": refusing(NotImplementedError("no sin")), "cos": refusing(OSError())}
+        """,
+        acme=True,
+    )
+    flags = ("--op-backend=acme", "--op-place=npu", "--op-dtype=float32", "-k", "not explore")
+    catalog(*flags, "--op-name=sin,cos,tan", "--op-report=r.json")
+    assert project.outcomes() == ["failed", "not implemented", "not implemented"]
 
 
 CRASHING = """

@@ -200,7 +200,7 @@ def test_an_untidy_file_reads_like_a_clean_one(wrong, data):
 @pytest.mark.parametrize(
     ("text", "line", "phrase"),
     [
-        (entry('id = "a"') + entry('opertor = "a"'), 5, "Did you mean 'operator'?"),
+        (entry('id = "a"') + entry('opertor = "a"'), 5, "Did you mean 'operator'"),
         (entry('id = "a"') + entry('id = "a"', "xfial"), 4, "Did you mean 'xfail'?"),
         (entry('id = "a"') + entry("operator = add"), 5, "not valid TOML"),
         (entry('dtype = "flaot32"'), 2, "Did you mean 'float32'"),

@@ -34,7 +34,7 @@ def test_from_failure_to_entry_to_fix(project, wrong_in):
     assert written.startswith(
         'version = 1\n\n[[xfail]]\nid = [\n    "test_it.py::test_a[numpy-cpu-int16]",\n'
         '    "test_it.py::test_a[numpy-cpu-int8]",\n]\nbackend = "numpy"\noperator = "negative"\n'
-        'place = "cpu"\nreason = "output differs in 3 of 3 elements'
+        'place = "cpu"\nerror = "values"\nreason = "output differs in 3 of 3 elements'
     )
     assert project.run(EXPECT, WRITE, PRUNE).code == 0
     assert FILE.read_text() == written

@@ -146,7 +146,7 @@ def test_the_header_and_the_summary_name_the_device(cards):
 def test_workers_take_the_devices_in_turn(cards):
     run = cards.spawn(*XDIST, "-n3", "--dist=each")
     assert seen(cards) == {"gw0 acme/gpu/0", "gw1 acme/gpu/1", "gw2 acme/gpu/0"}
-    assert run.rows == {"a acme gpu": "verified int8"}
+    assert run.rows == {f"a acme gpu Card {card}": "verified int8" for card in "AB"}
     assert run.devices == ["gpu is Card A (acme 1.2)", "gpu:1 is Card B (acme 1.2)"]
     assert sorted(run.header) == run.devices
 

@@ -123,6 +123,7 @@ def test_a_failure_says_what_differs_and_hides_our_frames(project):
         "(33.3%; compared exactly, as it only moves or selects)",
         "index actual expected ulp",
         "(2,) 1.0009766 1.0 8192",
+        "call: shift(float32 (3,) strides (1,))",
     ]
     assert "pytest_opverify/" not in run.text
 

@@ -8,8 +8,6 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from pytest_opverify.__main__ import main
-
 STORED = Path(__file__).parent / "stored"
 REGISTRY = """
 import os
@@ -44,13 +42,8 @@ def night(project):
 
 
 @pytest.fixture
-def report(capfd):
-    def report(*args):
-        capfd.readouterr()
-        code = main(["report", *map(str, args)])
-        return code, [" ".join(line.split()) for line in "".join(capfd.readouterr()).splitlines()]
-
-    return report
+def report(command):
+    return lambda *args: command("report", *args)
 
 
 def test_shards_add_up_to_the_whole_run(project, night, report):
@@ -74,8 +67,12 @@ def test_a_pass_elsewhere_hides_no_failure(night, report):
     night("1.json", WRONG="a")
     night("2.json")
     night("3.json", CARD="A2")
-    assert report("1.json", "2.json")[1][-1] == "cases: 2 verified, 2 failed"
-    assert report("1.json", "3.json")[1][-1] == "cases: 6 verified, 2 failed"
+    assert report("1.json", "2.json")[1][-1] == "cases: 2 verified, 2 flaky"
+    assert report("1.json", "3.json")[1][-3:] == [
+        "on A1: 2 verified, 2 failed",
+        "on A2: 4 verified",
+        "cases: 6 verified, 2 failed",
+    ]
 
 
 def test_what_changed(night, report):
@@ -107,8 +104,9 @@ def test_each_card_is_compared_with_itself(night, report):
     night("b_old.json", "--op-dtype=int8", CARD="B2")
     night("b_new.json", "--op-dtype=int8", CARD="B2", WRONG="a")
     since = ("--since=a.json", "--since=b_old.json")
+    coverage = "kernel coverage of acme npu (B2): 1/4 (25%) -> 0/4 (0%)"
     broke = "test_it.py::test_it[acme-npu-int8-a]: verified -> failed on B2"
-    assert report("a.json", "b_new.json", *since) == (1, ["broke: 1 case", broke])
+    assert report("a.json", "b_new.json", *since) == (1, [coverage, "broke: 1 case", broke])
     assert report("b_old.json", "a.json", *since) == (0, ["no case changed"])
 
 
@@ -149,8 +147,15 @@ def test_coverage_holds_for_the_shards_together(night, report):
 def test_a_stored_report_of_version_1_opens_whole(project):
     command = (sys.executable, "-m", "pytest_opverify", "report", STORED / "report-1.json")
     assert project.pytester.run(*command, "-o", "r.json", "-o", "r.html").ret == 0
-    assert project.report() == json.loads((STORED / "report-1.json").read_text())
+    stored = json.loads((STORED / "report-1.json").read_text())
+    stored["runs"][0]["shard"], stored["coverage"][0]["device"] = [], "Acme A1"
+    assert project.report() == stored | {"version": 2}
     assert Path("r.html").read_text().startswith("<!DOCTYPE html>")
+
+
+def test_so_does_one_of_version_2(project, report):
+    assert report(STORED / "report-2.json", "-o", "r.json")[0] == 0
+    assert project.report() == json.loads((STORED / "report-2.json").read_text())
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -168,7 +173,7 @@ def test_a_report_that_an_editor_saved_reads_the_same(tmp_path, report, encoding
         (lambda text: '{"tests": []}', "no pytest-opverify report"),
         (lambda text: "[" * 100_000, "no pytest-opverify report"),
         (lambda text: "<!DOCTYPE html>", "it is a page"),
-        (lambda text: text.replace('"version": 1', '"version": 2'), "Upgrade pytest-opverify"),
+        (lambda text: text.replace('"version": 1', '"version": 3'), "Upgrade pytest-opverify"),
         (lambda text: text.replace('"outcome": "failed"', '"outcome": "fine"'), "].outcome should"),
         (lambda text: text.replace('"device": 0', '"device": 99'), "names no device"),
     ],
@@ -190,7 +195,8 @@ def test_a_missing_or_huge_file_is_refused(tmp_path, report):
 @settings(max_examples=300, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.data(), st.sampled_from([None, True, -1, 1e400, 10**400, "", "\x1b", [], [[]], [""], {}]))
 def test_whatever_value_is_spoilt_there_is_an_answer_and_no_traceback(tmp_path, report, data, bad):
-    document = holder = json.loads((STORED / "report-1.json").read_text())
+    stored = STORED / f"report-{data.draw(st.integers(1, 2))}.json"
+    document = holder = json.loads(stored.read_text())
     while True:
         key = data.draw(
             st.sampled_from(list(holder if type(holder) is dict else range(len(holder))))
@@ -200,6 +206,7 @@ def test_whatever_value_is_spoilt_there_is_an_answer_and_no_traceback(tmp_path, 
         holder = holder[key]
     holder[key] = bad
     (tmp_path / "r.json").write_text(json.dumps(document))
-    for flags in (["--coverage"], ["--since", STORED / "report-1.json", "-o", tmp_path / "r.html"]):
+    outputs = [f"-o{tmp_path}/out.{kind}" for kind in ("html", "md", "csv", "xml")]
+    for flags in (["--coverage"], ["--since", stored, *outputs]):
         code, lines = report(tmp_path / "r.json", *flags)
         assert code in (0, 1, 2) and lines and "\x1b" not in "".join(lines)

@@ -186,21 +186,57 @@ def test_old_optests_count(project, paddle):
     }
 
 
-def test_onnx_runtime_and_numpy_have_registries_and_torch_says_that_it_has_none(
-    project, onnxruntime, torch
+def test_onnx_runtime_and_numpy_have_registries_and_jax_says_that_it_has_none(
+    project, onnxruntime, jax
 ):
     project.write(
         """
-        names = {"onnxruntime": "Abs", "numpy": "abs", "torch": "abs"}
+        names = {"onnxruntime": "Abs", "numpy": "abs", "jax": "abs"}
 
         @op_case(names, ref=np.abs, places="cpu", dtypes="float32")
         def test_it(op, gen): op.check(gen(5))
         """
     )
     run = project.run("--op-coverage", "--op-report=r.json")
-    assert "torch cpu declares no kernels by dtype" in run.text
-    numpy, onnx, _ = project.report()["coverage"]
+    assert "jax cpu declares no kernels" in run.text
+    _, numpy, onnx = project.report()["coverage"]
     assert (
         numpy["kernels"]["absolute"]["float32"] == onnx["kernels"]["Abs"]["float32"] == "verified"
     )
     assert numpy["forward"]["verified"] == onnx["forward"]["verified"] == 1
+
+
+def test_torch_counts_the_kernels_of_its_dispatcher_that_really_ran(project, torch):
+    project.write(
+        """
+        import torch
+
+        def case(op, ref):
+            return op_case(op, ref=ref, backends="torch", places="cpu", dtypes="float32")
+
+        @case("softmax", lambda x, dim: np.exp(x) / np.exp(x).sum(dim, keepdims=True))
+        def test_softmax(op, gen): op.check_grad(gen((3, 9)), dim=1)
+
+        @case(torch.relu, lambda x: np.maximum(x, 0))
+        def test_relu(op, gen): op.check_grad(gen(30))
+
+        @case(torch.ops.aten.sin.default, np.cos)
+        def test_wrong(op, gen): op.check(gen(30))
+
+        @case(torch.neg, torch.neg)
+        def test_neg(op, gen): op.check(gen(30))
+
+        @case(lambda x: x.cos(), np.cos)
+        def test_own(op, gen): op.check(gen(30))
+
+        @case("logsumexp", lambda x, dim: np.log(np.exp(x).sum(dim)))
+        def test_several(op, gen): op.check(gen((3, 9)), dim=1)
+        """
+    ).run("--op-report=r.json")
+    (coverage,) = project.report()["coverage"]
+    standings = {name: own["any"] for name, own in coverage["kernels"].items()}
+    assert {name: word for name, word in standings.items() if word != "never"} == {
+        **dict.fromkeys(["_softmax", "_softmax_grad", "neg", "relu", "relu_grad"], "verified"),
+        "sin": "failing",
+    }
+    assert coverage["forward"]["declared"] > 300 and "empty" not in standings

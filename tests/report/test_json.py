@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from pytest_opverify.core import files
+from pytest_opverify.core.backend import cpu_name
 
 SUITE = """
 @op_case(np.exp, ref=np.exp, dtypes="float32", places="cpu, xpu")
@@ -26,7 +27,7 @@ def suite(project):
 def test_what_it_holds(suite):
     run = suite.run("--op-report=new/folder/R.JSON", "--op-seed=7")
     report = suite.report("new/folder/R.JSON")
-    assert (report["format"], report["version"]) == ("pytest-opverify report", 1)
+    assert (report["format"], report["version"]) == ("pytest-opverify report", 2)
     (about,) = report["runs"]
     assert (about["state"], about["seed"], about["exit_status"]) == ("finished", 7, run.code)
     assert about["versions"]["numpy"] == importlib.metadata.version("numpy")
@@ -100,7 +101,7 @@ def test_a_file_that_is_not_collected_is_an_error_of_the_run(suite):
 @pytest.mark.parametrize(
     ("path", "phrase"),
     [
-        ("r.txt", "End the name in .json or .html"),
+        ("r.txt", "End the name in .json, .html, .md"),
         ("test_it.py/r.json", "cannot write"),
         ("folder.json", "it is a folder"),
         ("kept.json", "it is read-only"),
@@ -150,13 +151,13 @@ def test_junit_properties(suite, workers):
         [(p.get("name"), p.get("value")) for p in case.iter("property")]
         for case in ET.parse("j.xml").iter("testcase")
     ]
-    names = ("operator", "backend", "place", "dtype", "mode", "outcome")
+    names = ("operator", "backend", "place", "dtype", "mode", "outcome", "device")
     assert found == [
-        list(zip(names, values.split(), strict=True))
+        list(zip(names, values.split(maxsplit=6), strict=False))
         for values in (
-            "exp numpy cpu float32 eager verified",
+            f"exp numpy cpu float32 eager verified {cpu_name()}",
             "exp numpy xpu float32 eager absent",
-            "skewed acme npu int8 eager failed",
+            "skewed acme npu int8 eager failed acme/npu/0",
         )
     ]
 

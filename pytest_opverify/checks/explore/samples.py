@@ -111,7 +111,7 @@ class Sample:
         is_plain = not (self.shared or self.earlier or self.family in ("second-backward", HUGE))
         exhibit = Exhibit(call, family=self.family if self.family in FAMILIES else None)
         exhibit.in_place = example.reference.in_place
-        exhibit.setting = "" if is_plain else self.setting or f"the family {self.family}"
+        exhibit.setting = "" if is_plain else f"the whole of a sample of the family {self.family}"
         if self.is_gradient:
             left_out = map(call.find, (*options.no_grad, *self.frozen))
             exhibit.wanted = sorted(set(call.floating).difference(*left_out))

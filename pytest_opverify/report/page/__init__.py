@@ -13,7 +13,7 @@ from pytest_opverify.core.names import ANY_DTYPE, ASPECTS, EAGER
 from pytest_opverify.report.changes import KINDS, REGRESSIONS, Change, Comparison
 from pytest_opverify.report.document import to_document
 from pytest_opverify.report.record import FAILING, NOT_RUN, WORST_FIRST, Report, model_of
-from pytest_opverify.report.support import support_of
+from pytest_opverify.report.support import MEANINGS, support_of
 from pytest_opverify.report.terminal import dtype_order
 from pytest_opverify.report.verdict import missing_shards, verdict_of
 
@@ -45,6 +45,7 @@ def render(report: Report, comparison: Comparison | None) -> str:
             "anyDtype": ANY_DTYPE,
             "eager": EAGER,
             "aspects": ASPECTS,
+            "meanings": MEANINGS,
             "kinds": KINDS,
             "regressions": REGRESSIONS,
         },

@@ -2,10 +2,10 @@
 
 const UNTRIED = "untried";
 const SUPPORT_SIGNS = new Map([
-  ["supported", ["verified", "\u2713", "every case was verified"]],
-  ["partial", ["doubtful", "\u00bd", "some were verified, and others are wrong, flaky, not implemented or did not run"]],
-  ["wrong", ["failed", TONES.failed, "it fails or crashes, and nothing was verified"]],
-  ["not implemented", ["lacking", TONES.lacking, "the device has no kernel for it"]],
+  ["supported", ["verified", "\u2713", terms.meanings.supported]],
+  ["partial", ["doubtful", "\u00bd", terms.meanings.partial]],
+  ["wrong", ["failed", TONES.failed, terms.meanings.wrong]],
+  ["not implemented", ["lacking", TONES.lacking, terms.meanings["not implemented"]]],
   [UNTRIED, ["untried", "\u00b7", "no case has tried it"]],
 ]);
 

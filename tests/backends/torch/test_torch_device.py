@@ -1,23 +1,13 @@
 """torch on a real out-of-tree device, from `tests/devices/torch_toy.cc` and `.py`."""
 
 import re
-from pathlib import Path
 
 import pytest
 
 
-@pytest.fixture(scope="session")
-def library(torch, build):
-    if not hasattr(torch.utils.backend_registration, "_setup_privateuseone_for_python_backend"):
-        pytest.skip("this torch cannot register a device from Python")
-    home = Path(torch.__file__).parent
-    flags = (f"-I{home / 'include'}", f"-L{home / 'lib'}", "-lc10", "-ltorch_cpu")
-    return build("torch_toy", "-std=c++20", *flags)
-
-
 @pytest.fixture
-def toy(project, library, monkeypatch):
-    monkeypatch.setenv("TOY_LIBRARY", str(library))
+def toy(project, torch_library, monkeypatch):
+    monkeypatch.setenv("TOY_LIBRARY", str(torch_library))
     return project.conftest("import torch_toy")
 
 
@@ -206,8 +196,7 @@ def test_a_device_that_a_later_directory_registers_is_found(toy):
 
 def test_it_keeps_the_contract(toy):
     run = toy.spawn("--pyargs", "pytest_opverify.contract", "--op-backend=torch", "--op-place=toy")
-    assert all("kernel_registry" in name for name in run.having("skipped"))
-    assert run.summary[-1] == f"cases: {len(run.ids) - 2} verified, 2 skipped", run.text
+    assert run.summary[-1] == f"cases: {len(run.ids)} verified", run.text
 
 
 @pytest.mark.parametrize("has_views", [True, False])

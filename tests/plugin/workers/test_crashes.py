@@ -1,8 +1,12 @@
 """A crash or a hang costs one case."""
 
+import subprocess
+import sys
 import xml.etree.ElementTree as ET
 
 import pytest
+
+from pytest_opverify import load_failure
 
 WAYS = """
 import ctypes, os, signal
@@ -244,4 +248,51 @@ def test_a_crash_names_its_sample(project, flags):
             op.explore(gen(64))
         """
     )
-    assert "in family blocks with shapes (1025,)" in project.spawn(*flags).text
+    text = project.spawn(*flags, "--op-save-failures=saved").text
+    assert "of the family blocks\ncall: kernel(float32 (1025,) strides (1,))" in text
+    (path,) = (project.path / "saved").iterdir()
+    failure = load_failure(path)
+    assert (failure.family, failure.args[0].shape) == ("blocks", (1025,))
+
+
+def test_a_known_crash_costs_only_its_family(project):
+    project.write(
+        """
+        import os
+
+        @op_case(lambda x: -x if x.size else os.abort(), ref=np.negative, dtypes="int8")
+        def test_it(op, gen): op.explore(gen(64))
+        """
+    )
+    flags = ("--op-place=cpu", "--op-expect=k.toml", "--op-report=r.json")
+    assert project.spawn("-p", "xdist.plugin", "-n1", *flags, "--op-expect-write").code == 1
+    assert 'family = ["empty"]\nerror = "crash"' in (project.path / "k.toml").read_text()
+    project.spawn(*flags).assert_green(1)
+    (case,) = project.report()["cases"]
+    assert "blocks" in case["families"] and case["aspects"]["edge cases"] == "partial"
+
+
+@pytest.mark.parametrize(
+    ("death", "cause"),
+    [
+        ("ctypes.string_at(0)", "crashed, or was killed"),
+        ("os._exit(0)", "crashed, or was killed"),
+        ("time.sleep(99)", "timed out after 3 s"),
+    ],
+)
+def test_without_xdist_the_end_still_names_its_case(project, death, cause):
+    project.write(
+        f"""
+        import ctypes, os, time
+
+        @op_case(lambda x, n: {death} if n else x, ref=lambda x, n: x, places="cpu", dtypes="int8")
+        @pytest.mark.parametrize("n", [0, 1])
+        def test_it(op, gen, n): op.check(gen((2, 9)), n=n)
+        """
+    )
+    words = [sys.executable, "-m", "pytest", "-q", "-ppytest_opverify", "--op-timeout=3"]
+    assert (
+        f"ERROR: it on numpy cpu, int8: {cause}\ntest: test_it.py::test_it[numpy-cpu-int8-1]\n"
+        "call: it(int8 (2, 9) strides (9, 1), n=1)\n"
+    ) in subprocess.run(words, capture_output=True, text=True).stderr
+    assert not subprocess.run([*words, "-k", "not -1"], capture_output=True).stderr

@@ -74,6 +74,8 @@ def test_the_summary_the_report_and_the_saved_failures_are_the_same(project, ser
         report = project.report()
         for name in ("started", "seconds", "command"):
             del report["runs"][0][name]
+        for case in report["cases"]:
+            case.pop("seconds", None)
         saved = sorted(path.name for path in Path("saved").iterdir())
         shutil.rmtree("saved")
         return (
