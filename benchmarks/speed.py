@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from speeds import checking, comparing, suites, verdict
+from speeds import checking, comparing, fleet, suites, verdict
 from speeds.rows import HEADING
 
 GROUPS = {
@@ -14,6 +14,7 @@ GROUPS = {
     "check": checking.rows,
     "verdict": verdict.rows,
     "start": suites.start_rows,
+    "fleet": fleet.rows,
 }
 
 

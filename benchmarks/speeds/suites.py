@@ -69,17 +69,22 @@ class Project:
     """What its output must say."""
 
     def run(self) -> Cost:
-        # With bytecode, as in any installation, but none of it left in the checkout.
-        env = os.environ | {"PYTHONPYCACHEPREFIX": str(self.path.parent / "bytecode")}
-        env.pop("PYTHONDONTWRITEBYTECODE", None)
-        env.pop("PYTEST_DISABLE_PLUGIN_AUTOLOAD", None)
         command = [sys.executable, "-m", "pytest", "-q", *_OTHERS_OFF, *self.flags]
-        launcher = [sys.executable, "-I", "-S", str(Path(__file__).with_name("launch.py"))]
-        text = subprocess.check_output([*launcher, *command], cwd=self.path, env=env, text=True)
+        cost, text = launch(command, self.path)
         if self.outcome not in text:
             sys.exit(f"expected {self.outcome!r} from {self.path.name}:\n{text[-3000:]}")
-        seconds, peak = map(float, text.splitlines()[-1].split())
-        return Cost(seconds, peak / 1e6)
+        return cost
+
+
+def launch(command: list[str], folder: Path) -> tuple[Cost, str]:
+    # With bytecode, as in any installation, but none of it left in the checkout.
+    env = os.environ | {"PYTHONPYCACHEPREFIX": str(folder.parent / "bytecode")}
+    env.pop("PYTHONDONTWRITEBYTECODE", None)
+    env.pop("PYTEST_DISABLE_PLUGIN_AUTOLOAD", None)
+    launcher = [sys.executable, "-I", "-S", str(Path(__file__).with_name("launch.py"))]
+    text = subprocess.check_output([*launcher, *command], cwd=folder, env=env, text=True)
+    seconds, peak = map(float, text.splitlines()[-1].split())
+    return Cost(seconds, peak / 1e6), text
 
 
 def _write(path: Path, cases: int, head: str, test: str, tail: str = "", **fields: str) -> Path:
@@ -106,7 +111,7 @@ def generic(root: Path, cases: int) -> Project:
     return Project(path, _OFF, f"{cases} passed")
 
 
-def _best_in_turn(projects: list[Project], rounds: int) -> list[Cost]:
+def best_in_turn(projects: list[Project], rounds: int) -> list[Cost]:
     costs = [[project.run() for project in projects] for _ in range(rounds)]
     return [min(own) for own in zip(*costs, strict=True)]
 
@@ -119,11 +124,11 @@ def case_rows(scale: float) -> Iterator[Row]:
     cases = _cases(scale)
     with tempfile.TemporaryDirectory() as folder:
         root = Path(folder)
-        we, they = _best_in_turn([ours(root, cases), plain(root, cases)], 4)
+        we, they = best_in_turn([ours(root, cases), plain(root, cases)], 4)
         yield Row(f"{cases:,} cases on NumPy", "`parametrize`", we.seconds, they.seconds, 1.7)
         on_torch = ours(root, cases, "torch")
         left_out = Project(on_torch.path, ("--op-dtype=int8",), "deselected")
-        we, they, none = _best_in_turn([on_torch, generic(root, cases), left_out], 3)
+        we, they, none = best_in_turn([on_torch, generic(root, cases), left_out], 3)
         yield Row(f"{cases:,} cases on torch", "device-generic", we.seconds, they.seconds, 1)
         yield Row("The same, all left out by a flag", "run", none.seconds, we.seconds, None)
 
