@@ -62,6 +62,13 @@ def run_unreported(item: pytest.Item, following: Any) -> list[pytest.TestReport]
     return runtestprotocol(item, log=False, nextitem=following)
 
 
+def forget_instance(item: Any) -> None:
+    """A test that runs again would get the same object of its class (_pytest/python.py:1766)."""
+    if getattr(item, "cls", None) is not None:
+        vars(item).pop("_instance", None)
+        item._obj = None
+
+
 def tear_down_until(item: pytest.Item, following: pytest.Item | None) -> None:
     """Ends the fixtures that the next test does not share (_pytest/runner.py:196)."""
     item.session._setupstate.teardown_exact(following)

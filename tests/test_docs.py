@@ -174,17 +174,18 @@ def test_the_commands_of_each_ci_recipe_run_for_two_nights(project, monkeypatch,
     Path("known.toml").touch()
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     shard = " ".join(re.search(r"pytest --pyargs.*\n.*", recipe)[0].split())
-    merge = re.search(r"if \[ -f.*\n.*", recipe)[0]
+    merge = re.search(r"if \[ -f.*\n.*\n.*", recipe)[0]
     for card, group in itertools.product(("a1", "b2"), "12"):
         subprocess.run(
             ["sh", "-ec", shard], env=os.environ | {"CARD": card, "SHARD": group}, check=True
         )
     subprocess.run(["sh", "-ec", merge], check=True)
     assert "| flip | float32 | supported | supported |" in Path("out/ops.md").read_text()
-    subprocess.run(re.search("cp out.*", recipe)[0].split(), check=True)
+    baseline = Path("last.json").read_text()
     Path("reports/b2-1.json").unlink()
     assert subprocess.run(["sh", "-ec", merge]).returncode == 1
     assert "shard 1 of 2 is missing for b2" in Path("out/junit.xml").read_text()
+    assert Path("last.json").read_text() == baseline
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if page != "defects.md"])

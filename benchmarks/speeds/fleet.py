@@ -26,7 +26,9 @@ def rows(scale: float) -> Iterator[Row]:
         listed, told, alone = best_in_turn([known, reported, plain], 3)
         work = f"{cases:,} cases with {cases:,} known failures"
         yield Row(work, "without them", listed.seconds, alone.seconds, 1.3)
-        yield Row(f"{cases:,} cases with a JSON report", "without it", told.seconds, alone.seconds, None)
+        yield Row(
+            f"{cases:,} cases with a JSON report", "without it", told.seconds, alone.seconds, None
+        )
 
         shards = max(10, round(300 * scale))
         for number in range(shards):
@@ -34,7 +36,15 @@ def rows(scale: float) -> Iterator[Row]:
             run = report["runs"][0] | {"host": f"host{number}"}
             text = json.dumps(report | {"runs": [run], "cases": own})
             (plain.path / f"shard{number}.json").write_text(text)
-        command = [sys.executable, "-m", "pytest_opverify", "report", "-oall.json", "-oall.xml", "-oall.md"]
+        command = [
+            sys.executable,
+            "-m",
+            "pytest_opverify",
+            "report",
+            "-oall.json",
+            "-oall.xml",
+            "-oall.md",
+        ]
         few, many = (
             launch([*command, *(f"shard{n}.json" for n in range(count))], plain.path)[0]
             for count in (shards // 10, shards)

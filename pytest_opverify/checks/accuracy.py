@@ -12,6 +12,9 @@ from pytest_opverify.core.arrays import chunks
 from pytest_opverify.core.dtypes import Array, DType, is_inexact, widened
 from pytest_opverify.core.run import CaseRun
 
+# Of fewer values, even the largest may be small by chance.
+_CROWD = 16
+
 
 class Errors:
     """Those of one output, which may come in pieces."""
@@ -19,12 +22,14 @@ class Errors:
     def __init__(self, dtype: DType) -> None:
         self._format = digits_of(dtype), int(limits_of(dtype).minexp)
         self._ulp = self._error = self._size = 0.0
+        self._count = 0
 
     def add(self, actual: Array, expected: Array) -> None:
         with np.errstate(all="ignore"):
             actual, expected = (x.astype(widened(x.dtype), copy=False) for x in (actual, expected))
             errors, sizes = np.abs(actual - expected), np.abs(expected)
             is_finite = np.isfinite(errors) & np.isfinite(sizes)
+            self._count += int(np.count_nonzero(is_finite))
             self._error = float(errors.max(initial=self._error, where=is_finite))
             self._size = float(sizes.max(initial=self._size, where=is_finite))
             ulps = errors / step_at(sizes, *self._format)
@@ -34,8 +39,9 @@ class Errors:
     def tell(self, run: CaseRun) -> None:
         step = float(step_at(np.array(self._size), *self._format))
         scaled = min(self._error / step, 1e300) if self._size else 0
-        before = run.ulp or (0, 0)
-        run.ulp = max(before[0], self._ulp, scaled), max(before[1], scaled)
+        run.errors["ulp"] = max(run.errors.get("ulp", 0), self._ulp, scaled)
+        if self._count >= _CROWD:
+            run.errors["scaled_ulp"] = max(run.errors.get("scaled_ulp", 0), scaled)
 
 
 def measure(run: CaseRun, actual: Any, expected: Any) -> None:

@@ -6,7 +6,9 @@ on the CPU. A disagreement raises, and an agreement is written to the case's run
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -286,6 +288,8 @@ class Subject:
         shape = self._large_elementwise_shape(host) if expect is None else None
         function = self.bound()
         with Exhibit(host) as call:
+            # For the saved failure of a kernel that raises.
+            call.expected = functools.partial(self._expected_if_known, host, expect)
             # Such a reference calls only ufuncs, so it cannot write to a buffer of the kernel's.
             call.actual = self.result_of(function, given, host, shape is None, expect)
             self.require_right_registration(host)
@@ -312,6 +316,12 @@ class Subject:
             self.run.discount("`expect` is a result of the operator itself")
         else:
             self._agreed(call, [dataclasses.replace(m, is_stated=True) for m in matches])
+
+    def _expected_if_known(self, host: Arguments, expect: Any) -> Any:
+        with contextlib.suppress(Exception), self.run.aside():
+            if expect is not None:
+                return self.to_host(expect)
+            return self.reference(host)(host) if self.invoker.case.oracle.ref else None
 
     def _large_elementwise_shape(self, host: Arguments) -> Shape | None:
         ref, is_large = self.invoker.case.oracle.ref, any(a.size >= LARGE for a in host.arrays)

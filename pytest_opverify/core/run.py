@@ -99,6 +99,7 @@ _ACCEPT = (
     "If that is meant, mark the test with "
     "@pytest.mark.filterwarnings('ignore::pytest_opverify.WeakTestWarning')."
 )
+_RANKS = (INCORRECT, PARTIAL, SUPPORTED)
 _NEVER_RUN = "the test asks for `op` and never runs it. Call op.check."
 
 Skip = Literal["uncompared", "no kernel", "not implemented", "skipped"]
@@ -176,8 +177,8 @@ class CaseRun:
         """By family and kind of error: whether the failure of those samples is a known one."""
         self.lacking_families: set[str] = set()
         """Those with a sample for which the place lacks a kernel."""
-        self.ulp: tuple[float, float] | None = None
-        """The largest error of a result, in steps at each value and at its output's largest."""
+        self.errors: dict[str, float] = {}
+        """The largest of a result, as the `ulp` and the `scaled_ulp` of a `Result`."""
         self.trail: Callable[[CaseRun, Any], contextlib.AbstractContextManager[object]] = (
             lambda run, call: contextlib.nullcontext()
         )
@@ -299,7 +300,13 @@ class CaseRun:
             found.clear()
         if ending:
             aspect = BACKWARD if self.kernels.in_backward else FORWARD
-            found[aspect] = PARTIAL if ending == LACKING and aspect in found else ending
+            is_begun = aspect in found
+            if aspect == FORWARD:  # The test has ended before it had tried all the rest.
+                found = {
+                    name: min(standing, PARTIAL, key=_RANKS.index)
+                    for name, standing in found.items()
+                }
+            found[aspect] = PARTIAL if ending == LACKING and is_begun else ending
         return found
 
     # The verdict.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
@@ -152,6 +151,8 @@ class Expectations:
         self._index = Index(patterns)
         self._shelves: dict[tuple[str | None, str | None], list[tuple[Entry, int]]] = {}
         """By operator and by the key of an id, where an entry has them."""
+        self._but_for_the_id: dict[object, list[tuple[Entry, int]]] = {}
+        """What is left of those for each kind of case."""
         for entry in self.entries:
             keys: list[str | None] = [*map(self._index.key_of, entry.values.get("id", ()))]
             for name in set(entry.values.get("operator", [None])):
@@ -171,13 +172,26 @@ class Expectations:
     def matching(self, case: Result) -> Matches:
         """In the order of the files."""
         tests, found = self.spellings(case.id), defaultdict(list)
-        names = (*_names(case.operator, *case.aliases), None)
-        shelves = itertools.product(names, (*self._index.keys_in(tests), None))
-        for entry, position in {one for key in shelves for one in self._shelves.get(key, ())}:
-            if "id" not in entry.values or any(map(entry.values["id"][position].fits, tests)):
-                found[entry].append(position)
-        return {
-            entry: sorted(found[entry])
-            for entry in sorted(found, key=self._order.__getitem__)
-            if all(key == "id" or entry.fitting(key, case) for key in entry.values)
-        }
+        kind = (
+            case.operator,
+            case.aliases,
+            case.site,
+            case.real_place,
+            case.device,
+            case.dtype,
+            case.mode,
+        )
+        for key in (None, *self._index.keys_in(tests)):
+            if (kind, key) not in self._but_for_the_id:
+                names = (*_names(case.operator, *case.aliases), None)
+                self._but_for_the_id[kind, key] = [
+                    (entry, position)
+                    for entry, position in {
+                        e for n in names for e in self._shelves.get((n, key), ())
+                    }
+                    if all(name == "id" or entry.fitting(name, case) for name in entry.values)
+                ]
+            for entry, position in self._but_for_the_id[kind, key]:
+                if key is None or any(map(entry.values["id"][position].fits, tests)):
+                    found[entry].append(position)
+        return {entry: sorted(found[entry]) for entry in sorted(found, key=self._order.__getitem__)}

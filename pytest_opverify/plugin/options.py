@@ -411,6 +411,7 @@ def read_run_options(config: pytest.Config) -> RunOptions:
 
 # pytest's own options that choose tests, by the names under which it keeps them.
 _CHOICES = {"keyword": "-k", "markexpr": "-m"}
+_SECRET = re.compile("TOKEN($|_)|SECRET|PASSW|CREDENTIAL|_KEY$|LICEN[CS]E", re.IGNORECASE)
 _NO_SECRETS = (*_CHOICES, "file_or_dir", "plugins", "inifilename", "rootdir", "deselect")
 
 
@@ -421,7 +422,8 @@ def privacy_of(config: pytest.Config) -> Privacy:
 
 
 def _foreign_values(config: pytest.Config) -> Iterator[str]:
-    """The texts that the user has given to options other than ours."""
+    """The values of options other than ours, and the secrets of the environment."""
+    yield from (value for name, value in os.environ.items() if _SECRET.search(name))
     given = [*config.invocation_params.args, *config.getini("addopts")]
     typed = " ".join([*map(str, given), os.environ.get("PYTEST_ADDOPTS", "")])
     for name, value in vars(config.option).items():

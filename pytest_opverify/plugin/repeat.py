@@ -10,13 +10,30 @@ from typing import Any
 import pytest
 
 from pytest_opverify import _compat
+from pytest_opverify.core.names import LACKING
 from pytest_opverify.plugin.collection import case_before_run
 from pytest_opverify.plugin.options import RUN_OPTIONS, SELECTION
 from pytest_opverify.plugin.results import announce, forget_failures, went_wrong
 from pytest_opverify.plugin.workers.health import as_it_stands
 from pytest_opverify.report.record import WRONG, Result, attach, results_on, summed_up, tries_of
 
-Attempt = list[pytest.TestReport]
+_SUBTESTS: list[pytest.TestReport] = []
+"""Those of the running attempt that went wrong. pytest reports them at once."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Attempt:
+    reports: list[pytest.TestReport]
+    subtests: list[pytest.TestReport]
+
+    @property
+    def judging(self) -> pytest.TestReport:
+        """The report that has the case's outcome."""
+        return next(filter(went_wrong, self.reports), self.reports[-2])
+
+    @property
+    def results(self) -> list[Result]:
+        return results_on((self.subtests or [self.judging])[0])
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -35,13 +52,15 @@ def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> 
             config.stash[SELECTION] = dataclasses.replace(selection, seed=seed)
             forget_failures(item)
             if number:
+                _compat.forget_instance(item)
                 announce(item, case, is_guess=not step)
             # Until the last time, only the test's own fixtures are torn down.
             following = nextitem if number == count - 1 else item.parent
-            attempts.append(_compat.run_unreported(item, following))
-            is_lost = as_it_stands(config, case).obstacle is not None
-            is_skipped = not any(map(went_wrong, attempts[0])) and not _has_run(attempts[0])
-            if is_lost or is_skipped:
+            _SUBTESTS.clear()
+            reports = _compat.run_unreported(item, following)
+            attempts.append(Attempt(reports, list(_SUBTESTS)))
+            is_lacking = any(r.outcome in (LACKING, "no kernel") for r in attempts[-1].results)
+            if reports[0].skipped or is_lacking or as_it_stands(config, case).obstacle:
                 _compat.tear_down_until(item, nextitem)
                 break
     finally:
@@ -52,37 +71,30 @@ def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> 
     return True
 
 
-def _has_run(attempt: Attempt) -> bool:
-    return any(result.ran for report in attempt for result in results_on(report))
+def pytest_runtest_logreport(report: pytest.TestReport) -> None:
+    if hasattr(report, "context") and went_wrong(report):
+        _SUBTESTS.append(report)
 
 
-def _telling(attempts: Sequence[Attempt], seed: int | None) -> Attempt:
+def _telling(attempts: Sequence[Attempt], seed: int | None) -> list[pytest.TestReport]:
     """The reports of the first attempt that failed, else of the last, with what all have shown."""
-    failed = [own for own in attempts if any(report.failed for report in own)]
-    known = [own for own in attempts if any(map(went_wrong, own))]
-    skipped = [own for own in attempts if any(report.skipped for report in own)]
+    failed = [own for own in attempts if any(report.failed for report in own.reports)]
+    known = [own for own in attempts if any(map(went_wrong, own.reports))]
+    skipped = [own for own in attempts if any(report.skipped for report in own.reports)]
     chosen = (failed or known or skipped or attempts[-1:])[0]
-    last = attempts[-1][-1]
-    if hasattr(last, "opverify_damage"):
-        chosen[-1] = last
     by_case: dict[Any, list[tuple[int, Result]]] = defaultdict(list)
     for number, attempt in enumerate(attempts):
-        for result in results_on(_judging(attempt)):
+        for result in attempt.results:
             by_case[result.key].append((number, result))
-    report = _judging(chosen)
+    report = chosen.judging
     results = [_together(own, seed) for own in by_case.values()]
     if results:
         attach(report, results)
     for result in (result for result in results if result.outcome == "flaky"):
         report.sections.append(("flaky", result.reason))
-    report.duration = sum(_judging(attempt).duration for attempt in attempts)
-    return chosen
-
-
-def _judging(attempt: Attempt) -> pytest.TestReport:
-    """The report that has the case's outcome."""
-    wrong = [report for report in attempt if went_wrong(report)]
-    return wrong[0] if wrong else attempt[-2]
+    report.duration = sum(attempt.judging.duration for attempt in attempts)
+    last = attempts[-1].reports[-1]
+    return [*chosen.reports[:-1], last] if hasattr(last, "opverify_damage") else chosen.reports
 
 
 def _together(found: Sequence[tuple[int, Result]], seed: int | None) -> Result:
@@ -93,6 +105,8 @@ def _together(found: Sequence[tuple[int, Result]], seed: int | None) -> Result:
     wrong = [result for result in results if result.outcome in WRONG]
     first = [result for result in wrong if result.outcome != "xfailed"][:1] or wrong[:1]
     result = summed_up([*first, *(one for one in results if one.outcome not in WRONG)], [tally])
+    faults = {fault for one in wrong for fault in one.faults}
+    result = dataclasses.replace(result, faults=tuple(sorted(faults)))
     if result.outcome != "flaky":
         return result
     seeds = [str((seed or 0) + number) for number, one in found if one.outcome in WRONG]

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import weakref
 from collections.abc import Generator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -34,6 +35,7 @@ from pytest_opverify.plugin.workers.channel import briefing, post
 from pytest_opverify.plugin.workers.health import as_it_stands
 from pytest_opverify.report.record import (
     FAILING,
+    KNOWN_SKIP,
     NOT_THE_KERNELS,
     RETRIED,
     WRONG,
@@ -110,9 +112,12 @@ def judged(
     fields: dict[str, Any] = {"id": item.nodeid}
     if known := item.config.pluginmanager.get_plugin(KNOWN_PLUGIN):
         fields["is_known_flaky"] = known.is_flaky(item, case)
+    if reason.startswith(KNOWN_SKIP) and item.config.stash[RUN_OPTIONS].wants_details and not run:
+        fields["kernels"] = tuple(filter(None, [kernel_of(case)]))
     if run is not None:
-        if run.ulp:
-            fields["ulp"], fields["scaled_ulp"] = (float(f"{ulp:.3g}") for ulp in run.ulp)
+        fields.update((name, float(f"{ulp:.3g}")) for name, ulp in run.errors.items())
+        if run.samples:
+            fields["skipped_families"] = tuple(sorted(run.case.known.skipped))
         if outcome in ("verified", LACKING):
             fields["aspects"] = tuple(run.aspects(LACKING if outcome == LACKING else "").items())
         fields.update(
@@ -245,7 +250,7 @@ def _detailed(
         dataclasses.replace(exhibit, arguments=exhibit.arguments or run.last_call)
         for exhibit in exhibits or ([Exhibit()] if run.last_call is not None else [])
     ]
-    return _saved(result, exhibits, run, item.config)
+    return _saved(result, exhibits, run, item)
 
 
 def faults_of(error: BaseException, runs: Sequence[CaseRun]) -> list[tuple[str, str]]:
@@ -272,11 +277,11 @@ def message_of(error: BaseException) -> str:
     return encodable("\n".join([text, *map(str, notes if isinstance(notes, list) else ())]))
 
 
-def _saved(result: Result, exhibits: list[Exhibit], run: CaseRun, config: pytest.Config) -> Result:
-    names = []
+def _saved(result: Result, exhibits: list[Exhibit], run: CaseRun, item: pytest.Item) -> Result:
+    names, config = [], item.config
     for exhibit in exhibits:
         try:
-            name, data = packed(result, exhibit, run, config)
+            name, data = packed(result, exhibit, run, item)
         except Exception as error:
             post(config, "unsaved", encodable(f"{result.id} was not saved: {describe(error)}"))
         else:
@@ -285,17 +290,20 @@ def _saved(result: Result, exhibits: list[Exhibit], run: CaseRun, config: pytest
     return dataclasses.replace(result, saved=tuple(names))
 
 
-def packed(
-    result: Result, exhibit: Exhibit, run: CaseRun, config: pytest.Config
-) -> tuple[str, bytes]:
+def packed(result: Result, exhibit: Exhibit, run: CaseRun, item: pytest.Item) -> tuple[str, bytes]:
     """The name and the content of a saved failure."""
     from pytest_opverify.plugin.options import privacy_of
     from pytest_opverify.report.failures import file_name, pack_failure
     from pytest_opverify.report.sources import access_to
 
-    seed, shared = config.stash[SELECTION].seed, privacy_of(config).result(result)
-    access = access_to(run, exhibit.backward, config.invocation_params.dir)
-    return file_name(result, exhibit.family, seed), pack_failure(shared, exhibit, seed, access)
+    config = item.config
+    seed, privacy = config.stash[SELECTION].seed, privacy_of(config)
+    share = functools.partial(privacy.usable, public=" ".join(result.key))
+    access = access_to(run, exhibit.backward, config.invocation_params.dir, share)
+    if "monkeypatch" in getattr(item, "fixturenames", ()) and not exhibit.setting:
+        exhibit = dataclasses.replace(exhibit, setting="what the test has set with monkeypatch")
+    data = pack_failure(privacy.result(result), exhibit, seed, access, share)
+    return file_name(result, exhibit.family, seed), data
 
 
 _DECLARED = pytest.StashKey[set[Site]]()
@@ -371,7 +379,7 @@ def announce(item: pytest.Item, case: Case, is_guess: bool = False) -> None:
         health.will_use(item, place)
     if place is not None and wants_kernels and not case.redirect:
         declared = config.stash.setdefault(_DECLARED, set())
-        site = (place.backend, place.kind, model_of(case.device.name) if case.device else "")
+        site = (place.backend, place.kind, model_of(*case.device[:2]) if case.device else "")
         if site not in declared:
             declared.add(site)
             post(config, "registry", (site, *_registry(item, place)))

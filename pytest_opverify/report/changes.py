@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 from pytest_opverify.core.errors import counted, printable
-from pytest_opverify.core.names import LACKING, Device
+from pytest_opverify.core.names import LACKING, PARTIAL, SUPPORTED, Device
 from pytest_opverify.report.coverage import measure
 from pytest_opverify.report.ids import spellings
 from pytest_opverify.report.record import (
@@ -118,7 +118,7 @@ def compare(old: Report, new: Report) -> Comparison:
     changes.sort(
         key=lambda c: (KINDS.index(c.kind), not c.before or c.before.outcome != "verified")
     )
-    return Comparison(old.runs, changes, [*_circumstances(old, new)], [*_gaps(old, new)])
+    return Comparison(old.runs, changes, [*_circumstances(old, new)], [*gaps_of(old, new)])
 
 
 def _by_key(report: Report) -> dict[Key, dict[str, Result]]:
@@ -145,7 +145,7 @@ def _renamed(
     return {pairs.get(key, key): results for key, results in before.items()}
 
 
-def _gaps(old: Report, new: Report) -> Iterator[str]:
+def gaps_of(old: Report, new: Report) -> Iterator[str]:
     present = {result.model for result in new.results}
     for model in sorted({result.model for result in old.results if result.ran} - {"", *present}):
         yield f"there are no results from {printable(model)}, which the earlier report has."
@@ -166,7 +166,9 @@ def _is_less_accurate(before: Result, after: Result, old: Report, new: Report) -
         return False
     # Where values cancel, the error in steps of each is a matter of chance.
     is_steady = old.runs[before.run].seed == new.runs[after.run].seed and not (
-        before.tries or after.tries or (before.ulp or 0) > _CLEARLY
+        before.tries
+        or after.tries
+        or (before.scaled_ulp is not None and (before.ulp or 0) > _CLEARLY)
     )
     return grew(before.scaled_ulp, after.scaled_ulp) or (is_steady and grew(before.ulp, after.ulp))
 
@@ -174,7 +176,13 @@ def _is_less_accurate(before: Result, after: Result, old: Report, new: Report) -
 def _kind(before: Result | None, after: Result | None) -> Kind | None:
     was, now = (result.outcome if result else "" for result in (before, after))
     if before and after and was == now:
-        if after.is_gradient_only and not before.is_gradient_only:
+        is_narrower = after.is_gradient_only and not before.is_gradient_only
+        lost = [
+            a
+            for a, standing in before.aspects
+            if standing == SUPPORTED and (a, PARTIAL) in after.aspects
+        ]
+        if is_narrower or (lost and now == "verified"):
             return "no longer verified"
         return "changed" if _families(before) != _families(after) else None
     if {was, now} <= {"", *ELSEWHERE}:
@@ -195,6 +203,9 @@ def _kind(before: Result | None, after: Result | None) -> Kind | None:
 def _families(result: Result) -> str:
     if result.is_gradient_only:
         return " (gradient only)"
+    partial = [aspect for aspect, standing in result.aspects if standing == PARTIAL]
+    if partial and result.outcome == "verified":
+        return f" ({', '.join(partial)} in part)"
     return f" ({', '.join(result.failed_families)})" if result.failed_families else ""
 
 
@@ -202,7 +213,7 @@ def _state(result: Result | None, kind: Kind) -> str:
     if result is None:
         return "none"
     if kind == "less accurate":
-        is_apart = (result.ulp or 0) > 2 * (result.scaled_ulp or 0) + 1
+        is_apart = result.scaled_ulp is not None and (result.ulp or 0) > 2 * result.scaled_ulp + 1
         return f"{result.ulp or 0:g} ulp" + f" ({result.scaled_ulp or 0:g} scaled)" * is_apart
     return result.outcome + _families(result) + (result.tally and f" (failed {result.tally})")
 

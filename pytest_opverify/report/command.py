@@ -51,6 +51,13 @@ def add_command(commands: Any) -> None:
         help="list what changed since this report, and exit with 1 if anything got worse; "
         "repeatable, for a run that had several",
     )
+    add(
+        "--next-baseline",
+        type=Path,
+        metavar="FILE",
+        help="write the merged report there as .json, unless a shard, a card or the end of a run "
+        "is missing; it may be the file of --since",
+    )
     add("--coverage", action="store_true", help="list the kernels that are not verified")
     add(
         "--fail-under",
@@ -66,22 +73,34 @@ def run(options: argparse.Namespace) -> int:
     outputs = [Path(os.path.expanduser(path)) for path in options.output]
     report = _merged(options.files)
     earlier = _merged(options.since) if options.since else None
+    baseline = Path(os.path.expanduser(options.next_baseline or "none.json"))
+    if baseline.suffix.lower() != ".json":
+        raise UsageError(
+            f"--next-baseline: only a JSON report can be one, so end {baseline} in .json."
+        )
     for path in outputs:
         check_target(path)
         if path.exists() and any(path.samefile(os.path.expanduser(old)) for old in options.since):
             raise UsageError(
                 f"{path} is the baseline of --since, so it is not overwritten. Write to another "
-                "file, and rename that once you accept the changes."
+                "file, or name it with --next-baseline."
             )
     found = None if earlier is None else changes.compare(earlier, report)
     problems = write_report(report, outputs, found) if outputs else []
     lines = list(map(Line, flaws(report)))
     if found is None:
-        lines += map(Line, missing_shards(report))
+        lines += map(Line, () if options.next_baseline else missing_shards(report))
         lines += terminal.render(report.results) or [Line("no case ran")]
     else:
         lines += changes.render(found, options.verbose)
     shortfalls = list(found.gaps) if found else []
+    if options.next_baseline:
+        gaps = list(changes.gaps_of(earlier or report, report))
+        shortfalls = shortfalls or gaps
+        if gaps:
+            lines.append(Line(f"{baseline} is not written, since this report is incomplete"))
+        else:
+            problems += write_report(report, [baseline])
     if options.coverage or options.fail_under is not None:
         coverages = coverage.measure(report)
         lines += [Line(""), Line("kernel coverage:"), *coverage.render(coverages, options.coverage)]

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from pytest_opverify.core.errors import printable, table
-from pytest_opverify.core.names import ANY_DTYPE, GRADIENT_SUFFIX
-from pytest_opverify.report.record import WRONG, Report, Site
+from pytest_opverify.core.names import ANY_DTYPE, BACKWARD, GRADIENT_FAMILIES, GRADIENT_SUFFIX
+from pytest_opverify.report.record import KNOWN_SKIP, WRONG, Report, Result, Site
+from pytest_opverify.report.support import shown_by
 from pytest_opverify.report.terminal import Line, dtype_order
 
 Standing = Literal["verified", "failing", "never"]
@@ -69,12 +70,11 @@ def measure(report: Report) -> list[Coverage]:
     found: dict[Site, dict[tuple[str, str], Standing]] = defaultdict(dict)
     for result in (result for result in report.results if not result.redirect):
         own = found[result.site]
-        for pair in itertools.product(result.kernels, (result.dtype, ANY_DTYPE)):
-            # One failure outweighs any number of passes.
-            if result.outcome in WRONG and result.outcome != "bad reference":
-                own[pair] = "failing"
-            elif result.outcome == "verified":
-                own.setdefault(pair, "verified")
+        dtypes = (result.dtype, ANY_DTYPE)
+        for pair in itertools.product(result.kernels * (result.outcome == "verified"), dtypes):
+            own.setdefault(pair, "verified")
+        # One failure outweighs any number of passes.
+        own.update(dict.fromkeys(itertools.product(_blamed(result), dtypes), "failing"))
     models = Counter(site[:2] for site in report.registries)
     return [
         Coverage(
@@ -90,6 +90,18 @@ def measure(report: Report) -> list[Coverage]:
         )
         for where, registry in sorted(report.registries.items())
     ]
+
+
+def _blamed(result: Result) -> Iterator[str]:
+    """Also for a failure that is known, and is skipped."""
+    if result.outcome in WRONG and result.outcome != "bad reference":
+        yield from result.kernels
+    elif result.reason.startswith(KNOWN_SKIP):
+        yield from (k + GRADIENT_SUFFIX * (BACKWARD in shown_by(result)) for k in result.kernels)
+    for is_gradient in {family in GRADIENT_FAMILIES for family in result.skipped_families}:
+        yield from (
+            k.removesuffix(GRADIENT_SUFFIX) + GRADIENT_SUFFIX * is_gradient for k in result.kernels
+        )
 
 
 def shortfalls(coverages: Sequence[Coverage], least: float) -> Iterator[str]:

@@ -30,6 +30,7 @@ from pytest_opverify.core.errors import UsageError, describe, encodable
 from pytest_opverify.core.files import MEGABYTE
 from pytest_opverify.core.trees import is_record, members_of
 from pytest_opverify.report.document import Stamp
+from pytest_opverify.report.privacy import Share
 from pytest_opverify.report.record import Picture, Result
 
 STAMP = Stamp("failure", 1, "--op-save-failures=DIR")
@@ -80,8 +81,10 @@ def file_name(result: Result, family: str | None, seed: int) -> str:
     return f"{stem}-{digest}.npz"
 
 
-def pack_failure(result: Result, exhibit: Exhibit, seed: int, access: Mapping[str, Any]) -> bytes:
-    packer, call = Packer(), exhibit.arguments
+def pack_failure(
+    result: Result, exhibit: Exhibit, seed: int, access: Mapping[str, Any], share: Share
+) -> bytes:
+    packer, call = Packer(share), exhibit.arguments
     actual, expected = exhibit.outputs()
     inputs = (call.args, call.attrs) if call else ((), {})
     incoming = exhibit.grad_output and [
@@ -186,7 +189,8 @@ _CLASS = "__class__"
 class Packer:
     """Splits nested values into JSON and plain arrays."""
 
-    def __init__(self) -> None:
+    def __init__(self, share: Share = lambda text: (text, True)) -> None:
+        self._share = share
         self.arrays: dict[str, Array] = {}
         self.lost: list[str] = []
         """The values of which only the text is kept."""
@@ -195,6 +199,10 @@ class Packer:
         """Arrays are numbered after `name`. Whatever JSON lacks becomes {kind: content}."""
         if isinstance(value, (np.ndarray, np.generic)):
             return self._array(value, name)
+        if type(value) is str and name in ("args", "attrs"):
+            text, is_usable = self._share(value)
+            self.lost += [] if is_usable else [text]
+            return text
         if value is None or type(value) in (bool, int, str):
             return value
         if type(value) is float:
@@ -233,7 +241,7 @@ class Packer:
         return {"array" if isinstance(value, np.ndarray) else "scalar": entry}
 
     def _as_text(self, value: Any) -> Any:
-        self.lost.append(encodable(repr(value)))
+        self.lost.append(encodable(self._share(repr(value))[0]))
         return self.lost[-1]
 
 

@@ -8,12 +8,14 @@ from __future__ import annotations
 import dataclasses
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from pytest_opverify.report.record import Result
 
 HIDDEN = "***"
+Share = Callable[[str], tuple[str, bool]]
+"""As `Privacy.usable`."""
 
 # A path begins a word, and may follow a flag such as -I, or "file://".
 _START = r"(?:file://|(?<![\w.~/\\)\]}>*+-])|(?<=[\s'\"]-[A-Za-z]))"
@@ -51,6 +53,11 @@ class Privacy:
             if secret in text and secret not in public:
                 text = text.replace(secret, HIDDEN)
         return text
+
+    def usable(self, text: str, public: str = "") -> tuple[str, bool]:
+        """The text as it may be shared, and whether that still means the same in the project."""
+        shared = self.text(text, public)
+        return shared, all(shared.count(mark) == text.count(mark) for mark in (HIDDEN, ".../"))
 
     def result(self, result: Result) -> Result:
         fields = vars(result)

@@ -12,8 +12,8 @@ from pytest_opverify.core.errors import printable
 from pytest_opverify.core.names import title_of
 
 _ATTRIBUTE = "opverify_results"
-# The version of the library through which a backend reaches a device, and a device's index.
-_ONE_OF_MANY = re.compile(r"(?<=through CuPy) \S+$|(?<=through dpnp) \S+$|:\d+\b")
+# The version of the library through which a backend reaches a device, and SYCL's index.
+_ONE_OF_MANY = re.compile(r"(?<=through CuPy) \S+$|(?<=through dpnp) \S+$|:\d+(?= through dpnp)")
 
 Outcome = Literal[
     "crashed",
@@ -122,6 +122,8 @@ class Result:
     """Those that `op.explore` checked."""
     failed_families: tuple[str, ...] = ()
     """Set only where nothing else has failed."""
+    skipped_families: tuple[str, ...] = ()
+    """Those that a known failure has turned off."""
     message: str = ""
     rerun: str = ""
     pictures: tuple[Picture, ...] = ()
@@ -143,7 +145,7 @@ class Result:
 
     @property
     def model(self) -> str:
-        return model_of(self.device[1]) if self.device else ""
+        return model_of(*self.device[:2]) if self.device else ""
 
     @property
     def site(self) -> Site:
@@ -167,9 +169,10 @@ class Result:
 
 
 @functools.cache
-def model_of(name: str) -> str:
+def model_of(place: str, name: str) -> str:
     """A device's name, without what differs between two of a kind or after an upgrade."""
-    return _ONE_OF_MANY.sub("", name)
+    index = re.escape(place.partition(":")[2] or "0")
+    return re.sub(rf"(?<=[a-z]):{index}$", "", _ONE_OF_MANY.sub("", name))
 
 
 def worst(results: Iterable[Result]) -> Result:

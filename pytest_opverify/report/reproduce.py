@@ -10,6 +10,7 @@ import os
 import re
 import string
 import textwrap
+from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -19,7 +20,7 @@ import numpy as np
 from pytest_opverify.backends.host import script_of
 from pytest_opverify.checks.compare import Pair, distance, pair_up
 from pytest_opverify.checks.tolerance.precision import limits_of, typical
-from pytest_opverify.core.arguments import Arguments, arrays_of
+from pytest_opverify.core.arguments import Arguments
 from pytest_opverify.core.arrays import rounded, view_of
 from pytest_opverify.core.dtypes import NUMPY_NAMES, Array, is_inexact, parse_dtype, widened
 from pytest_opverify.core.errors import UsageError, describe
@@ -33,6 +34,7 @@ _WORST = 5
 _REPEATS = 8
 # A script has no error model. It allows a value this many steps, and as many of a typical one.
 _STEPS, _HALF_STEPS = 32, 4
+_DTYPE = re.compile(r"(torch|paddle)\.(bool|(u?int|b?float|complex)\d+\w*)")
 _SHOWN = ("values", "shape", "dtype", "gradient")
 
 
@@ -46,6 +48,13 @@ def run(options: argparse.Namespace) -> int:
         raise STAMP.damaged(path, describe(error)) from None
     write_output(text.encode(errors="backslashreplace"))
     return 0
+
+
+@dataclass(frozen=True)
+class _Dtype:
+    """A framework's own, of which a saved failure has only the text."""
+
+    name: str
 
 
 class _Data:
@@ -69,8 +78,8 @@ class _Data:
             form = f"{view.shape}, {view.strides}, {view.offset}"
             return f"given({self.stored(view.buffer)}, {value.dtype.name!r}, {form})"
         if isinstance(value, np.generic):
-            return literal(value.item(), self.source)
-        if isinstance(value, np.dtype):
+            return f"scalar({literal(value.item(), self.source)}, {value.dtype.name!r})"
+        if isinstance(value, (np.dtype, _Dtype)):
             return f"dtype({value.name!r})"
         if isinstance(value, SimpleNamespace):
             return f"types.SimpleNamespace(**{literal(vars(value), self.source)})"
@@ -83,8 +92,12 @@ def script_for(failure: Failure) -> str:
     place, wanted = parse_place(failure.place or "cpu"), _wanted(failure, call)
     device = facts.get("device") or script_of(failure.backend)
     source, lack = facts.get("source") or _by_name(failure), facts.get("lack", "")
-    if failure.unsaved:
-        lack = f"these arguments could not be saved: {', '.join(failure.unsaved)}"
+    dtypes = {text for text in failure.unsaved if _DTYPE.fullmatch(text)}
+    call = call.mapped(
+        lambda x: _Dtype(x.partition(".")[2]) if type(x) is str and x in dtypes else x
+    )
+    if unsaved := [text for text in failure.unsaved if text not in dtypes]:
+        lack = f"these arguments could not be saved: {', '.join(unsaved)}"
     elif not device:
         lack = f"the backend {failure.backend} does not tell how a script reaches its device"
     elif not (failure.args or failure.attrs or source):
@@ -106,7 +119,9 @@ def script_for(failure: Failure) -> str:
         "RUNS": _REPEATS if failure.family == "repeats" else 1,
         "IN_PLACE": facts.get("in_place"),
         "WANTED": wanted,
-        "WRONG_DTYPES": [a.dtype.name for a in arrays_of(failure.actual)] * ("dtype" in kinds),
+        "RAISED": [kind.removeprefix(RAISED) for kind in kinds if kind.startswith(RAISED)],
+        "DTYPES": [] if wanted else [a.dtype.name for a in leaves(failure.actual) if _is_array(a)],
+        "ARE_DTYPES_RIGHT": "dtype" not in kinds,
     }
     # The file of a test may be ours, and the script is to name nothing of ours.
     about = [failure.id.partition("::")[2], f"{failure.device}, seed {failure.seed}", ""]
@@ -114,10 +129,12 @@ def script_for(failure: Failure) -> str:
     fields = {
         "about": "\n".join(f"# {_as_comment(line)}".rstrip() for line in lines),
         "source": source or "OPERATOR = ADAPT = BACKWARD = None",
-        "values": "\n".join(f"{name} = {literal(v, data.source)}" for name, v in values.items()),
+        "values": "\n".join(
+            f"    {name} = {literal(v, data.source)}" for name, v in values.items()
+        ),
         "device": textwrap.indent(device, "    ").rstrip(),
-        "args": literal(failure.args, data.source),
-        "attrs": literal(failure.attrs, data.source),
+        "args": literal(call.args, data.source),
+        "attrs": literal(call.attrs, data.source),
         "incoming": literal(failure.grad_output, data.source),
         "checks": "".join(
             f"\n        ({position}, {data.stored(expected)}, {data.stored(allowed)}),"
@@ -130,6 +147,10 @@ def script_for(failure: Failure) -> str:
     return string.Template(template).substitute(
         fields, data=base64.encodebytes(file.getvalue()).decode()
     )
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, (np.ndarray, np.generic))
 
 
 def _as_comment(line: str) -> str:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ast
 import builtins
+import contextlib
 import functools
 import keyword
 import linecache
@@ -15,6 +16,7 @@ import math
 import symtable
 import sys
 import textwrap
+import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import FunctionType, ModuleType
@@ -25,8 +27,10 @@ import numpy as np
 from pytest_opverify.core.errors import printable, type_name
 from pytest_opverify.core.references import SupportsModules
 from pytest_opverify.core.run import CaseRun
+from pytest_opverify.report.privacy import Share
 
 _OF_TESTS = ("pytest", "_pytest", "pytest_opverify", "hypothesis", "conftest", "__main__")
+_RESERVED = ("OPERATOR", "ADAPT", "BACKWARD", "_reproduce", "_DATA")
 _MOST_ITEMS = 1000
 _DEFINITIONS = (ast.FunctionDef, ast.ClassDef)
 
@@ -35,7 +39,9 @@ class Unwritable(Exception):
     pass
 
 
-def access_to(run: CaseRun, backward: Callable[..., Any] | None, start: Path) -> dict[str, Any]:
+def access_to(
+    run: CaseRun, backward: Callable[..., Any] | None, start: Path, share: Share
+) -> dict[str, Any]:
     """For a saved failure. `start` is the folder in which the run began."""
     kernel, place = run.case.kernel, run.place
     if place is None:
@@ -47,17 +53,18 @@ def access_to(run: CaseRun, backward: Callable[..., Any] | None, start: Path) ->
     if isinstance(backend, SupportsModules) and backend.module_state(kernel.function):
         return found | {"lack": "it is a module, whose parameters are among the attributes"}
     parts = (kernel.function, kernel.adapt, backward)
-    key = tuple(map(id, parts))
-    if _LAST.get("key") != key:  # Each call of a case is saved beforehand.
-        _LAST.update(key=key, parts=parts, source=_source(*parts, start))
-    return found | dict(_LAST["source"])
+    # Each call of a case is saved beforehand.
+    if _WRITTEN.get(run, [None])[0] != parts:
+        _WRITTEN[run] = parts, _source(*parts, Writer(start, share))
+    return found | _WRITTEN[run][1]
 
 
-_LAST: dict[str, Any] = {}
+_WRITTEN: weakref.WeakKeyDictionary[CaseRun, tuple[Any, dict[str, str]]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
-def _source(function: Any, adapt: Any, backward: Any, start: Path) -> dict[str, str]:
-    writer = Writer(start)
+def _source(function: Any, adapt: Any, backward: Any, writer: Writer) -> dict[str, str]:
     try:
         names = {"OPERATOR": function, "ADAPT": adapt, "BACKWARD": backward}
         last = [f"{name} = {writer.expression(value)}" for name, value in names.items()]
@@ -91,11 +98,13 @@ def _home(value: Any) -> str:
     return str((value if is_named else type(value)).__module__)
 
 
-def literal(value: Any, other: Callable[[Any], str]) -> str:
+def literal(value: Any, other: Callable[[Any], str], text: Callable[[str], str] = str) -> str:
     """Data as source. `other` writes whatever is no plain data."""
-    inner = functools.partial(literal, other=other)
-    if value is None or value is ... or type(value) in (bool, int, str, bytes, range):
+    inner = functools.partial(literal, other=other, text=text)
+    if value is None or value is ... or type(value) in (bool, int, bytes, range):
         return ascii(value)
+    if type(value) is str:
+        return ascii(text(value))
     if type(value) is float:
         return repr(value) if math.isfinite(value) else f"float('{value}')"
     if type(value) is complex:
@@ -111,10 +120,10 @@ def literal(value: Any, other: Callable[[Any], str]) -> str:
 
 
 class Writer:
-    def __init__(self, start: Path) -> None:
-        self._start = start
+    def __init__(self, start: Path, share: Share) -> None:
+        self._start, self._share = start, share
         self._imports: set[str] = set()
-        self._bound: dict[str, Any] = {}
+        self._bound: dict[str, Any] = {name: object() for name in _RESERVED}
         self._copied: set[tuple[str, int]] = set()
         self.lines: list[str] = []
 
@@ -130,7 +139,13 @@ class Writer:
         yield from (f"import {name}" for name in sorted(self._imports))
 
     def expression(self, value: Any) -> str:
-        return literal(value, self._object)
+        return literal(value, self._object, self._text)
+
+    def _text(self, text: str) -> str:
+        shared, is_usable = self._share(text)
+        if not is_usable:
+            raise Unwritable(f"its code uses a private path or a secret ({shared})")
+        return shared
 
     def _imported(self, name: str) -> str:
         top = name.partition(".")[0]
@@ -154,6 +169,8 @@ class Writer:
                 f"**{self.expression(value.keywords)}",
             ]
             return f"{self._imported('functools')}.partial({', '.join(parts)})"
+        if isinstance(value, Path):
+            return f"{self._imported('pathlib')}.Path({self.expression(str(value))})"
         is_data = isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "biufc"
         if is_data and value.size <= _MOST_ITEMS:
             items = self.expression(value.tolist())
@@ -212,9 +229,29 @@ class Writer:
                 continue
             is_own = isinstance(value, ModuleType) or (callable(value) and self._by_import(value))
             if is_own or not self._copy(name, namespace):
-                text = self.expression(value)
+                text = (not is_own and self._as_imported(name, namespace)) or self.expression(value)
                 self._claim(name, value)
                 self.lines += [f"{name} = {text}"] * (text != name)
+
+    def _as_imported(self, name: str, namespace: dict[str, Any]) -> str:
+        """For a name that the file imports from a module which the script can import too."""
+        for node in _tree(str(namespace.get("__file__"))).body:
+            if (
+                isinstance(node, ast.ImportFrom)
+                and not node.level
+                and _is_free(home := str(node.module))
+            ):
+                for alias in (one for one in node.names if name == (one.asname or one.name)):
+                    return f"{self._imported(home)}.{alias.name}"
+        return ""
+
+    def _source_of(self, node: ast.AST, namespace: dict[str, Any], bare: bool = False) -> str:
+        """With the path of its file for `__file__`, since it is to stand in another."""
+        for inner in ast.walk(node):
+            if isinstance(inner, ast.Name) and inner.id == "__file__":
+                path = self._text(namespace["__file__"])
+                inner.id = f"{self._imported('os')}.path.abspath({path!a})"
+        return _unparsed(node, bare)
 
     def _copy(self, name: str, namespace: dict[str, Any]) -> bool:
         """The statements of a file that make a name, and those that add to what it names."""
@@ -223,7 +260,8 @@ class Writer:
             s for s in _tree(file).body if not isinstance(s, (ast.Import, ast.ImportFrom))
         ]
         making = [s for s in statements if name in _names_made(s)]
-        if not making:
+        # A constant is written as it is now, since a fixture may have changed it.
+        if all(map(_is_constant, making)):
             return False
         if self._claim(name, namespace[name]):
             for statement in (s for s in statements if s in making or name in _names_extended(s)):
@@ -231,7 +269,7 @@ class Writer:
                     self._copied.add((file, statement.lineno))
                     for made in _names_made(statement) & namespace.keys():
                         self._claim(made, namespace[made])
-                    self._need(source := _unparsed(statement), namespace)
+                    self._need(source := self._source_of(statement, namespace), namespace)
                     self.lines += [source, ""]
         return True
 
@@ -240,14 +278,13 @@ class Writer:
         node, code = _node_of(function), function.__code__
         cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
         given = {name: self.expression(cell.cell_contents) for name, cell in cells}
-        body = (
-            f"return {_unparsed(node)}"
-            if isinstance(node, ast.Lambda)
-            else f"{_unparsed(node, bare=True)}\nreturn {code.co_name}"
-        )
+        body = self._source_of(node, function.__globals__, bare=True)
         if not given and isinstance(node, ast.Lambda):
-            self._need(_unparsed(node), function.__globals__)
-            return f"({_unparsed(node)})"
+            self._need(body, function.__globals__)
+            return f"({body})"
+        body = (
+            f"return {body}" if isinstance(node, ast.Lambda) else f"{body}\nreturn {code.co_name}"
+        )
         source = f"({', '.join(given)}):\n{textwrap.indent(body, '    ')}"
         self._need(f"def _{source}", function.__globals__)
         name = f"_make{len(self.lines)}"
@@ -313,6 +350,14 @@ def _unparsed(node: ast.AST, bare: bool = False) -> str:
 def _globals_in(table: symtable.SymbolTable) -> set[str]:
     own = {s.get_name() for s in table.get_symbols() if s.is_referenced() and s.is_global()}
     return own.union(*map(_globals_in, table.get_children()))
+
+
+def _is_constant(statement: ast.stmt) -> bool:
+    with contextlib.suppress(ValueError, TypeError):
+        if isinstance(statement, (ast.Assign, ast.AnnAssign)) and statement.value:
+            ast.literal_eval(statement.value)
+            return True
+    return False
 
 
 def _names_made(statement: ast.stmt) -> set[str]:

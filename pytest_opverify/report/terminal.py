@@ -176,6 +176,8 @@ def _caveats(results: Sequence[Result]) -> Iterator[Line]:
     yield from _remarks("proves nothing", [(t, r) for r in results for t in r.weaknesses])
     yield from _remarks("overlooked", [(t, r) for r in results for t in r.overlooked])
     yield from _remarks("not honoured", [(t, r) for r in results for t in r.unhonoured])
+    left_out = [(", ".join(r.skipped_families), r) for r in results if r.skipped_families]
+    yield from _remarks("skipped as a known failure", left_out)
     allowed = [(text, r) for r in results if r.ran for text in r.differences]
     yield from _remarks("documented difference", allowed)
     moved = [r for r in results if r.redirect and r.outcome not in NOT_RUN]

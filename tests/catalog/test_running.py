@@ -162,3 +162,45 @@ def test_by_default_a_crash_costs_one_case_and_a_hang_has_a_limit(project):
         ((), "workers None, limit 0"),
     ]:
         assert header in project.run("-p", "xdist.plugin", *own).text
+
+
+PARTLY = """
+import os
+
+def negative(x):
+    if x.kind != "cpu" and eval(os.environ["REFUSED"]):
+        raise eval(os.environ["ERROR"])
+    return Box(-x.data, x.kind)
+
+Acme.operator = lambda self, name: negative if name == "negative" else None
+Acme.operator_names = lambda self: ["negative"]
+Acme.operator_dtypes = lambda self, op, place: ["float32"]
+"""
+
+
+@pytest.fixture
+def refusing(catalog, project, monkeypatch):
+    project.conftest(PARTLY, acme=True)
+
+    def refusing(what, error, *flags):
+        monkeypatch.setenv("REFUSED", what)
+        monkeypatch.setenv("ERROR", error)
+        return catalog("--op-backend=acme", "--op-place=npu", "--op-name=negative", *flags)
+
+    return refusing
+
+
+@pytest.mark.parametrize("what", ["x.data.ndim > 3", "x.data.size > 999"])
+def test_a_kernel_that_is_partly_gone_is_a_regression(refusing, project, command, what):
+    refusing("False", "", "--op-report=old.json")
+    assert refusing(what, "NotImplementedError", "--op-report=r.json").code == 0
+    code, lines = command("report", "r.json", "--since=old.json")
+    assert code == 1 and "verified -> verified (edge cases in part)" in lines[-1]
+    assert refusing(what, "ValueError").code == 1
+
+
+@pytest.mark.parametrize("keys", ['family = "empty"', 'id = "test_explore"'])
+def test_a_failure_that_is_skipped_is_no_coverage(refusing, project, keys):
+    (project.path / "k.toml").write_text(f'[[skip]]\n{keys}\nreason = "crashes"')
+    refusing("False", "", "--op-expect=k.toml", "--op-report=r.json")
+    assert project.report()["coverage"][0]["kernels"] == {"negative": {"float32": "failing"}}

@@ -61,6 +61,11 @@ def test_a_written_entry_is_for_its_card_alone(on):
     assert re.findall("device.*", Path("k.toml").read_text()) == ['device = "B"']
 
 
+def test_a_number_in_a_cards_name_is_not_its_index(on):
+    on("Acme rev:1", "values", "--op-expect-write")
+    assert on("Acme rev:2", "values").code == 1
+
+
 @pytest.mark.parametrize(
     ("seen", "kind", "others"),
     [

@@ -87,3 +87,36 @@ def test_unittest_classes_repeat_and_other_tests_do_not(project):
 @pytest.mark.parametrize("count", ["0", "-1", "x", "9" * 30])
 def test_a_bad_count_is_refused(project, count):
     project.run(f"--op-repeat={count}").assert_refused("write a whole number from 1")
+
+
+def test_each_repeat_has_a_new_instance_and_a_skip_ends_no_other(project):
+    project.write(
+        """
+        @op_case(lambda x, off: x + off, ref=lambda x, off: x, places="cpu", dtypes="int8")
+        class TestIt:
+            def test_a(self, op, gen):
+                op.check(gen(9), hasattr(self, "was_used"))
+                self.was_used = True
+
+            def test_b(self, op, gen, pytestconfig, seen=[]):
+                seen.append(1)
+                if len(seen) == 1:
+                    pytest.skip()
+                op.check(gen(9), len(seen) == 3)
+        """
+    ).run("--op-repeat=3", "--op-report=r.json")
+    assert project.outcomes() == ["verified", "flaky"]
+
+
+@pytest.mark.skipif(not hasattr(pytest, "Subtests"), reason="needs pytest 9")
+def test_a_failed_subtest_counts(project):
+    project.write(
+        """
+        @op_case(abs, ref=np.negative, places="cpu", dtypes="int8")
+        def test_it(op, gen, subtests):
+            with subtests.test():
+                op.check(gen(30))
+        """
+    ).run("--op-repeat=2", "--op-report=r.json")
+    (case,) = project.report()["cases"]
+    assert (case["outcome"], case["tries"]) == ("failed", [[0, 2, 2]])

@@ -88,6 +88,9 @@ def test_exp(op, gen, size): op.check(gen(size))
 @op_case(lambda x: x @ x.T, ref=lambda x: x @ x.T, dtypes="float32", places="cpu")
 def test_product(op, gen): op.check(gen((30, 40)))
 
+@op_case(np.sum, ref=np.sum, dtypes="float32", places="cpu")
+def test_sum(op, gen): op.check(gen(999))
+
 @op_case(dtypes="float32", places="cpu")
 def test_by_hand(place, gen):
     x = gen(20)
@@ -105,7 +108,7 @@ def test_a_kernel_that_became_less_accurate_is_named_and_another_seed_is_not(
         ("new", 5, 1),
     ):
         monkeypatch.setenv("ULP", str(ulp))
-        project.run(f"--op-report={name}.json", f"--op-seed={seed}").assert_green(4)
+        project.run(f"--op-report={name}.json", f"--op-seed={seed}").assert_green(5)
     cases = project.report("new.json")["cases"]
     assert [int(case["ulp"]) for case in cases[:3]] == [5] * 3 and all(
         c["seconds"] > 0 for c in cases

@@ -21,6 +21,8 @@ sys.modules.update(dict.fromkeys(["pytest", "_pytest", "pluggy", "pytest_opverif
 runpy.run_path(sys.argv.pop(), run_name="__main__")
 """
 BUG = "import os\ndef bug(): return int(os.environ.get('BUG', 0))\n"
+# The script has names of its own, and a test may change a constant.
+BUG += "MODE = []\ndef main(x): return -x + bug() * len(MODE)\n"
 
 
 @pytest.fixture
@@ -85,6 +87,12 @@ NUMPY = {
         "lambda x: x[0] + x if bug() else x + x[:1], ref=lambda x: x + x[:1]",
         "op.explore(gen(5), only='empty')",
     ),
+    "names": ("lambda x: main(x), ref=np.negative", "MODE.append(bug()); op.check(gen(5))"),
+    "scalar": (
+        "lambda x, s: x + bug() * isinstance(s, np.float32), ref=lambda x, s: x",
+        "op.check(gen(5), np.float32(2))",
+    ),
+    "file": ("lambda x: x + bug() * os.path.isfile(__file__), ref=lambda x: x", "op.check(gen(5))"),
     "shape": ("lambda x: x[bug():], ref=lambda x: x", "op.check(gen(5))"),
     "dtype": (
         "lambda x: x.astype('f8' if bug() else x.dtype), ref=lambda x: x",
@@ -252,6 +260,70 @@ def test_a_file_of_the_first_release_gives_a_script_too(project, failures, repro
     np.savez(path, **members | {"failure": np.array(json.dumps(index).encode())})
     reproduce(path)
     assert status()[0] == 1
+
+
+@pytest.mark.parametrize("wrong", ["x + 1", "x.astype('f8')"])
+def test_a_half_mended_kernel_still_fails(failures, reproduce, wrong):
+    first = "1 / 0" if wrong == "x + 1" else "x + 1"
+    (path,) = failures(
+        f"""
+        @op_case(lambda x: {first} if bug() == 1 else {wrong} if bug() else x, ref=np.copy)
+        def test_it(op, gen): op.check(gen(9))
+        """,
+        "--op-dtype=float32",
+    )
+    reproduce(path)
+    assert [status(BUG=bug)[0] for bug in "120"] == [1, 1, 0]
+
+
+@pytest.mark.parametrize(
+    ("backend", "marker", "attrs"),
+    [
+        ("paddle", "modes='static', dtypes='float32'", "dtype=paddle.float32"),
+        ("torch", "dtypes='bfloat16'", "dtype=torch.bfloat16"),
+    ],
+)
+def test_modes_and_dtypes_of_a_framework(failures, reproduce, request, backend, marker, attrs):
+    request.getfixturevalue(backend)
+    (path,) = failures(
+        f"""
+        import {backend}, ml_dtypes
+
+        def kernel(x, dtype):
+            return x + {backend}.ones([9], dtype=dtype) * bug() * bool(ml_dtypes)
+
+        @op_case(kernel, ref=lambda x, dtype: x, backends={backend!r}, {marker})
+        def test_it(op, gen): op.check(gen(9), {attrs})
+        """
+    )
+    reproduce(path)
+    assert (status(BUG="1")[0], status()[0]) == (1, 0)
+
+
+def test_no_secret_and_no_private_path_is_saved(failures, reproduce, monkeypatch, tmp_path_factory):
+    private = tmp_path_factory.mktemp("private")
+    monkeypatch.setenv("ACME_TOKEN", "hunter2-hunter2")
+    monkeypatch.setenv("SDK", str(private / "lib.so"))
+    paths = failures(
+        """
+        import functools
+
+        def launch(x, key): return x + bug()
+        def closing(key): return lambda x: launch(x, key)
+
+        @op_case(closing(os.environ["ACME_TOKEN"]), ref=np.copy, dtypes="int8")
+        @op_case(functools.partial(launch, key=os.environ["SDK"]), ref=np.copy, dtypes="int8")
+        def test_a(op, gen): op.check(gen(9))
+
+        @op_case(launch, ref=lambda x, key: x, dtypes="int8")
+        @pytest.mark.parametrize("name", ["ACME_TOKEN", "SDK"])
+        def test_b(op, gen, name): op.check(gen(9), key=os.environ[name])
+        """
+    )
+    assert len(paths) == 4
+    for path in paths:
+        text = path.read_bytes().decode("latin-1") + reproduce(path) + Path("r.json").read_text()
+        assert "hunter2" not in text and private.name not in text and status(BUG="1")[0] == 2
 
 
 def test_a_foreign_file_is_refused(project, command):

@@ -27,6 +27,11 @@ def test_no_nan(op, gen): op.explore(gen(20))
 @marked("bad_gradient", lambda x: abs(x))
 def test_bad_gradient(op, gen): op.check_grad(gen(20), backward=lambda g, x: g)
 
+@marked("late", lambda x: abs(x) + (x.size > 30))
+def test_late(op, gen):
+    for size in (20, 40):
+        op.check_grad(gen(size), backward=slope)
+
 @marked("wrong", lambda x: x + 1)
 def test_wrong(op, gen): op.check(gen(20))
 
@@ -55,6 +60,7 @@ def test_forward_edge_cases_and_gradient_are_judged_apart(project, known):
         "operator": ["forward", "edge cases", "gradient", "ulp"],
         "bad_gradient": ["supported", "", "wrong", "0"],
         "coarse": ["supported", "", "", "2"],
+        "late": ["wrong", "", "partial", "0"],
         "no_nan": ["supported", "partial", "", "0"],
         "right": ["supported", "supported", "supported", "0"],
         "short": ["partial", "", "", "0"],

@@ -152,6 +152,8 @@ class _Exploration:
         for sample, verdict in tried:
             # No kernel means to say what it is not for by dividing by zero.
             is_refusal = verdict.raised and not issubclass(verdict.raised, ArithmeticError)
+            if sample.is_wide and self._options.is_of_catalog:
+                is_refusal = is_refusal and self._run.place.kind == "cpu"  # The trial has asked it.
             if is_refusal and sample.kind and (sample.family, sample.kind) not in taken:
                 verdict = SampleResult(DECLINED)
             self._note(sample, verdict, is_in_dtype)

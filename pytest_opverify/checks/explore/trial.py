@@ -101,24 +101,24 @@ class Trial:
         if length > _FAR // 16:
             pace = (time.perf_counter() - start) / length
             self._paces[group] = pace if length > _FAR else min(pace, self._paces.get(group, pace))
-        if self._is_declined(sample, verdict):
-            verdict = SampleResult(DECLINED, lack=verdict.lack)
-        if verdict.lack and run.case.may_lack:
-            run.fallbacks.clear()  # It was refused, and the case goes on without this sample.
-            return verdict if verdict.fate == DECLINED else SampleResult(LACKING)
+        if verdict.raised and self._is_beyond_it(sample, verdict):
+            verdict = SampleResult(DECLINED)
+        elif verdict.lack and run.case.may_lack:
+            verdict = SampleResult(LACKING)
+        if run.case.may_lack and not run.case.allow_fallback and not verdict.problem:
+            run.fallbacks.clear()  # They were refused, and the case goes on without the sample.
         return verdict
 
-    def _is_declined(self, sample: Sample, verdict: SampleResult) -> bool:
+    def _is_beyond_it(self, sample: Sample, verdict: SampleResult) -> bool:
         """Whether the operator has said that it is not for a sample beyond the example."""
-        if not (verdict.raised and sample.is_wide):
-            return False
-        if issubclass(verdict.raised, NotImplementedError):
-            return True
         invoker = self._subject.invoker
-        if not self.example.options.is_of_catalog:
-            return False
-        if invoker.place.kind == "cpu" or sample.is_gradient or sample.viewed or sample.shared:
+        if not (sample.is_wide and self.example.options.is_of_catalog):
+            return sample.is_wide and issubclass(verdict.raised or object, NotImplementedError)
+        if invoker.place.kind == "cpu":
             return True
+        if sample.is_gradient or sample.viewed or sample.shared:
+            return not verdict.lack
+        # A framework's CPU tells what its operator is for.
         call = sample.arguments.with_arrays(array.copy() for array in sample.arguments.arrays)
         with contextlib.suppress(Exception), invoker.place._unwatched(), quietly():
             invoker.on_cpu(invoker.mode)(*call.args, **call.attrs)

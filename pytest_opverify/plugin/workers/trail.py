@@ -88,7 +88,7 @@ class Trail:
             message = f"{case.title}: the process ended during this call\n{text}"
             rerun = rerun_command(item, case, is_shared=True)
             result = result_of(case, "crashed", id=item.nodeid, message=message, rerun=rerun)
-            name, data = packed(result, call, run, item.config)
+            name, data = packed(result, call, run, item)
             Path(path).write_bytes(data)
             return path, name
         return None

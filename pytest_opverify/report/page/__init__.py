@@ -32,7 +32,9 @@ def render(report: Report, comparison: Comparison | None) -> str:
         **document,
         # JavaScript would round a large number.
         "runs": [{**run, "seed": str(run["seed"])} for run in document["runs"]],
-        "devices": [{**one, "model": model_of(one["name"])} for one in document["devices"]],
+        "devices": [
+            {**one, "model": model_of(one["place"], one["name"])} for one in document["devices"]
+        ],
         "verdict": verdict_of(report)._asdict(),
         "missing": list(missing_shards(report)),
         "support": _support(report),
