@@ -34,7 +34,9 @@ _WORST = 5
 _REPEATS = 8
 # A script has no error model. It allows a value this many steps, and as many of a typical one.
 _STEPS, _HALF_STEPS = 32, 4
-_DTYPE = re.compile(r"(torch|paddle)\.(bool|(u?int|b?float|complex)\d+\w*)")
+_DTYPE = re.compile(
+    r"(?:torch|paddle|<DataType)\.(bool|(?:u?int|b?float|complex)\d+\w*)(?:: \d+>)?", re.I
+)
 _SHOWN = ("values", "shape", "dtype", "gradient")
 
 
@@ -92,10 +94,8 @@ def script_for(failure: Failure) -> str:
     place, wanted = parse_place(failure.place or "cpu"), _wanted(failure, call)
     device = facts.get("device") or script_of(failure.backend)
     source, lack = facts.get("source") or _by_name(failure), facts.get("lack", "")
-    dtypes = {text for text in failure.unsaved if _DTYPE.fullmatch(text)}
-    call = call.mapped(
-        lambda x: _Dtype(x.partition(".")[2]) if type(x) is str and x in dtypes else x
-    )
+    dtypes = {t: _Dtype(m[1].lower()) for t in failure.unsaved if (m := _DTYPE.fullmatch(t))}
+    call = call.mapped(lambda x: dtypes.get(x, x) if type(x) is str else x)
     if unsaved := [text for text in failure.unsaved if text not in dtypes]:
         lack = f"these arguments could not be saved: {', '.join(unsaved)}"
     elif not device:

@@ -77,7 +77,7 @@ def test_it_tells_a_vendor_which_kernel_is_wrong(toy):
         "--op-report=s.csv",
     )
     assert run.code == 1
-    assert run.rows["relu paddle toy"] == "FAILED float32"
+    assert run.rows["relu paddle toy"] == "FAILED float32; not implemented float64"
     assert run.outcomes["abs::test_check[paddle-toy-float32]"] == "passed"
     assert run.outcomes["abs::test_explore[paddle-toy-float32]"] == "passed"
     assert "not implemented on paddle toy: exp" in run.summary

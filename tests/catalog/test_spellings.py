@@ -45,7 +45,7 @@ def test_a_backend_of_ones_own_brings_its_table(project, catalog):
     assert [name for name in run.ids if "grad" in name] == [
         "exp::test_check_grad[acme-npu-float32]"
     ]
-    assert "sin: expands to nothing (acme has no such operator)" in run.summary
+    assert "not implemented on acme npu: sin" in run.summary
 
 
 def test_an_entry_replaces_the_built_in_one_and_the_others_stay(project, catalog):

@@ -1,6 +1,5 @@
 """`--op-repeat`."""
 
-import re
 from pathlib import Path
 
 import pytest
@@ -13,7 +12,8 @@ CALLS, DATA, ENDS = itertools.count(), [], []
 @pytest.fixture(scope="module", autouse=True)
 def shared():
     yield
-    print(f"shared ended after {len(ENDS)} of {len(set(DATA))} different")
+    with open("ends", "a") as file:
+        file.write(f"after {len(ENDS)} of {len(set(DATA))} different")
 
 @pytest.fixture
 def own():
@@ -39,7 +39,7 @@ def test_d_skipped(op): pytest.skip("not today")
 """
 
 
-@pytest.mark.parametrize("flags", [["-s"], ["-p", "xdist.plugin", "-n1", "-rP"]])
+@pytest.mark.parametrize("flags", [[], ["-p", "xdist.plugin", "-n1"]])
 def test_a_case_that_passes_and_fails_is_flaky_and_fails(project, flags):
     run = project.write(SUITE).spawn("--op-repeat=8", "--op-seed=10", "--op-report=r.json", *flags)
     assert run.code == 1 and "2 failed, 1 passed, 1 skipped" in run.text
@@ -48,7 +48,7 @@ def test_a_case_that_passes_and_fails_is_flaky_and_fails(project, flags):
     assert [case.get("tries") for case in cases] == [[[0, 0, 8]], [[0, 2, 8]], [[0, 8, 8]], None]
     assert cases[1]["reason"] == "it failed 2 of 8 times, at the seeds 11, 15"
     assert cases[1]["rerun"].endswith("--op-repeat=8 --op-seed=11")
-    assert re.findall("shared ended.*", run.text) == ["shared ended after 8 of 8 different"]
+    assert Path("ends").read_text() == "after 8 of 8 different"
 
 
 def test_it_is_written_as_a_flaky_entry_which_no_pass_makes_stale(project, command):

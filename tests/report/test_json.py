@@ -33,7 +33,8 @@ def test_what_it_holds(suite):
     assert about["versions"]["numpy"] == importlib.metadata.version("numpy")
     assert report["totals"] == {"failed": 1, "verified": 1, "absent": 1}
     right, absent, wrong = report["cases"]
-    assert 0 < right.pop("share") < 1
+    assert 0 < right.pop("share") < 1 and right.pop("seconds") > 0
+    assert 0 < right.pop("scaled_ulp") <= right.pop("ulp") < 4
     device = report["devices"][right.pop("device")]
     assert (device["place"], device["version"]) == ("cpu", about["versions"]["numpy"])
     assert right == {
@@ -47,6 +48,7 @@ def test_what_it_holds(suite):
         "outcome": "verified",
         "ran": True,
         "kernels": ["exp"],
+        "aspects": {"forward": "supported"},
     }
     assert (absent["ran"], absent["reason"]) == (False, "dpnp is not installed")
     assert wrong["message"].startswith("skewed on acme npu, int8: output differs in 6 of 6")

@@ -354,7 +354,7 @@ def test_one_card_needs_no_name_and_no_filter(cards, show):
 def test_the_support_table(cards, show):
     whole = {"aspects": {"forward": "supported", "edge cases": "supported"}, "ulp": 1.5}
     slope = {"outcome": "failed", "aspects": {"forward": "supported", "gradient": "wrong"}}
-    lacking = {"outcome": "not implemented"}
+    lacking = {"outcome": "not implemented", "aspects": {}, "ulp": None}
     page = show(
         edited(cards[0], float32_a=whole, float32_b=slope),
         edited(cards[1], float32_a=lacking, float32_b=lacking),

@@ -65,7 +65,8 @@ def test_one_element_in_ten_thousand_is_named(op, gen, shape):
         index = tuple(int(i) for i in np.unravel_index(position, shape))
         with pytest.raises(AssertionError) as error:
             op.check_grad(gen(shape), backward=off_at(softmax_backward, position, 1.01))
-        title, heading, row = str(error.value).splitlines()
+        title, heading, row, call = str(error.value).splitlines()
+        assert f"float32 {shape} strides" in call
         assert "stopped" not in title
         assert heading.split()[:3] == ["index", "actual", "expected"]
         assert row.strip().startswith(str(index))

@@ -72,7 +72,7 @@ def verdict(op, *args, **attrs):
         op.check(*args, **attrs)
     except AssertionError as error:
         # The last column is the bound, which random trials have a part in.
-        return re.sub(r"(?m)^(  .*) +\S+$", r"\1", str(error))
+        return re.sub(r"(?m)^(  .*) +\S+$", r"\1", str(error).rpartition("\ncall: ")[0])
     return "passes"
 
 
