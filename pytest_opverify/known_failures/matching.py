@@ -25,7 +25,7 @@ from pytest_opverify.core.names import (
     parse_word,
 )
 from pytest_opverify.known_failures.patterns import IdPattern, Index, Pattern
-from pytest_opverify.report.ids import OURS, from_package, spellings
+from pytest_opverify.report.ids import OURS, from_package, spellings, without_group
 from pytest_opverify.report.record import Result
 
 XFAIL, SKIP = "xfail", "skip"
@@ -166,7 +166,7 @@ class Expectations:
                 pattern.is_a_test = True
 
     def spellings(self, test: str) -> list[str]:
-        test = from_package(test)
+        test = from_package(without_group(test))
         return spellings(test) if self._is_installed(test.partition("::")[0]) else [test]
 
     def matching(self, case: Result) -> Matches:

@@ -6,7 +6,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from pytest_opverify.report.ids import from_package
+from pytest_opverify.report.ids import from_package, without_group
 
 # The file and the class may be left out, and a folder, file or test stands for all in it.
 _ENDS = ("[", "::", "/")
@@ -54,7 +54,7 @@ class Pattern:
 
 class IdPattern(Pattern):
     def __init__(self, text: str) -> None:
-        super().__init__(from_package(text.strip()) or text)
+        super().__init__(from_package(without_group(text.strip())) or text)
         self.is_a_test = False
         """A test has this very id, so one that differs from it in letter case is another."""
 

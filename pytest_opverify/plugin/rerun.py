@@ -13,6 +13,7 @@ import pytest
 
 from pytest_opverify.plugin.collection import KNOWN_FAMILIES
 from pytest_opverify.plugin.options import RUN_OPTIONS, SELECTION
+from pytest_opverify.report.ids import without_group
 
 if TYPE_CHECKING:
     from pytest_opverify.core.case import Case
@@ -40,7 +41,7 @@ def rerun_command(
         if is_typed and (override.startswith("op_") or not is_shared):
             words += ["-o", override]
 
-    test, place = item.nodeid.partition("::")[2], case.place_name
+    test, place = without_group(item.nodeid).partition("::")[2], case.place_name
     target = case.redirect
     if case.place is not None and case.place.index:
         # An xdist worker chose the device, and a run without one would take the first.

@@ -33,6 +33,7 @@ from pytest_opverify.plugin.runtest import may_be_the_kernels
 from pytest_opverify.plugin.workers import health
 from pytest_opverify.plugin.workers.channel import briefing, post
 from pytest_opverify.plugin.workers.health import as_it_stands
+from pytest_opverify.report.ids import without_group
 from pytest_opverify.report.record import (
     FAILING,
     KNOWN_SKIP,
@@ -297,6 +298,7 @@ def packed(result: Result, exhibit: Exhibit, run: CaseRun, item: pytest.Item) ->
     from pytest_opverify.report.sources import access_to
 
     config = item.config
+    result = dataclasses.replace(result, id=without_group(result.id))
     seed, privacy = config.stash[SELECTION].seed, privacy_of(config)
     share = functools.partial(privacy.usable, public=" ".join(result.key))
     access = access_to(run, exhibit.backward, config.invocation_params.dir, share)

@@ -21,6 +21,7 @@ from pytest_opverify.plugin.selection import find_shortfalls, unmatched
 from pytest_opverify.plugin.workers.channel import Relay, Worker, brief, plugin_faults, post
 from pytest_opverify.plugin.workers.xdist import has_ended_in_order
 from pytest_opverify.report import terminal
+from pytest_opverify.report.ids import without_group
 from pytest_opverify.report.record import (
     FAILING,
     FATAL,
@@ -76,11 +77,7 @@ class Gathering:
         if deselected:
             self.gaps.append("some cases were deselected")
         planned = [Result(**fields) for fields in kinds]
-        self.note(
-            Progress(
-                {(test, lane): [dataclasses.replace(planned[i], id=test)] for test, i in tests}
-            )
-        )
+        self.note(Progress({(test, lane): _named(test, [planned[i]]) for test, i in tests}))
 
     def _take_met(self, worker: Worker, met: list[str]) -> None:
         self.met = {*(self.met or ()), *met}
@@ -121,9 +118,14 @@ class Gathering:
                 report.user_properties.append((name, ",".join(values)))
 
     def _put(self, key: Hashable, test: str, results: Sequence[Result]) -> Sequence[Result]:
-        results = [r if r.id == test else dataclasses.replace(r, id=test) for r in results]
+        results = _named(test, results)
         self.note(Progress({key: results}))
         return results
+
+
+def _named(test: str, results: Sequence[Result]) -> list[Result]:
+    test = without_group(test)
+    return [r if r.id == test else dataclasses.replace(r, id=test) for r in results]
 
 
 def _has_failed(report: pytest.TestReport) -> bool:

@@ -12,6 +12,7 @@ OURS = "pytest_opverify/"
 CATALOG = f"{OURS}catalog/test_operators.py"
 
 _INSTALLED = re.compile(rf"(?:[^:]*/)?(?:site|dist)-packages/|[^:]*/(?={OURS})")
+_GROUP = re.compile(r"@[^\]/@]*$")
 _OF_THE_CATALOG = re.compile(r"[^:]*::(\w+)::test_(?:check|explore|check_grad)\[")
 
 
@@ -19,6 +20,11 @@ def from_package(test: str) -> str:
     """Without the folders that a package was installed into."""
     found = _INSTALLED.match(test)
     return test[found.end() :] if found else test
+
+
+def without_group(test: str) -> str:
+    """xdist's `--dist=loadgroup` ends an id with the name of its group."""
+    return _GROUP.sub("", test) if "@" in test else test
 
 
 def spellings(test: str) -> list[str]:
@@ -30,6 +36,6 @@ def spellings(test: str) -> list[str]:
 
 def current_id(test: str, operator: str) -> str:
     """For an id in a report of version 1."""
-    found, test = _OF_THE_CATALOG.match(test), from_package(test)
+    found, test = _OF_THE_CATALOG.match(test), from_package(without_group(test))
     whole = f"{CATALOG}::{test.partition('::')[2]}"
     return whole if found and found[1] == operator and test in spellings(whole) else test

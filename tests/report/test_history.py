@@ -75,6 +75,21 @@ def test_a_run_from_another_folder_compares_but_a_namesake_is_another_test(proje
     assert (code, lines[-2]) == (1, "new and failing: 1 case")
 
 
+def test_a_group_of_xdist_is_no_part_of_the_id(project):
+    project.write(
+        """
+        @pytest.mark.xdist_group("card")
+        @op_case(abs, ref=np.negative, places="cpu", dtypes="int8")
+        def test_a(op, gen): op.check(gen(30))
+        """
+    )
+    flags = ("-p", "xdist.plugin", "--op-expect=k.toml", "--op-report=r.json")
+    project.spawn(*flags, "-n1", "--dist=loadgroup", "--op-expect-write")
+    (case,) = project.report()["cases"]
+    assert case["id"] == "test_it.py::test_a[numpy-cpu-int8]" and "@" not in case["rerun"]
+    assert project.spawn(*flags).code == project.spawn(*flags, "-n1", "--dist=loadgroup").code == 0
+
+
 ACCURACY = """
 import os
 
