@@ -249,6 +249,7 @@ class Op:
         self, scope: Scope, inputs: Binding, outputs: Binding, attrs: Mapping[str, Any]
     ) -> None:
         invoker, kernel, call = self._invoker, self._invoker.kernel, (inputs, outputs, attrs)
+        self._run.used_a_scope = True
         if self._run.keeps_calls:
             self._run.last_call = Arguments((), {**_read(scope, inputs), **attrs})
         if kernel.slots is not None:

@@ -187,6 +187,9 @@ class CaseRun:
         self.keeps_calls = False
         self.last_call: Arguments | None = None
         """With `keeps_calls`, the inputs to save beside a failure that does not know its own."""
+        self.last_slots: dict[str, Any] | None = None
+        """For an old test, how `last_call` fills the operator's slots."""
+        self.used_a_scope = False
         self._open_checks: list[None] = []
 
     # What the place and the scope tell.

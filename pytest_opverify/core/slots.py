@@ -276,6 +276,19 @@ Outputs = tuple[Binding, Any]
 """The variables of a call's outputs: by slot, and arranged as the result will be."""
 
 
+def layout_of(operator: SlotOperator, place: Place, expected: Any) -> dict[str, Any]:
+    """What a script must know to call the operator as a `SlotCall` does, in plain values."""
+    is_open = expected is not None and has_outputs_on_demand(operator)
+    outputs, form = _outputs_like(operator, expected) if is_open else _required_outputs(operator)
+    return {
+        "name": operator.name,
+        "inputs": [[slot.name, slot.many, slot.family, slot.dtype] for slot in operator.inputs],
+        "outputs": {s.name: names_in(outputs.get(s.name, [])) for s in operator.outputs},
+        "results": list(filter(None, leaves(form))),
+        "more": getattr(operator, "for_script", lambda place: None)(place),
+    }
+
+
 def has_outputs_on_demand(operator: SlotOperator | None) -> bool:
     return operator is not None and any(slot.on_demand for slot in operator.outputs)
 

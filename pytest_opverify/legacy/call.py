@@ -74,6 +74,17 @@ class Call:
     def halves(self) -> dict[str, Array]:
         return {name: a for name, a in self.inputs.values.items() if is_half(a.dtype)}
 
+    def layout(self) -> dict[str, Any] | None:
+        """As `layout_of` gives it. Its results are those variables that turn out to be wrong."""
+        if self.operator is None or self.inputs.lods:
+            return None
+        return {
+            "name": self.name,
+            "inputs": [[slot.name, slot.many, "", ""] for slot in self.operator.inputs],
+            "variables": dict(self.inputs.binding),
+            "outputs": {slot: names_in(names) for slot, names in self.outputs.binding.items()},
+        }
+
     def in_float32(self) -> Call:
         return self.with_inputs({name: a.astype("float32") for name, a in self.halves.items()})
 

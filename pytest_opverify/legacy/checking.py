@@ -185,6 +185,7 @@ class CheckSetup:
 
     def _on_record(self, run: Callable[[OpTestRun], T], entry: OpTestRun) -> T:
         entry.last_call = Arguments((), {**self.call.inputs.values, **self.call.attrs})
+        entry.last_slots = self.call.layout() if entry.keeps_calls else None
         with decomposing(False, False, False):  # An earlier test may have left it on.
             return run(entry)
 

@@ -301,7 +301,7 @@ def packed(result: Result, exhibit: Exhibit, run: CaseRun, item: pytest.Item) ->
     result = dataclasses.replace(result, id=without_group(result.id))
     seed, privacy = config.stash[SELECTION].seed, privacy_of(config)
     share = functools.partial(privacy.usable, public=" ".join(result.key))
-    access = access_to(run, exhibit.backward, config.invocation_params.dir, share)
+    access = access_to(run, exhibit, config.invocation_params.dir, share)
     if "monkeypatch" in getattr(item, "fixturenames", ()) and not exhibit.setting:
         exhibit = dataclasses.replace(exhibit, setting="what the test has set with monkeypatch")
     data = pack_failure(privacy.result(result), exhibit, seed, access, share)

@@ -102,17 +102,29 @@ def script_for(failure: Failure) -> str:
         lack = f"the backend {failure.backend} does not tell how a script reaches its device"
     elif not (failure.args or failure.attrs or source):
         lack = "the test made its call by itself"
+    slots, is_old = facts.get("slots"), "variables" in facts.get("slots", ())
+    if slots and wanted:
+        lack = "a script cannot take the gradient of an operator of the registry"
+    elif is_old and isinstance(failure.expected, dict) and slots:
+        slots = slots | {"results": list(failure.expected)}
+        if not {*slots["results"]} <= {*leaves(slots["outputs"])}:
+            lack = "a script cannot take the gradient of an OpTest"
+    elif is_old and slots:
+        slots = slots | {"results": leaves(slots["outputs"])}
     kinds = facts.get("kinds", ())
     is_shown = all(kind in _SHOWN or kind.startswith(RAISED) for kind in kinds)
     is_shown |= "operator changed" in failure.message
     setting = facts.get("setting") or ("" if is_shown else "what only the plugin watches for")
     setting = setting and f"the failure needs {setting}"
+    if is_old and not isinstance(failure.expected, dict):
+        setting = "an OpTest has other routes, and its expected values were not saved"
     if not facts:
         setting = "an old file tells only the operator's name, so another function may be meant"
     values = {
         "KIND": facts.get("kind", place.kind),
         "INDEX": facts.get("index", place.index or 0),
-        "MODE": failure.mode,
+        "MODE": facts.get("mode", failure.mode),
+        "SLOTS": slots,
         "DTYPE": failure.dtype,
         "LACK": lack,
         "SETTING": setting,
@@ -120,7 +132,9 @@ def script_for(failure: Failure) -> str:
         "IN_PLACE": facts.get("in_place"),
         "WANTED": wanted,
         "RAISED": [kind.removeprefix(RAISED) for kind in kinds if kind.startswith(RAISED)],
-        "DTYPES": [] if wanted else [a.dtype.name for a in leaves(failure.actual) if _is_array(a)],
+        "DTYPES": []
+        if wanted or is_old
+        else [a.dtype.name for a in leaves(failure.actual) if _is_array(a)],
         "ARE_DTYPES_RIGHT": "dtype" not in kinds,
     }
     # The file of a test may be ours, and the script is to name nothing of ours.

@@ -24,9 +24,12 @@ from typing import Any
 
 import numpy as np
 
-from pytest_opverify.core.errors import printable, type_name
+from pytest_opverify.checks.failure import Exhibit
+from pytest_opverify.core.errors import UsageError, printable, type_name
+from pytest_opverify.core.names import COMPILED
 from pytest_opverify.core.references import SupportsModules
 from pytest_opverify.core.run import CaseRun
+from pytest_opverify.core.slots import layout_of
 from pytest_opverify.report.privacy import Share
 
 _OF_TESTS = ("pytest", "_pytest", "pytest_opverify", "hypothesis", "conftest", "__main__")
@@ -39,20 +42,29 @@ class Unwritable(Exception):
     pass
 
 
-def access_to(
-    run: CaseRun, backward: Callable[..., Any] | None, start: Path, share: Share
-) -> dict[str, Any]:
+def access_to(run: CaseRun, exhibit: Exhibit, start: Path, share: Share) -> dict[str, Any]:
     """For a saved failure. `start` is the folder in which the run began."""
-    kernel, place = run.case.kernel, run.place
+    kernel, place, backward = run.case.kernel, run.place, exhibit.backward
     if place is None:
         return {"lack": "the test has no place"}
-    found = {"device": place._backend.script(place), "kind": place.kind, "index": place.index}
-    if kernel is None or kernel.function is None:
-        return found | {"lack": "the test does not call it as a Python function"}
-    backend = place._backend
-    if isinstance(backend, SupportsModules) and backend.module_state(kernel.function):
+    found: dict[str, Any] = {
+        "device": place._backend.script(place),
+        "kind": place.kind,
+        "index": place.index,
+    }
+    backend, function, adapt = place._backend, kernel and kernel.function, kernel and kernel.adapt
+    if run.last_slots is not None:
+        function, found["slots"] = None, run.last_slots
+    elif function is None and kernel and kernel.slots and run.has_op and not run.used_a_scope:
+        try:
+            found["slots"] = layout_of(kernel.slots, place, None if adapt else exhibit.outputs()[1])
+        except UsageError as error:
+            return found | {"lack": str(error)}
+    elif function is None or run.used_a_scope:
+        return found | {"lack": "the test does not call it as a function"}
+    if isinstance(backend, SupportsModules) and backend.module_state(function):
         return found | {"lack": "it is a module, whose parameters are among the attributes"}
-    parts = (kernel.function, kernel.adapt, backward)
+    parts = (function, adapt, backward)
     # Each call of a case is saved beforehand.
     if _WRITTEN.get(run, [None])[0] != parts:
         _WRITTEN[run] = parts, _source(*parts, Writer(start, share))
@@ -70,7 +82,8 @@ def _source(function: Any, adapt: Any, backward: Any, writer: Writer) -> dict[st
         last = [f"{name} = {writer.expression(value)}" for name, value in names.items()]
     except (Unwritable, OSError, SyntaxError, RecursionError) as error:
         return {"lack": printable(str(error))}
-    return {"source": "\n".join([*writer.head(), "", *writer.lines, *last])}
+    mode = {"mode": COMPILED} if writer.has_unwrapped else {}
+    return {"source": "\n".join([*writer.head(), "", *writer.lines, *last]), **mode}
 
 
 @functools.cache
@@ -126,6 +139,8 @@ class Writer:
         self._bound: dict[str, Any] = {name: object() for name in _RESERVED}
         self._copied: set[tuple[str, int]] = set()
         self.lines: list[str] = []
+        self.has_unwrapped = False
+        """It has written a function in place of its compiled form."""
 
     def head(self) -> Iterator[str]:
         """The folders of the project that hold its imports, and those."""
@@ -193,6 +208,9 @@ class Writer:
                 return name
         if isinstance(value, FunctionType):
             return self._function(value)
+        if hasattr(value, "lower") and hasattr(value, "__wrapped__"):  # What `jax.jit` returns.
+            self.has_unwrapped = True
+            return self.expression(value.__wrapped__)
         raise Unwritable(f"its code uses a {type_name(value)}, which cannot be written as source")
 
     def _by_import(self, value: Any) -> str:

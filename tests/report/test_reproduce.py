@@ -300,6 +300,41 @@ def test_modes_and_dtypes_of_a_framework(failures, reproduce, request, backend, 
     assert (status(BUG="1")[0], status()[0]) == (1, 0)
 
 
+@pytest.mark.usefixtures("onnxruntime")
+def test_an_operator_of_onnx(failures, reproduce):
+    (path,) = failures(
+        """
+        @op_case("ReduceMax", ref=lambda x, axes, keepdims: x.min(1), backends="onnxruntime")
+        def test_it(op, gen): op.check(gen((3, 9)), [1], keepdims=0)
+        """,
+        "--op-dtype=float32",
+    )
+    script = reproduce(path)
+    assert status()[0] == 1
+    Path("script.py").write_text(script.replace("'name': 'ReduceMax'", "'name': 'ReduceMin'"))
+    assert status() == (0, "PASSED")
+
+
+def test_an_op_test_on_a_vendors_device(toy, reproduce, monkeypatch):
+    monkeypatch.setenv("TOY_SQUARE", "1.5")
+    toy.write(
+        """
+        import paddle
+        from pytest_opverify.optest import OpTest
+
+        class TestSquare(OpTest):
+            def test_it(self):
+                self.op_type, x = "square", np.random.rand(3, 9).astype("float32")
+                self.inputs, self.outputs = {"X": x}, {"Out": x * x}
+                self.check_output_with_place(paddle.CustomPlace("toy", 1))
+        """
+    ).spawn("--op-save-failures=saved")
+    reproduce(*Path("saved").iterdir())
+    code, text = status()
+    assert code == 1 and "output 0 differs in 27 of 27 elements" in text, text
+    assert status(TOY_SQUARE="1")[0] == 0
+
+
 def test_no_secret_and_no_private_path_is_saved(failures, reproduce, monkeypatch, tmp_path_factory):
     private = tmp_path_factory.mktemp("private")
     monkeypatch.setenv("ACME_TOKEN", "hunter2-hunter2")

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from pytest_opverify.backends.host import script_of
 from pytest_opverify.core.backend import Backend, Place, SupportsKernelRegistry, SupportsSeeding
 from pytest_opverify.core.dtypes import Array
 from pytest_opverify.core.slots import SlotOperator, SupportsModels, SupportsSlots
@@ -48,6 +49,9 @@ class OnnxRuntimeBackend(
 
     def device_name(self, place: Place) -> str:
         return self._providers.name_of(place)
+
+    def script(self, place: Place) -> str:
+        return script_of("onnxruntime")
 
     def is_tensor(self, value: object) -> bool:
         return self._operators.is_tensor(value)

@@ -230,6 +230,18 @@ class Node:
         # Not optimized, so that the kernel of this name is what runs.
         run_model(model.SerializeToString(), self.name, scope, feed, fetch, optimize=False)
 
+    def for_script(self, place: Place) -> dict[str, Any]:
+        node = (
+            Node(schema) if (schema := self.schema_on(place.native[0])) is not self.schema else self
+        )
+        kinds = {name: int(attribute.type) for name, attribute in schema.attributes.items()}
+        return {
+            "provider": place.native,
+            "domain": schema.domain,
+            "opsets": node._opsets,
+            "kinds": kinds,
+        }
+
     def _attribute(self, name: str, value: Any) -> Any:
         kind = int(self.schema.attributes[name].type)
         try:
