@@ -17,6 +17,7 @@ from pytest_opverify import hookspecs
 from pytest_opverify.plugin import (
     collection,
     fixtures,
+    handover,
     options,
     results,
     runtest,
@@ -152,6 +153,7 @@ def pytest_configure(config: pytest.Config) -> None:
     is_worker = hasattr(config, "workerinput")
     register(health)
     register(trail)
+    register(handover)
     if given.repeats > 1:
         from pytest_opverify.plugin import repeat
 

@@ -63,7 +63,7 @@ PARSERS: dict[str, Callable[[str], Any]] = {
     "dtype": parse_dtype_or_group,
     "mode": parse_mode,
     "family": parse_families,
-    "device": Pattern,
+    "device": lambda name: Pattern(" ".join(name.split())),  # As a device's own name is.
     "versions": _parse_versions,
     "error": Pattern,
 }

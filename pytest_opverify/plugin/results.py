@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import weakref
 from collections.abc import Generator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -27,13 +26,13 @@ from pytest_opverify.plugin.collection import (
     hooks_of,
 )
 from pytest_opverify.plugin.fixtures import running_case
-from pytest_opverify.plugin.options import RUN_OPTIONS, SELECTION
+from pytest_opverify.plugin.handover import saved
+from pytest_opverify.plugin.options import RUN_OPTIONS
 from pytest_opverify.plugin.rerun import rerun_command
 from pytest_opverify.plugin.runtest import may_be_the_kernels
 from pytest_opverify.plugin.workers import health
 from pytest_opverify.plugin.workers.channel import briefing, post
 from pytest_opverify.plugin.workers.health import as_it_stands
-from pytest_opverify.report.ids import without_group
 from pytest_opverify.report.record import (
     FAILING,
     KNOWN_SKIP,
@@ -48,7 +47,6 @@ from pytest_opverify.report.record import (
 )
 
 if TYPE_CHECKING:
-    from pytest_opverify.checks.failure import Exhibit
     from pytest_opverify.core.backend import Place
     from pytest_opverify.core.case import Case
     from pytest_opverify.core.run import CaseRun
@@ -203,16 +201,6 @@ def add_rerun_command(report: pytest.TestReport, item: pytest.Item, case: Case) 
         report.sections.append((title, text))
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_exception_interact(node: Any, call: pytest.CallInfo[None]) -> None:
-    """`--pdb` opens the innermost frame, so a check that disagreed gets one with its data."""
-    if not (node.config.getoption("usepdb", False) and call.excinfo and RUNS in node.stash):
-        return
-    from pytest_opverify.checks.calls import frame_for_debugger
-
-    frame_for_debugger(call.excinfo.value)
-
-
 _LONGEST_MESSAGE = 10_000
 _MOST_PICTURES = 6
 
@@ -251,7 +239,7 @@ def _detailed(
         dataclasses.replace(exhibit, arguments=exhibit.arguments or run.last_call)
         for exhibit in exhibits or ([Exhibit()] if run.last_call is not None else [])
     ]
-    return _saved(result, exhibits, run, item)
+    return saved(result, exhibits, run, item)
 
 
 def faults_of(error: BaseException, runs: Sequence[CaseRun]) -> list[tuple[str, str]]:
@@ -276,36 +264,6 @@ def message_of(error: BaseException) -> str:
         text = f"{text[: _LONGEST_MESSAGE // 2]}\n[...]\n{text[-_LONGEST_MESSAGE // 2 :]}"
     notes = getattr(error, "__notes__", None)
     return encodable("\n".join([text, *map(str, notes if isinstance(notes, list) else ())]))
-
-
-def _saved(result: Result, exhibits: list[Exhibit], run: CaseRun, item: pytest.Item) -> Result:
-    names, config = [], item.config
-    for exhibit in exhibits:
-        try:
-            name, data = packed(result, exhibit, run, item)
-        except Exception as error:
-            post(config, "unsaved", encodable(f"{result.id} was not saved: {describe(error)}"))
-        else:
-            names.append(name)
-            post(config, "failure", (name, data))
-    return dataclasses.replace(result, saved=tuple(names))
-
-
-def packed(result: Result, exhibit: Exhibit, run: CaseRun, item: pytest.Item) -> tuple[str, bytes]:
-    """The name and the content of a saved failure."""
-    from pytest_opverify.plugin.options import privacy_of
-    from pytest_opverify.report.failures import file_name, pack_failure
-    from pytest_opverify.report.sources import access_to
-
-    config = item.config
-    result = dataclasses.replace(result, id=without_group(result.id))
-    seed, privacy = config.stash[SELECTION].seed, privacy_of(config)
-    share = functools.partial(privacy.usable, public=" ".join(result.key))
-    access = access_to(run, exhibit, config.invocation_params.dir, share)
-    if "monkeypatch" in getattr(item, "fixturenames", ()) and not exhibit.setting:
-        exhibit = dataclasses.replace(exhibit, setting="what the test has set with monkeypatch")
-    data = pack_failure(privacy.result(result), exhibit, seed, access, share)
-    return file_name(result, exhibit.family, seed), data
 
 
 _DECLARED = pytest.StashKey[set[Site]]()
@@ -400,7 +358,6 @@ def _registry(item: pytest.Item, place: Place) -> tuple[dict[str, list[str]], st
     """The dtypes by kernel, and what went wrong."""
     from pytest_opverify.core.backend import kernels_on
     from pytest_opverify.core.dtypes import parse_dtype
-    from pytest_opverify.core.errors import describe
 
     def declared(name: str, own: Any) -> list[str]:
         if own is None or listed(own):

@@ -172,11 +172,21 @@ def _read(path: Path, archive: zipfile.ZipFile) -> Failure:
         with archive.open(f"{name}.npy") as member:
             return np.lib.format.read_array(member, allow_pickle=False)
 
+    total = 0
+
+    def with_gaps(array: Array, strides: list[int], offset: int) -> Array:
+        nonlocal total
+        array = strided(array, strides, offset)
+        total += view.buffer.nbytes if (view := view_of(array)) else 0
+        if total > 4 * LARGEST:
+            raise UsageError(f"{path}: the gaps between its values are too large to lay out.")
+        return array
+
     index = json.loads(load(_INDEX).item())
     STAMP.check(path, index)
     return Failure(
         **{name: index[name] for name in (*_FROM_RESULT, "device", "seed", "family")},
-        **{name: unpack(index[name], load) for name in _VALUES},
+        **{name: unpack(index[name], load, with_gaps) for name in _VALUES},
         unsaved=tuple(index["unsaved"]),
         _script=dict(unpack(index.get("script"), load) or {}),
     )
@@ -253,9 +263,11 @@ def _name_of(dtype: DType) -> str:
     return dtype.name if _is_foreign(dtype) else dtype.str
 
 
-def unpack(packed: Any, load: Callable[[str], Array]) -> Any:
+def unpack(
+    packed: Any, load: Callable[[str], Array], lay_out: Callable[..., Array] = strided
+) -> Any:
     if isinstance(packed, list):
-        return [unpack(item, load) for item in packed]
+        return [unpack(item, load, lay_out) for item in packed]
     if not isinstance(packed, dict):
         return packed
     ((kind, content),) = packed.items()
@@ -263,9 +275,9 @@ def unpack(packed: Any, load: Callable[[str], Array]) -> Any:
         array = load(content["name"])
         array = array.view(parse_dtype(content["dtype"])) if "dtype" in content else array
         if "strides" in content:
-            return strided(array, content["strides"], content["offset"])
+            return lay_out(array, content["strides"], content["offset"])
         return array if kind == "array" else array[()]
-    return _MAKERS[kind](unpack(content, load))
+    return _MAKERS[kind](unpack(content, load, lay_out))
 
 
 def _dict_or_record(items: list[list[Any]]) -> Any:

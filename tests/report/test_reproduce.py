@@ -361,6 +361,13 @@ def test_no_secret_and_no_private_path_is_saved(failures, reproduce, monkeypatch
         assert "hunter2" not in text and private.name not in text and status(BUG="1")[0] == 2
 
 
+def test_a_stored_file_with_strides_and_source_opens_whole(project, reproduce):
+    (array,) = load_failure(STORED / "failure-1-script.npz").args
+    assert array.flags.f_contiguous and not array.flags.c_contiguous
+    reproduce(STORED / "failure-1-script.npz")
+    assert (status(BUG="1")[0], status()) == (1, (0, "PASSED"))
+
+
 def test_a_foreign_file_is_refused(project, command):
     Path("f.npz").write_text("no archive")
     code, (line,) = command("reproduce", "f.npz")

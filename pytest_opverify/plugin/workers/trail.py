@@ -20,9 +20,10 @@ import pytest
 
 from pytest_opverify.core.names import BACKWARD, EDGE_CASES, FORWARD
 from pytest_opverify.plugin.collection import TRAIL, case_of
+from pytest_opverify.plugin.handover import packed
 from pytest_opverify.plugin.options import RUN_OPTIONS, has_harness
 from pytest_opverify.plugin.rerun import rerun_command
-from pytest_opverify.plugin.results import packed, result_of
+from pytest_opverify.plugin.results import result_of
 from pytest_opverify.plugin.workers import witness
 from pytest_opverify.plugin.workers.channel import briefing
 
