@@ -117,10 +117,11 @@ class Naming:
     def __enter__(self) -> None:
         given = self.call.arguments
         assert given is not None
+        saved = self.call
         if self.run.keeps_calls:
             # Now, since the kernel may overwrite a tensor of the test's.
             self.run.last_call = self._with_strides(self.to_host(given))
-        saved = dataclasses.replace(self.call, arguments=self.run.last_call or given)
+            saved = dataclasses.replace(saved, arguments=self.run.last_call)
         self._trail = self.run.trail(self.run, saved)
         self._trail.__enter__()
 

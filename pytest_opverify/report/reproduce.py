@@ -20,6 +20,7 @@ import numpy as np
 from pytest_opverify.backends.host import script_of
 from pytest_opverify.checks.compare import Pair, distance, pair_up
 from pytest_opverify.checks.tolerance.precision import limits_of, typical
+from pytest_opverify.checks.unwritten import HINT
 from pytest_opverify.core.arguments import Arguments
 from pytest_opverify.core.arrays import rounded, view_of
 from pytest_opverify.core.dtypes import NUMPY_NAMES, Array, is_inexact, parse_dtype, widened
@@ -115,6 +116,8 @@ def script_for(failure: Failure) -> str:
     is_shown = all(kind in _SHOWN or kind.startswith(RAISED) for kind in kinds)
     is_shown |= "operator changed" in failure.message
     setting = facts.get("setting") or ("" if is_shown else "what only the plugin watches for")
+    if HINT in failure.message:
+        setting = setting or "memory that holds something other than the right result"
     setting = setting and f"the failure needs {setting}"
     if is_old and not isinstance(failure.expected, dict):
         setting = "an OpTest has other routes, and its expected values were not saved"

@@ -6,7 +6,7 @@ Under xdist the controller reads them. Without it, `witness.py` does, in a proce
 from __future__ import annotations
 
 import contextlib
-import json
+import marshal
 import mmap
 import os
 import subprocess
@@ -35,8 +35,7 @@ if TYPE_CHECKING:
 __tracebackhide__ = True
 
 _LONGEST_TEXT = 2000
-# For each text in JSON, which may spend twelve bytes on a character.
-_SIZE = 64 * _LONGEST_TEXT
+_SIZE = 32 * _LONGEST_TEXT
 
 
 class Trail:
@@ -52,7 +51,7 @@ class Trail:
         self._write(self._state | facts)
 
     def _write(self, state: dict[str, Any]) -> None:
-        self._state, data = state, json.dumps(state).encode() + b"\0"
+        self._state, data = state, marshal.dumps(state)
         self._memory[: len(data)] = data
 
     def begin(self, item: pytest.Item, case: Case) -> None:
@@ -68,9 +67,8 @@ class Trail:
 
         assert call.arguments is not None
         before, family = self._state, call.family or ""
-        text = f"in a sample of the family {family}\n" * bool(family) + describe_call(
-            run, call.arguments
-        )
+        text = describe_call(run, call.arguments)
+        text = f"in a sample of the family {family}\n{text}" if family else text
         aspect = BACKWARD if call.wanted else EDGE_CASES if family else FORWARD
         self._depth += 1
         saved = self._save(run, call, text) if run.keeps_calls else None

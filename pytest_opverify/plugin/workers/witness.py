@@ -6,7 +6,7 @@ milliseconds, so it imports nothing of ours.
 
 from __future__ import annotations
 
-import json
+import marshal
 import os
 import sys
 import time
@@ -17,8 +17,8 @@ STATE = "-trail"
 def last_state(stem: str) -> dict[str, object]:
     try:
         with open(stem + STATE, "rb") as file:
-            return dict(json.loads(file.read().partition(b"\0")[0]))
-    except (OSError, ValueError):
+            return dict(marshal.load(file))
+    except (OSError, EOFError, TypeError, ValueError):
         return {}
 
 
@@ -32,7 +32,7 @@ def _testify(stem: str, failures: str) -> None:
         is_late = isinstance(deadline, float) and time.time() >= deadline
         cause = f"timed out after {limit:g} s" if is_late else "crashed, or was killed"
         lines = [f"ERROR: {state['title']}: {cause}", f"test: {state['id']}", state.get("call", "")]
-        if isinstance(saved := state.get("saved"), list):
+        if isinstance(saved := state.get("saved"), tuple):
             lines.append(f"saved as {shutil.move(saved[0], os.path.join(failures, saved[1]))}")
         lines.append("The run ends here. With pytest-xdist and -n1, that costs only the one case.")
         text = "".join(
