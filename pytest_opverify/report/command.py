@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import os
 import sys
 from collections.abc import Iterable
@@ -70,6 +71,15 @@ def add_command(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    # Results form no cycles, and searching a million of them for some takes a third of the time.
+    gc.disable()
+    try:
+        return _run(options)
+    finally:
+        gc.enable()
+
+
+def _run(options: argparse.Namespace) -> int:
     outputs = [Path(os.path.expanduser(path)) for path in options.output]
     report = _merged(options.files)
     earlier = _merged(options.since) if options.since else None
