@@ -71,7 +71,7 @@ def add_command(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    # Results form no cycles, and searching a million of them for some takes a third of the time.
+    # Results form no cycles, and searching a million of them for some takes a tenth of the time.
     gc.disable()
     try:
         return _run(options)
