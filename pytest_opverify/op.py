@@ -133,7 +133,7 @@ class Op:
             left_out = parse_keys("op.check_grad: no_grad", no_grad)
             subject, arguments = self._host_call(args, attrs)
             stated = subject.to_host((grad_output, expect))
-            wanted = sorted(set(arguments.floating).difference(*map(arguments.find, left_out)))
+            wanted = arguments.floating_but(left_out)
             try:
                 with self._naming(arguments, wanted=wanted, backward=backward):
                     check_gradient(subject, arguments, left_out, _callable(backward), *stated)

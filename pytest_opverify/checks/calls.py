@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import reprlib
 from collections.abc import Callable, Mapping
@@ -89,14 +90,11 @@ def _describe_all(members: Any, place: Place, depth: int) -> str:
     return f"[{text}]" if isinstance(members, list) else f"{{{text}}}"
 
 
-_NAMES: dict[Any, str] = {}
+_spelled = functools.cache(str)  # NumPy is slow to spell a dtype.
 
 
 def _name_of(dtype: Any) -> str:
-    """NumPy is slow to spell one."""
-    if not isinstance(dtype, np.dtype):
-        return str(dtype).rpartition(".")[2]
-    return _NAMES.get(dtype) or _NAMES.setdefault(dtype, str(dtype))
+    return _spelled(dtype) if isinstance(dtype, np.dtype) else str(dtype).rpartition(".")[2]
 
 
 def _layout(value: Any, place: Place) -> Layout | None:

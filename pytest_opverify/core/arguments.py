@@ -62,6 +62,10 @@ class Arguments:
         """The indices of the floating and complex arrays."""
         return [index for index, array in enumerate(self.arrays) if is_inexact(array.dtype)]
 
+    def floating_but(self, keys: Iterable[Key]) -> list[int]:
+        """Those of `floating` that lie in none of these arguments."""
+        return sorted(set(self.floating).difference(*map(self.find, keys)))
+
     def with_arrays(self, arrays: Iterable[Any]) -> Arguments:
         supply = iter(arrays)
         return self.mapped(lambda leaf: next(supply) if isinstance(leaf, np.ndarray) else leaf)

@@ -204,9 +204,7 @@ class SlotCall:
         # An object for each array, so that one which is passed twice has two variables.
         self._arguments = given.with_arrays(array.view() for array in given.arrays)
         values, self._attrs = _by_slot(operator, self._arguments)
-        is_open = expected is not None and has_outputs_on_demand(operator)
-        chosen = _outputs_like(operator, expected) if is_open else _required_outputs(operator)
-        self._outputs, self._form = chosen
+        self._outputs, self._form = _outputs_for(operator, expected)
         self._variables: dict[int, str] = {}
         self._inputs: Binding = {
             slot.name: self._put(slot, _as_array(operator, slot, values))
@@ -278,8 +276,7 @@ Outputs = tuple[Binding, Any]
 
 def layout_of(operator: SlotOperator, place: Place, expected: Any) -> dict[str, Any]:
     """What a script must know to call the operator as a `SlotCall` does, in plain values."""
-    is_open = expected is not None and has_outputs_on_demand(operator)
-    outputs, form = _outputs_like(operator, expected) if is_open else _required_outputs(operator)
+    outputs, form = _outputs_for(operator, expected)
     return {
         "name": operator.name,
         "inputs": [[slot.name, slot.many, slot.family, slot.dtype] for slot in operator.inputs],
@@ -315,6 +312,11 @@ def as_held(operator: SlotOperator, attrs: Mapping[str, Any]) -> dict[str, Any]:
             convert = functools.partial(held, dtype=parse_dtype(slot.dtype))
             found[slot.name] = map_leaves(attrs[slot.name], convert)
     return found
+
+
+def _outputs_for(operator: SlotOperator, expected: Any) -> Outputs:
+    is_open = expected is not None and has_outputs_on_demand(operator)
+    return _outputs_like(operator, expected) if is_open else _required_outputs(operator)
 
 
 def _required_outputs(operator: SlotOperator) -> Outputs:

@@ -105,7 +105,7 @@ def _run(options: argparse.Namespace) -> int:
         lines += changes.render(found, options.verbose)
     shortfalls = list(found.gaps) if found else []
     if options.next_baseline:
-        gaps = list(changes.gaps_of(earlier or report, report))
+        gaps = list(found.gaps if found else changes.gaps_of(report, report))
         shortfalls = shortfalls or gaps
         if gaps:
             lines.append(Line(f"{baseline} is not written, since this report is incomplete"))

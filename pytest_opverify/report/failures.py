@@ -199,7 +199,7 @@ _CLASS = "__class__"
 class Packer:
     """Splits nested values into JSON and plain arrays."""
 
-    def __init__(self, share: Share = lambda text: (text, True)) -> None:
+    def __init__(self, share: Share) -> None:
         self._share = share
         self.arrays: dict[str, Array] = {}
         self.lost: list[str] = []

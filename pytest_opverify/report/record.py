@@ -183,12 +183,12 @@ def summed_up(results: Sequence[Result], tries: Iterable[tuple[int, int, int]]) 
     """One case's results on one device as one: the worst, which is flaky if another passed."""
     found, tries = worst(results), tuple(sorted(tries))
     failed, total = (sum(run[i] for run in tries) for i in (1, 2))
+    if total < 2 and not results[1:]:
+        return found
     errors: dict[str, Any] = {
         name: max((x for r in results if (x := getattr(r, name)) is not None), default=None)
         for name in ("ulp", "scaled_ulp")
     }
-    if total < 2 and not results[1:]:
-        return found
     is_flaky = found.outcome == "failed" and 0 < failed < total
     outcome = "flaky" if is_flaky else found.outcome
     return replace(found, outcome=outcome, tries=tries if total > 1 else (), **errors)

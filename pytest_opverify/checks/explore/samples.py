@@ -101,11 +101,15 @@ class Sample:
     def is_wide(self) -> bool:
         return self.family in GROUPS[WIDE] or self.origin in GROUPS[WIDE]
 
+    def with_poison(self) -> Arguments:
+        call = self.arguments
+        for index in self.poisoned:
+            call = call.replacing(index, poison(call.arrays[index].shape, call.arrays[index].dtype))
+        return call
+
     def exhibit(self, example: Example) -> Exhibit:
         """The call as the kernel gets it."""
-        call, options = self.arguments, example.options
-        for index in self.poisoned if not self.is_gradient else ():
-            call = call.replacing(index, poison(call.arrays[index].shape, call.arrays[index].dtype))
+        call, options = self.arguments if self.is_gradient else self.with_poison(), example.options
         for index in self.viewed:
             call = call.replacing(index, laid_out(call.arrays[index], self.layout))
         is_plain = not (self.shared or self.earlier or self.family in ("second-backward", HUGE))
@@ -113,8 +117,7 @@ class Sample:
         exhibit.in_place = example.reference.in_place
         exhibit.setting = "" if is_plain else f"the whole of a sample of the family {self.family}"
         if self.is_gradient:
-            left_out = map(call.find, (*options.no_grad, *self.frozen))
-            exhibit.wanted = sorted(set(call.floating).difference(*left_out))
+            exhibit.wanted = call.floating_but((*options.no_grad, *self.frozen))
             exhibit.backward = options.backward
         return exhibit
 
@@ -206,8 +209,8 @@ def gradient_layouts(example: Example, base: Sample) -> Iterator[Sample]:
 def partial_gradients(example: Example, base: Sample) -> Iterator[Sample]:
     """A backward takes another path, or none, where only some inputs need a gradient."""
     call, options = base.arguments, example.options
-    left_out = set().union(*map(call.find, (*options.no_grad, "out")))
-    keys = list(dict.fromkeys(call.keys[index] for index in call.floating if index not in left_out))
+    wanted = call.floating_but((*options.no_grad, "out"))
+    keys = list(dict.fromkeys(call.keys[index] for index in wanted))
     for key in keys[:MOST_SINGLED_OUT] if len(keys) > 1 and options.backward is None else ():
         yield replace(base, family="gradients", frozen=tuple(k for k in keys if k != key))
 

@@ -262,11 +262,7 @@ class Trial:
     def _run(
         self, sample: Sample, expected: _Expected, function: Any, marked: bool = False
     ) -> SampleResult:
-        given, in_place = sample.arguments, self.example.reference.in_place
-        for index in sample.poisoned:
-            given = given.replacing(
-                index, poison(given.arrays[index].shape, given.arrays[index].dtype)
-            )
+        given, in_place = sample.with_poison(), self.example.reference.in_place
         marks = {index: rank for rank, index in enumerate(in_place) if marked}
         views = {i: lay_out(given.arrays[i], sample.layout, marks.get(i)) for i in sample.viewed}
         try:

@@ -75,8 +75,7 @@ def check_gradient(
         given = subject.with_state(given)
         no_grad = [*no_grad, *(name for name in state.arrays if name not in state.trainable)]
     # A function as the reference has no parameters, so the module in float64 judges theirs.
-    wanted = set(given.floating).difference(*map(given.find, no_grad))
-    keys = {given.keys[index] for index in wanted}
+    keys = {given.keys[index] for index in given.floating_but(no_grad)}
     is_apart = oracle.ref and not state.is_shared and keys & set(state.trainable)
     has_inputs = not is_apart or keys - set(state.trainable)
     left_out = [*no_grad, *(state.trainable if is_apart and has_inputs else ())]
