@@ -51,6 +51,10 @@ RETRIED = "it failed, and did not when it was run again"
 """Two reasons of a failure."""
 KNOWN_SKIP = "known failure: "
 """Begins the reason of a skip that `--op-expect` asks for."""
+FALLS_BACK = "it falls back to the CPU: "
+"""Begins the reason of a replayed call that is not implemented, where the CPU stands in."""
+NOT_REBUILT = "it cannot be replayed: "
+"""Begins the reason of a replayed call that is skipped."""
 WORST_FIRST: tuple[str, ...] = (
     *(*FAILING, "unfinished", "xfailed", "fell back", "unchecked", "uncompared", "no kernel"),
     *("not implemented", "skipped", "broken", "not run", "redirected", "empty", "absent"),
@@ -114,6 +118,12 @@ class Result:
     """The other names by which `--op-name` selects it."""
     differences: tuple[str, ...] = ()
     """How the backend is documented to depart from the usual meaning, which the case allows for."""
+    recording: str = ""
+    """The name of the file or corpus whose call it replays."""
+    calls: int = 0
+    """How often the recorded program made that call."""
+    recorded: int = 0
+    """All of that program's calls on this backend, whether the run has selected them or not."""
     id: str = ""
     """The test's node id."""
     kernels: tuple[str, ...] = ()
