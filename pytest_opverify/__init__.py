@@ -31,6 +31,7 @@ __all__ = [
     "assert_close",
     "load_failure",
     "op_case",
+    "record",
 ]
 
 # A project without `@op_case` should pay for none of these, least of all for NumPy.
@@ -45,6 +46,7 @@ _LAZY = {
     "WeakTestWarning": "core.errors",
     "assert_close": "assertion",
     "load_failure": "report.failures",
+    "record": "replay.recorder",
 }
 
 if TYPE_CHECKING:
@@ -54,6 +56,7 @@ if TYPE_CHECKING:
     from pytest_opverify.core.errors import PlaceUnavailable, WeakTestWarning
     from pytest_opverify.core.scope import Scope, TensorArray
     from pytest_opverify.op import Op
+    from pytest_opverify.replay.recorder import record
     from pytest_opverify.report.failures import load_failure
 else:
 

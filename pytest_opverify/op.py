@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,8 +23,9 @@ from pytest_opverify.checks.tolerance.automatic import Conditions
 from pytest_opverify.core.arguments import Arguments, Key, parse_keys
 from pytest_opverify.core.arrays import rounded
 from pytest_opverify.core.backend import Place
+from pytest_opverify.core.case import Kernel
 from pytest_opverify.core.data import Gen
-from pytest_opverify.core.dtypes import Array, in_precision_of, is_inexact
+from pytest_opverify.core.dtypes import Array, DType, in_precision_of, is_inexact
 from pytest_opverify.core.errors import Mendable, Unsupported, UsageError, type_name, unknown
 from pytest_opverify.core.invoke import Invoker
 from pytest_opverify.core.modules import with_modules
@@ -61,11 +62,11 @@ class Op:
         self._judge_by(run.case.oracle)
         run.has_op = True
 
-    def _judge_by(self, oracle: Oracle) -> None:
+    def _judge_by(self, oracle: Oracle, kernel: Kernel | None = None) -> None:
         run, backend, self._oracle = self._run, self.place._backend, oracle
-        case = (
-            run.case if oracle is run.case.oracle else dataclasses.replace(run.case, oracle=oracle)
-        )
+        case = run.case
+        if oracle is not case.oracle:
+            case = dataclasses.replace(case, oracle=oracle, kernel=kernel or case.kernel)
         self._parameters = case.parameters
         home = None if oracle.ref is None else self._home_of(oracle)
         case, state = with_modules(case, home or self.place)
@@ -88,6 +89,13 @@ class Op:
                 raise unknown("option of op.using", name, JUDGING)
         other = copy.copy(self)
         other._judge_by(parse_oracle({**self._oracle.options, **options}))
+        return other
+
+    def _for(self, kernel: Kernel, oracle: Oracle, dtypes: Iterable[DType]) -> Op:
+        """For a replayed call, whose arrays keep these dtypes."""
+        self._gen._chosen.update(dtypes)
+        other = copy.copy(self)
+        other._judge_by(oracle, kernel)
         return other
 
     def __repr__(self) -> str:

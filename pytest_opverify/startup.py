@@ -73,7 +73,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     # Already now, since a conftest may import what the legacy plugin supplies.
     _begin(early_config)
     is_risky = options.is_catalog_run(early_config) or options.redirects_a_suite(early_config)
-    if is_risky and not options.names_one_case(early_config):
+    if (is_risky or options.replays(early_config)) and not options.names_one_case(early_config):
         early_config.pluginmanager.register(_InAWorker())
 
 
@@ -144,6 +144,10 @@ def pytest_configure(config: pytest.Config) -> None:
     register = config.pluginmanager.register
     for plugin in (collection, unittests, selection, runtest, results, channel, Header(config)):
         register(plugin)
+    if config.getoption("op_replay"):
+        from pytest_opverify.replay.plugin import Replays
+
+        register(Replays(config))
     if given.expect:
         from pytest_opverify.known_failures.plugin import Known
 
@@ -223,7 +227,7 @@ class _ExitGuard:
 
 
 class _InAWorker:
-    """The catalog crashes released kernels, and so do tests that were written for another place."""
+    """The catalog and replays crash released kernels, as do tests written for another place."""
 
     @pytest.hookimpl(wrapper=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:

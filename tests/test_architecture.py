@@ -15,7 +15,7 @@ LAYERS = [
     ("checks", "backends"),
     ("assertion", "op", "report", "hookspecs", "migrate"),
     ("plugin",),
-    ("known_failures", "legacy"),
+    ("known_failures", "legacy", "replay"),
     ("startup",),
     ("__init__",),
     ("catalog", "contract", "optest"),
@@ -154,6 +154,7 @@ def test_only_its_backend_imports_a_framework(framework):
         f"backends.{backend}",
         f"catalog.tables.{backend}",
         *["legacy"] * (backend == "paddle"),
+        *["replay.opinfo"] * (backend == "torch"),
     )
     users = {i.module for i in IMPORTS if not i.is_ours and i.target == framework}
     assert {module for module in users if not module.startswith(allowed)} == set()

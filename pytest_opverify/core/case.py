@@ -43,8 +43,19 @@ class KnownFamilies:
 class Obstacle:
     """Why a case cannot run."""
 
-    kind: Literal["absent", "not installed", "broken", "empty", "not implemented"]
+    kind: Literal["absent", "not installed", "broken", "empty", "not implemented", "skipped"]
     reason: str
+
+
+@dataclass(frozen=True)
+class Replayed:
+    """Where the call of a replayed case comes from."""
+
+    source: str
+    """As `--op-replay` takes it."""
+    recording: str
+    calls: int
+    recorded: int
 
 
 @dataclass(frozen=True, repr=False)
@@ -80,6 +91,7 @@ class Case:
     has_device: bool = False
     """The test also has cases on a place other than the CPU, though they may be absent here."""
     has_other_backends: bool = False
+    replayed: Replayed | None = None
     variant: str = ""
     """Ends the id where a test has several markers that would otherwise share it."""
 

@@ -110,6 +110,11 @@ class Agreements:
         """Whether each check had a tolerance that nothing could have failed."""
         return bool(self._loose) and not self._has_tight
 
+    @property
+    def constant(self) -> str:
+        """What a kernel could have written everywhere, and passed each check. Or empty."""
+        return min(self._constants) if len(self._constants) == 1 else ""
+
     def weaknesses(self, kind: str, is_generated: bool, is_old: bool) -> Iterator[Weakness]:
         for tolerance in sorted(self._loose):
             text = (
@@ -117,13 +122,8 @@ class Agreements:
                 "leave it out."
             )
             yield Weakness(text, self.is_loose, self.is_loose)
-        if (
-            is_generated
-            and len(self._constants) == 1
-            and all(self._constants)
-            and not self.is_loose
-        ):
-            text = f"a {kind} of all {min(self._constants)} would have passed. " + (
+        if is_generated and self.constant and not self.is_loose:
+            text = f"a {kind} of all {self.constant} would have passed. " + (
                 "Choose data or a tolerance with which it would not."
                 if is_old
                 else "Choose data on which it would not, as with gen(low=, high=)."

@@ -1,4 +1,4 @@
-"""Decides what new memory on the host holds, so that an output which nobody wrote shows.
+"""The host's memory: how much is free, and what new blocks hold, so that an unwritten output shows.
 
 A freed block often still holds a right answer, and the next `empty` of its size gets it. glibc can
 fill each block as it hands it out (M_PERTURB in mallopt(3)), which reaches NumPy, torch, Paddle and
@@ -12,7 +12,10 @@ import contextlib
 import ctypes
 import functools
 import os
+import re
+import sys
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 
 import numpy as np
 
@@ -91,3 +94,39 @@ def bits_of(array: Array) -> Array:
     """A view as unsigned integers. A further axis has the parts of each element."""
     width = array.itemsize // 2 if array.dtype.kind == "c" else array.itemsize
     return array[..., None].view(f"u{np.gcd(width, 8)}")
+
+
+def free_memory() -> float:
+    """With a tenth to spare. Zero where the system does not tell."""
+    try:
+        meminfo = Path("/proc/meminfo").read_text("ascii")
+    except OSError:
+        return 0
+    free = 1024 * sum(map(int, re.findall(r"^MemAvailable: *(\d+)", meminfo, re.MULTILINE)))
+    with contextlib.suppress(OSError, ValueError):  # A container has a limit of its own.
+        limit = int(Path("/sys/fs/cgroup/memory.max").read_text("ascii"))
+        free = min(free, limit - _pages_in_use(1))
+    return 0.9 * free
+
+
+def _pages_in_use(column: int) -> int:
+    """In bytes: 0 for all that this process has mapped, and 1 for what is resident."""
+    pages = Path("/proc/self/statm").read_text("ascii").split()[column]
+    return int(pages) * os.sysconf("SC_PAGE_SIZE")
+
+
+@contextlib.contextmanager
+def limited_to(free: float) -> Iterator[None]:
+    """A kernel's temporaries then raise an error, where the system would have ended the process."""
+    if sys.platform != "linux":
+        yield
+        return
+    import resource
+
+    before = resource.getrlimit(resource.RLIMIT_AS)
+    limits = (_pages_in_use(0) + int(free), *(n for n in before if n != resource.RLIM_INFINITY))
+    resource.setrlimit(resource.RLIMIT_AS, (min(limits), before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, before)

@@ -26,6 +26,8 @@ _USES_US = re.compile(rb"op_case|pytest_opverify")
 OPERATOR_NAMES = pytest.StashKey[set[str]]()
 UNITTEST_CASE = pytest.StashKey["Case | None"]()
 """In place of the parameter, on the test of a `unittest.TestCase`."""
+REPLAYED_CASE = pytest.StashKey["Case"]()
+"""In place of the parameter, on the test of a replayed call."""
 BEGUN = pytest.StashKey["Case"]()
 """On a running test: its case, or that of its latest check."""
 RUNS: pytest.StashKey[list[CaseRun]] = pytest.StashKey()
@@ -60,13 +62,15 @@ def own_id(item: pytest.Item) -> str:
 def hooks_of(test: pytest.Item) -> Any:
     # `ihook` sees the conftest files above this test and no others. Our own suites lie outside
     # the project, and serve all of it.
-    return test.config.hook if test.path.is_relative_to(_PACKAGE) else test.ihook
+    is_ours = REPLAYED_CASE in test.stash or test.path.is_relative_to(_PACKAGE)
+    return test.config.hook if is_ours else test.ihook
 
 
 def _parameters(item: pytest.Item) -> dict[str, Any]:
     if hasattr(item, "callspec"):
         return item.callspec.params  # type: ignore[no-any-return]
-    return {_PARAMETER: item.stash[UNITTEST_CASE]} if UNITTEST_CASE in item.stash else {}
+    key: Any = REPLAYED_CASE if REPLAYED_CASE in item.stash else UNITTEST_CASE
+    return {_PARAMETER: item.stash[key]} if key in item.stash else {}
 
 
 def pytest_pycollect_makemodule(

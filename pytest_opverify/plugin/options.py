@@ -101,6 +101,11 @@ def add_flags(parser: pytest.Parser) -> None:
         "FROM=TO",
         "Run one place's cases on another, as in xpu=cpu. They do not count as verified.",
     )
+    values(
+        "--op-replay",
+        "FILE",
+        "Make a case of each call in a recording, a file of PaddleAPITest, or opinfo. Repeatable.",
+    )
     switch("--op-allow-missing", "Do not fail the run when a selection matches or runs no case.")
     switch("--op-strict", "Fail a sloppy OpTest, and a case that may prove nothing by chance.")
     switch(
@@ -174,8 +179,12 @@ def redirects_a_suite(config: pytest.Config) -> bool:
 
 def names_one_case(config: pytest.Config) -> bool:
     """As a rerun command does."""
-    first, *others = map(str, config.known_args_namespace.file_or_dir)
+    first, *others = map(str, [*config.known_args_namespace.file_or_dir, *replays(config)])
     return not others and "::" in first and first.endswith("]")
+
+
+def replays(config: pytest.Config) -> list[str]:
+    return getattr(config.known_args_namespace, "op_replay", None) or []
 
 
 def is_catalog_run(config: pytest.Config) -> bool:
@@ -330,7 +339,8 @@ def _read_redirects(given: list[str]) -> dict[PlaceName, PlaceName]:
     return redirects
 
 
-_CATALOG_TIMEOUT = 120
+# A model's calls are far larger than the catalog's.
+_CATALOG_TIMEOUT, _REPLAY_TIMEOUT = 120, 900
 _NO_RUN_OPTIONS = (
     *("collectonly", "setuponly", "setupplan", "showfixtures", "show_fixtures_per_test"),
     *("help", "markers", "cacheshow", "version", "op_list"),
@@ -381,9 +391,9 @@ def read_run_options(config: pytest.Config) -> RunOptions:
     timeout = option("op_timeout")
     try:
         if timeout is None:
-            stated, usual = (
-                config.getini("op_timeout"),
-                _CATALOG_TIMEOUT if is_catalog_run(config) else 0,
+            stated = config.getini("op_timeout")
+            usual = (
+                _REPLAY_TIMEOUT if replays(config) else _CATALOG_TIMEOUT * is_catalog_run(config)
             )
             timeout = usual if stated is None else parse_seconds(stated)
     except (TypeError, UsageError, pytest.UsageError) as error:

@@ -53,7 +53,7 @@ def rerun_command(
         test = test.replace(f"[{case.id}", f"[{pinned.id}", 1)
     if _needs_its_class(item):
         test = test.rpartition(f"::{item.name.partition('[')[0]}")[0]
-    *flags, file = _file_of(item)
+    *flags, file = [f"--op-replay={case.replayed.source}"] if case.replayed else _file_of(item)
     words += [*flags, f"{file}::{test}"]
 
     # A flag may have overridden an ini key that would hide this case, so it is given again.

@@ -171,6 +171,8 @@ def _explained(
 def result_of(
     case: Case, outcome: Outcome, reason: str = "", ran: bool = False, **more: Any
 ) -> Result:
+    if own := case.replayed:
+        more |= {"recording": own.recording, "calls": own.calls, "recorded": own.recorded}
     return Result(
         operator=case.operator,
         backend=case.backend,

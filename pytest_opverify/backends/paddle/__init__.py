@@ -21,6 +21,7 @@ from pytest_opverify.core.backend import (
 )
 from pytest_opverify.core.dtypes import Array, DType, parse_dtype
 from pytest_opverify.core.names import EAGER
+from pytest_opverify.core.recording import Observer, Recipe, SupportsRecording
 from pytest_opverify.core.references import (
     ModuleState,
     Rounding,
@@ -42,6 +43,7 @@ class PaddleBackend(
     SupportsGradients,
     SupportsKernelRegistry,
     SupportsModules,
+    SupportsRecording,
     SupportsReferences,
     SupportsScopes,
     SupportsSeeding,
@@ -198,6 +200,16 @@ class PaddleBackend(
 
     def watch_fallback(self, place: Place) -> contextlib.AbstractContextManager[object]:
         return self._runtime.watcher.watch(place)
+
+    def observer(self) -> Observer:
+        from pytest_opverify.backends.paddle.recording import PaddleObserver
+
+        return PaddleObserver()
+
+    def rebuild(self, name: str, args: tuple[Any, ...], attrs: dict[str, Any]) -> Recipe:
+        from pytest_opverify.backends.paddle.recording import rebuild
+
+        return rebuild(name, args, attrs)
 
     def seed_generator(self, seed: int, place: Place) -> None:
         self._devices.seed(seed, place)

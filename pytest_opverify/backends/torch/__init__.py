@@ -19,6 +19,7 @@ from pytest_opverify.core.backend import (
 from pytest_opverify.core.dtypes import Array
 from pytest_opverify.core.memory import SMALL, reaches
 from pytest_opverify.core.names import ANY_DTYPE, COMPILED, EAGER
+from pytest_opverify.core.recording import Observer, Recipe, SupportsRecording
 from pytest_opverify.core.references import (
     ROUNDING,
     ModuleState,
@@ -37,6 +38,7 @@ class TorchBackend(
     SupportsGradients,
     SupportsKernelRegistry,
     SupportsModules,
+    SupportsRecording,
     SupportsReferences,
     SupportsSeeding,
 ):
@@ -213,6 +215,16 @@ class TorchBackend(
         self, module: Any, tensors: Mapping[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         return self._calls.call_module(module, tensors, args, kwargs)
+
+    def observer(self) -> Observer:
+        from pytest_opverify.backends.torch.recording import TorchObserver
+
+        return TorchObserver()
+
+    def rebuild(self, name: str, args: tuple[Any, ...], attrs: dict[str, Any]) -> Recipe:
+        from pytest_opverify.backends.torch.replaying import rebuild
+
+        return rebuild(name, args, attrs)
 
     def seed_generator(self, seed: int, place: Place) -> None:
         self._devices.seed(seed, place.native)

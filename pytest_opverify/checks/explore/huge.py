@@ -9,10 +9,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
-import os
-import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,6 +24,7 @@ from pytest_opverify.checks.reference import written
 from pytest_opverify.core.arguments import Arguments, arrays_of
 from pytest_opverify.core.arrays import same_bits
 from pytest_opverify.core.dtypes import Array
+from pytest_opverify.core.memory import free_memory, limited_to
 from pytest_opverify.core.names import HUGE
 from pytest_opverify.core.progress import doing
 from pytest_opverify.core.trees import leaves, with_leaves
@@ -86,7 +84,7 @@ def _run(
     shapes = [shape_of(array, axes.get(index)) for index, array in enumerate(call.arrays)]
     results = list(map(shape_of, small, ends))
     needed = sum(count * a.nbytes for a in (*(call.arrays[index] for index in axes), *small))
-    free = _free_memory()
+    free = free_memory()
     lack = f"huge, and dropped, as it needs more than the {free / 2**30:.0f} GiB of free memory"
     sizes = extents([np.broadcast_to(0, shape) for shape in shapes])
     sizes |= extents([np.broadcast_to(0, shape) for shape in results], "result")
@@ -97,7 +95,7 @@ def _run(
     stacked = [_stacked(a, axes[i], count) if i in axes else a for i, a in enumerate(call.arrays)]
     doing(f"running the operator on {max(map(math.prod, (*shapes, *results))):,} elements")
     try:
-        with _limited_to(free) if invoker.place.kind == "cpu" else contextlib.nullcontext():
+        with limited_to(free) if invoker.place.kind == "cpu" else contextlib.nullcontext():
             if trial.function is None:
                 whole = given.with_arrays(map(np.reshape, stacked, shapes))
                 seen = invoker.observe(whole, copies=False)
@@ -146,36 +144,3 @@ def _merging(
         return function(*args, **attrs)
 
     return run
-
-
-def _free_memory() -> float:
-    """With a tenth to spare. Where the system does not tell, the sample is not risked."""
-    try:
-        meminfo = Path("/proc/meminfo").read_text("ascii")
-    except OSError:
-        return 0
-    free = 1024 * sum(map(int, re.findall(r"^MemAvailable: *(\d+)", meminfo, re.MULTILINE)))
-    with contextlib.suppress(OSError, ValueError):  # A container has a limit of its own.
-        limit = int(Path("/sys/fs/cgroup/memory.max").read_text("ascii"))
-        free = min(free, limit - _pages_in_use(1))
-    return 0.9 * free
-
-
-def _pages_in_use(column: int) -> int:
-    """In bytes: 0 for all that this process has mapped, and 1 for what is resident."""
-    pages = Path("/proc/self/statm").read_text("ascii").split()[column]
-    return int(pages) * os.sysconf("SC_PAGE_SIZE")
-
-
-@contextlib.contextmanager
-def _limited_to(free: float) -> Iterator[None]:
-    """A kernel's temporaries then raise an error, where the system would have ended the process."""
-    import resource
-
-    before = resource.getrlimit(resource.RLIMIT_AS)
-    limits = (_pages_in_use(0) + int(free), *(n for n in before if n != resource.RLIM_INFINITY))
-    resource.setrlimit(resource.RLIMIT_AS, (min(limits), before[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_AS, before)

@@ -386,7 +386,7 @@ def wrapping(x, rows, out):
 
 
 @op_case(wrapping, ref=lambda x, rows: x.sum(-1), explore="huge")
-@pytest.mark.skipif(not huge._free_memory(), reason="only Linux tells the free memory")
+@pytest.mark.skipif(not huge.free_memory(), reason="only Linux tells the free memory")
 def test_an_offset_that_overflows(op, gen, failing, monkeypatch):
     monkeypatch.setattr(huge, "ELEMENTS", 2**20)
     example = {"rows": 3, "out": gen(3), "skip": "values, layouts"}

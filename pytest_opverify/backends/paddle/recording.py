@@ -1,0 +1,206 @@
+"""Sees the operator calls of an eager Paddle program, and makes a recorded or traced one again.
+
+Paddle has no hook for its calls. So, as its own `api_tracer` does, we wrap the functions by which
+Python reaches a kernel for as long as we record. The backward runs in C++, where a hook on a call's
+result tells only that its gradient was taken.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import re
+import sys
+import threading
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle.base import core
+
+from pytest_opverify.backends.lookup import find_function
+from pytest_opverify.backends.paddle import tensors
+from pytest_opverify.core.dtypes import Array, DType, parse_dtype
+from pytest_opverify.core.errors import Unsupported
+from pytest_opverify.core.recording import DEVICE, Form, Recipe, Runner, Word
+from pytest_opverify.core.trees import leaves, map_leaves
+
+_KERNEL, _METHOD = "_C_ops.", "paddle.Tensor."
+_SYMBOLS = "add sub mul div truediv floordiv pow mod matmul"
+# Written in C++, and each by the name under which a program calls it.
+_METHODS = {
+    **{f"__{r}{word}__": f"__{r}{word}__" for word in _SYMBOLS.split() for r in ("", "r")},
+    **{f"__{word}__": f"__{word}__" for word in ("lt", "le", "gt", "ge", "eq", "ne")},
+    **{"_getitem_dygraph": "__getitem__", "_setitem_dygraph": "__setitem__", "clone": "clone"},
+}
+# They bring values from the host, which are the user's data.
+_UNRECORDED = ("assign_value", "assign_value_", "full_int_array", "share_data", "share_data_")
+# Under `auto_cast` their parameters stay as they are.
+_NORMS = ("batch_norm", "layer_norm", "sync_batch_norm_")
+
+
+class PaddleObserver:
+    tensor = paddle.Tensor
+
+    def __init__(self) -> None:
+        self._run: Runner | None = None
+        self._busy: set[int] = set()
+
+    @contextlib.contextmanager
+    def watching(self, run: Runner) -> Iterator[None]:
+        names = (n for n in dir(core.eager.ops) if n[0] != "_" and n not in _UNRECORDED)
+        kernels = {id(own): name for name in names if (own := getattr(paddle._C_ops, name, None))}
+        targets = [
+            (paddle.Tensor, name, _METHOD + public)
+            for name, public in _METHODS.items()
+            if name in vars(paddle.Tensor)
+        ]
+        # Many modules hold such a function under a name of their own.
+        for name, module in list(sys.modules.items()):
+            if name.startswith("paddle") and isinstance(module, types.ModuleType):
+                own = vars(module) if "libpaddle" not in name else {}
+                targets += [
+                    (module, k, _KERNEL + kernels[id(v)])
+                    for k, v in own.items()
+                    if id(v) in kernels
+                ]
+        originals = [vars(owner)[attribute] for owner, attribute, _ in targets]
+        self._run = run
+        try:
+            for (owner, attribute, name), original in zip(targets, originals, strict=True):
+                setattr(owner, attribute, self._watched(name, original))
+            yield
+        finally:
+            self._run = None
+            for (owner, attribute, _), original in zip(targets, originals, strict=True):
+                setattr(owner, attribute, original)
+
+    def _watched(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        cast = 0 if name == f"{_KERNEL}cast" else 1 if name.endswith(_NORMS) else sys.maxsize
+        busy, is_eager, level, off = (
+            self._busy,
+            paddle.in_dynamic_mode,
+            core._get_amp_attrs,
+            core.AmpLevel.O0,
+        )
+
+        def watched(*args: Any, **attrs: Any) -> Any:
+            run, thread = self._run, threading.get_ident()
+            if run is None or thread in busy or not is_eager():
+                return function(*args, **attrs)
+            busy.add(thread)
+            try:
+                return run(name, function, args, attrs, 0 if level()._amp_level == off else cast)
+            finally:
+                busy.discard(thread)
+
+        watched.__name__ = name.rpartition(".")[2]
+        return watched
+
+    def form(self, tensor: Any) -> Form | None:
+        if not tensor.is_dense():
+            return None
+        shape = tuple(tensor.shape)
+        has_gradient = not tensor.stop_gradient and core._has_grad()
+        return shape, tensor.dtype, tuple(tensor.strides), has_gradient
+
+    def values(self, tensor: Any) -> tuple[Array, int]:
+        if not tensor._is_initialized():  # As the result that an initializer fills.
+            return np.empty(0), 0
+        return tensors.to_array(tensor), tensor.offset // tensor.element_size()
+
+    def constant(self, value: Any) -> DType | Word | None:
+        if "Place" in type(value).__name__:
+            return DEVICE
+        if isinstance(value, (core.DataType, core.VarDesc.VarType, np.dtype, type)):
+            return None if "UNDEFINED" in repr(value).upper() else parse_dtype(value)
+        raise TypeError
+
+    def on_backward(self, result: Any, note: Callable[[], None]) -> None:
+        waiting = [note]
+
+        def hook(gradient: Any) -> None:
+            while waiting:
+                waiting.pop()()
+
+        for output in result if isinstance(result, (list, tuple)) else [result]:
+            if isinstance(output, paddle.Tensor) and not (output.stop_gradient or output.is_leaf):
+                output.register_hook(hook)
+
+
+# The modules that hold operators, and what among those reaches a file or another process.
+_MODULES = re.compile(
+    r"paddle\.(tensor\.(?!to_string|array)|nn\.(functional|quant)\.|fft|signal|geometric\.|vision\.ops"
+    r"|text\.viterbi|incubate\.(nn\.functional|operators|tensor)\."
+    r"|base\.dygraph\.(generated_tensor_methods|math_op)_patch)"
+)
+_OUTSIDE = re.compile(
+    r".*(file|save|load|print|program|engine|check_num|check_model|recv_v2|send_v2|p_recv|p_send).*"
+    r"|(_|c_|mp_|ap_|dgc|dist_|distributed_|global_|partial_|sync_|create_|pull_|push_|moe_|all_).*"
+    r"|(barrier|broadcast|reduce|reduce_scatter|class_center_sample|margin_cross_entropy|fetch"
+    r"|pyramid_hash|parameter|data)_?|.*(dtensor|reshard|shard_tensor).*"
+)
+_FIRST_ONLY = re.compile(r"_C_ops\.(dropout|batch_norm|sync_batch_norm|instance_norm|rnn|rrelu)_?")
+_OF_DTYPE = re.compile(r".*\.(view|view_dtype|nextafter)")
+# Where `_C_ops` takes a seed, with which each draw would be the same.
+_SEEDS = {"dropout": 5, "gaussian": 3, "uniform": 4, "uniform_inplace_": 3, "gaussian_inplace_": 3}
+_NO_KERNEL = re.compile(r"The kernel (with key .*? of kernel )?`\w+` is not registered")
+
+
+def rebuild(name: str, args: tuple[Any, ...], attrs: dict[str, Any]) -> Recipe:
+    function, last = _operator(name), name.rpartition(".")[2]
+    for leaf in leaves((args, attrs)):
+        if isinstance(leaf, Word):
+            raise Unsupported(f"it needs {leaf.text[:60]}")
+    if name.startswith(_KERNEL) and len(args) > (position := _SEEDS.get(last, len(args))):
+        unfixed = (0, False) if last == "dropout" else (0,)
+        args = (*args[:position], *unfixed, *args[position + len(unfixed) :])
+    attrs = {key: value for key, value in attrs.items() if key != "seed"}
+
+    def call(*args: Any, **attrs: Any) -> Any:
+        args, attrs = map_leaves((args, attrs), _native)
+        try:
+            result = function(*args, **attrs)
+        except RuntimeError as error:
+            if found := _NO_KERNEL.search(str(error)):
+                raise NotImplementedError(f"{found[0]}. {error}") from None
+            raise
+        return map_leaves(result, lambda leaf: None if _is_absent(leaf) else leaf)
+
+    call.__name__ = last
+    outputs = 1 if _FIRST_ONLY.fullmatch(name) else None
+    return Recipe(call, args, attrs, outputs, is_of_dtype=bool(_OF_DTYPE.fullmatch(name)))
+
+
+def _native(leaf: Any) -> Any:
+    return tensors.data_type(leaf) if isinstance(leaf, np.dtype) else leaf
+
+
+def _is_absent(value: Any) -> bool:
+    """An optional result that the kernel has left alone."""
+    is_eager = type(value) is paddle.Tensor
+    return is_eager and not (value._is_initialized() or (value.is_dense() and 0 in value.shape))
+
+
+@functools.cache
+def _operator(name: str) -> Callable[..., Any]:
+    owner, _, last = name.rpartition(".")
+    if _OUTSIDE.fullmatch(last) and not last.startswith("__"):
+        raise Unsupported(f"{name} may reach a file or another process")
+    is_symbol = name.startswith(_METHOD) and last in _METHODS.values()
+    if f"{owner}." == _KERNEL:
+        found = find_function([paddle._C_ops], last) if hasattr(core.eager.ops, last) else None
+    elif re.fullmatch(r"paddle(\.[A-Za-z]\w*)*", owner):
+        found = find_function([paddle], name.partition(".")[2])
+        if found and not (is_symbol or _MODULES.match(str(inspect.unwrap(found).__module__))):
+            raise Unsupported(f"{name} is not among Paddle's operators")
+    else:
+        found = None
+    if found is None:
+        raise Unsupported(f"Paddle {paddle.__version__} has no operator {name}")
+    if f"{owner}." == _METHOD:  # A static program's tensors are of another class.
+        return lambda tensor, *args, **attrs: getattr(tensor, last)(*args, **attrs)
+    return found

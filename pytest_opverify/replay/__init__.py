@@ -1,0 +1,1 @@
+"""Cases from calls that real programs have made: `record`, and `--op-replay`."""

@@ -1,0 +1,295 @@
+"""Judges one replayed call: finds valid values for it, and makes the check that suits it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import importlib.util
+import math
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pytest
+
+from pytest_opverify.checks.failure import failure
+from pytest_opverify.checks.reference import quietly
+from pytest_opverify.core.arguments import Arguments, arrays_of
+from pytest_opverify.core.arrays import same_bits
+from pytest_opverify.core.data import Gen
+from pytest_opverify.core.dtypes import Array, DType, is_half, is_inexact, widened
+from pytest_opverify.core.errors import (
+    Unsupported,
+    UsageError,
+    WrongPlaceError,
+    lack_behind,
+)
+from pytest_opverify.core.evidence import RESULT, Match
+from pytest_opverify.core.oracle import Oracle
+from pytest_opverify.core.recording import DEVICE, Recipe, SupportsRecording
+from pytest_opverify.core.trees import leaves, map_leaves
+from pytest_opverify.op import Op
+from pytest_opverify.replay import traits
+from pytest_opverify.replay.calls import Call
+from pytest_opverify.replay.rehearsal import Rehearsal, TooLarge, reason_in, require_memory
+from pytest_opverify.replay.tensors import Style, Tensor, drawn
+from pytest_opverify.report.record import FALLS_BACK, NOT_REBUILT
+
+__tracebackhide__ = True
+
+# In turn, until the operator takes the values and gives no NaN.
+_VALID = (
+    *(Style(), Style((0.1, 0.9)), Style((1.1, 2)), Style(is_definite=True)),
+    *(Style(pool=[1]), Style(pool=[0])),
+)
+# Each costs thousands of calls.
+_MOST_RANDOM_SAMPLES = 2
+_ITSELF = "on the CPU this kernel is its own reference"
+
+
+class Uncompared(Unsupported):
+    """The call is valid, and there is nothing to compare its result with."""
+
+
+class Replay:
+    def __init__(self, op: Op, call: Call) -> None:
+        self._op, self._call, self._run, self._place = op, call, op._run, op.place
+        self._name = call.plain_name
+        self._rng = Gen(op.dtype, op._gen._seed, call.key).rng
+
+    def judge(self) -> None:
+        """Returns with the verdict on the case's run, or raises a disagreement."""
+        run = self._run
+        try:
+            with quietly():
+                self._samples() if self._call.samples else self._recorded()
+        except WrongPlaceError as error:
+            if not error.lack:
+                raise
+            run.gap = ("not implemented", FALLS_BACK + error.lack)
+        except Uncompared as reason:
+            run.gap = ("uncompared", str(reason))
+        except Unsupported as reason:
+            run.gap = ("skipped", f"{NOT_REBUILT}{reason}")
+        except MemoryError:
+            run.gap = ("skipped", f"{NOT_REBUILT}it is too large for this machine's free memory")
+        if run.gap and not run.attempts:
+            run.has_op = False  # Or else the test would be blamed for never running it.
+
+    def _recorded(self) -> None:
+        call, agreements = self._call, self._run.agreements[RESULT]
+        require_memory(sum(t.size for t in (*call.tensors, *call.results)), call.is_gradient)
+        first = self._first_valid()
+        self._check(first)
+        if not agreements.constant or first.is_random or call.is_gradient or not call.tensors:
+            return
+        # A kernel that writes this constant would pass, as for `x == y` or `isnan(x)`.
+        numbers = [x for x in leaves((call.args, call.attrs)) if type(x) in (int, float)]
+        pools = ([0, 1, -1, 2, *numbers[:4]], [0], [1], [1, math.inf, -math.inf, math.nan])
+        tried = same = 0
+        for pool in pools:
+            with contextlib.suppress(Unsupported):
+                other = self._rehearsed(self._recipe(Style(pool=pool)))
+                tried += 1
+                if all(map(same_bits, other.results, first.results)):
+                    same += 1
+                else:
+                    self._check(other)
+            if not agreements.constant:
+                return
+        if not 0 < same == tried:  # Otherwise the constant is the operator's, as for `zeros_like`.
+            raise Uncompared(f"a result of all {agreements.constant} would have passed")
+
+    def _samples(self) -> None:
+        """Those without a verdict are only counted, unless no other has one."""
+        assert self._call.samples is not None
+        reasons: list[Unsupported] = []
+        random = Counter[bool]()
+        for recipe in self._call.samples(self._op.dtype, self._place, self._op._gen._seed):
+            try:
+                rehearsal = self._rehearsed(recipe)
+                random[rehearsal.is_random] += 1
+                if rehearsal.is_random and random[True] > _MOST_RANDOM_SAMPLES:
+                    raise Unsupported("two random samples stand for the others")
+                self._check(rehearsal)
+            except Unsupported as reason:
+                reasons.append(reason)
+                self._run.samples["dropped from a corpus, for want of a verdict"] += 1
+            else:
+                self._run.samples["checked"] += 1
+        if not self._run.samples["checked"]:
+            raise next(iter(reasons), Unsupported("the corpus has no sample of it in this dtype"))
+
+    def _first_valid(self) -> Rehearsal:
+        taken: list[Rehearsal] = []
+        refusals: list[Unsupported] = []
+        for style in _VALID if self._call.tensors else _VALID[:1]:
+            recipe = self._recipe(style)
+            try:
+                rehearsal = self._rehearsed(recipe)
+            except TooLarge:
+                raise
+            except Unsupported as refusal:
+                refusals.append(refusal)
+                continue
+            if not any(a.dtype.kind in "fc" and np.isnan(a).any() for a in rehearsal.results):
+                return rehearsal
+            taken = taken or [rehearsal]
+        if not taken:
+            raise refusals[0]
+        return taken[0]
+
+    def _recipe(self, style: Style) -> Recipe:
+        call, place, name = self._call, self._place, self._name
+        backend, is_indexing = place._backend, bool(traits.INDEXING.search(name))
+        if not isinstance(backend, SupportsRecording):
+            raise Unsupported(f"the backend {place.backend} replays no calls")
+        # A trace has no ranges. Below the shortest axis, an index fits any of them.
+        lengths = [n for t in call.tensors if is_inexact(t.dtype) for n in t.shape]
+        below = min(lengths or [n for t in call.tensors for n in t.shape] or [1])
+
+        def made(leaf: Any) -> Any:
+            if not isinstance(leaf, Tensor):
+                return place.native if leaf == DEVICE else leaf
+            if traits.OF_STORAGE.fullmatch(name):
+                leaf = dataclasses.replace(leaf, strides=(), offset=0)
+            is_index = is_indexing and leaf.dtype.kind in "iu"
+            if is_index and not leaf.range:
+                distinct = -1 if 1 < leaf.size <= below else None
+                leaf = dataclasses.replace(leaf, range=(0, max(below - 1, 0)), distinct=distinct)
+            # Any other integers of a recording may be sizes, or point somewhere too.
+            return drawn(leaf, self._rng, style, is_index or (bool(leaf.range) and style in _VALID))
+
+        given = Arguments(*map_leaves((call.args, call.attrs), made))
+        may_collide = all(t.distinct is None for t in call.tensors) and any(
+            array.dtype.kind in "iu" and np.unique(array).size < array.size
+            for array in (given.arrays[1:] if traits.OVERWRITING.fullmatch(name) else ())
+        )
+        if (
+            may_collide
+            and (source := given.floating[-1:])
+            and (last := given.arrays[source[0]]).size
+        ):
+            last[...] = last.flat[0]
+        recipe = backend.rebuild(call.name, given.args, given.attrs)
+        wanted = {key for key, t in zip(given.keys, call.tensors, strict=True) if t.gradient}
+        return dataclasses.replace(recipe, gradients=wanted) if wanted else recipe
+
+    def _rehearsed(self, recipe: Recipe) -> Rehearsal:
+        if traits.has_several_right_results(self._name, recipe):
+            raise Uncompared("it has more than one right result")
+        is_in_place = self._name.endswith("_") or self._name == "setitem"
+        return Rehearsal(recipe, self._place).performed(is_in_place, int(self._rng.integers(2**31)))
+
+    def _check(self, rehearsal: Rehearsal) -> None:
+        recipe, given, case = rehearsal.recipe, rehearsal.arguments, self._run.case
+        dtypes = self._dtypes(rehearsal)
+        every = {*(array.dtype for array in given.arrays), *dtypes}
+        if case.dtype not in every:
+            raise Unsupported(f"it has no {case.dtype} tensor")
+        oracle = Oracle(
+            None if recipe.is_of_dtype else rehearsal.reference,
+            tuple(dtype.name for dtype in dtypes),
+            in_place=tuple({given.keys[index] for index in rehearsal.written}),
+            ref_backend=self._place.backend,
+            any_ties=traits.may_order_ties_freely(self._name, recipe),
+        )
+        op = self._op._for(rehearsal.kernel, oracle, every)
+        if traits.UNWRITTEN.fullmatch(self._name) or not any(a.size for a in rehearsal.results):
+            return self._check_form(op, rehearsal, dtypes)
+        has_reference = any(widened(dtype) != dtype for dtype in every) and not recipe.is_of_dtype
+        expected = None
+        if self._place.kind == "cpu" and not (has_reference or recipe.gradients):
+            is_exact = not (rehearsal.is_random or any(map(is_inexact, every)))
+            if not (is_exact and (expected := rehearsal.in_floats(case, dtypes))):
+                raise Uncompared(_ITSELF)
+        with self._blaming_the_reference():
+            if recipe.gradients:
+                self._check_gradient(op, rehearsal)
+            elif rehearsal.is_random:
+                if not importlib.util.find_spec("scipy"):
+                    raise Unsupported('a random operator needs "pytest-opverify[replay]"')
+                op.check_random(*given.args, **given.attrs)
+            else:
+                stated = expected and (expected if expected[1:] else expected[0])
+                op.check(*given.args, expect=stated, **given.attrs)
+
+    @contextlib.contextmanager
+    def _blaming_the_reference(self) -> Iterator[None]:
+        """Nobody wrote this test, so nobody could mend it."""
+        try:
+            yield
+        except UsageError as error:
+            if isinstance(error, AssertionError):
+                raise
+            raise Uncompared(str(error).removeprefix(f"{self._run.case.title}: ")) from None
+        if self._run.mendable:
+            reason = self._run.mendable[0].partition(". ")[0]
+            self._run.mendable.clear()
+            raise Uncompared(reason)
+
+    def _dtypes(self, rehearsal: Rehearsal) -> list[DType]:
+        """Those of the CPU's results. A device may keep statistics in float32."""
+        given, case = rehearsal.arguments, self._run.case
+        try:
+            due = [array.dtype for array in arrays_of(rehearsal.on_cpu(case, given))]
+        except Exception as error:
+            if not lack_behind(error):
+                raise Unsupported(f"the CPU refuses it ({reason_in(error)})") from None
+            due = []
+        if due and (self._place.kind == "cpu" or not any(map(is_half, due[1:]))):
+            return due
+        oracle = Oracle(in_place=tuple({given.keys[index] for index in rehearsal.written}))
+        op = self._op._for(rehearsal.kernel, oracle, {array.dtype for array in given.arrays})
+        found = [array.dtype for array in arrays_of(op(*given.args, **given.attrs))]
+        if len(found) != len(due):
+            return found
+        pairs = zip(due[1:], found[1:], strict=True)
+        return [due[0], *(own if own == np.float32 and is_half(d) else d for d, own in pairs)]
+
+    def _check_form(self, op: Op, rehearsal: Rehearsal, dtypes: list[DType]) -> None:
+        given = rehearsal.arguments
+        actual = [(a.dtype.name, a.shape) for a in arrays_of(op(*given.args, **given.attrs))]
+        due = [(d.name, a.shape) for d, a in zip(dtypes, rehearsal.results, strict=True)]
+        if actual != due:
+            raise failure(f"{self._run.case.title}: the results are {actual}, expected {due}.")
+        self._run.agreed([Match(0, 0, "", is_stated=True)])
+
+    def _check_gradient(self, op: Op, rehearsal: Rehearsal) -> None:
+        given, wanted = rehearsal.arguments, rehearsal.recipe.gradients
+        no_grad = {given.keys[index] for index in given.floating} - set(wanted)
+        more = self._of_a_mask(op, rehearsal) if rehearsal.is_random else {}
+        op = more.pop("op", op)
+        try:
+            op.check_grad(*given.args, no_grad=no_grad, **more, **given.attrs)
+        except WrongPlaceError:
+            raise
+        except AssertionError:
+            if self._run.kernels.in_backward:
+                raise
+            # The forward has a case of its own, which fails.
+            pytest.skip(f"{NOT_REBUILT}its forward is wrong")
+
+    def _of_a_mask(self, op: Op, rehearsal: Rehearsal) -> dict[str, Any]:
+        """Dropout's gradient keeps and scales the very elements that its forward did."""
+        given, kernel = rehearsal.arguments, rehearsal.kernel
+        if self._name.rstrip("_") not in ("dropout", "rrelu"):
+            raise Uncompared("the gradient of a random operator has no reference")
+        seed = int(self._rng.integers(2**31))
+
+        def seeded(function: Any, /, *args: Any, **attrs: Any) -> Any:
+            self._place._seed(seed)
+            return (functools.partial(kernel.adapt, function) if kernel.adapt else function)(
+                *args, **attrs
+            )
+
+        oracle = dataclasses.replace(op._oracle, ref=None)
+        op = op._for(dataclasses.replace(kernel, adapt=seeded), oracle, ())
+        x: Array = given.arrays[0]
+        x[x == 0] = 1
+        factor = op(*given.args, **given.attrs).astype(np.float64) / x.astype(np.float64)
+        incoming: Any = self._rng.uniform(0.5, 1, x.shape)
+        incoming = incoming.astype(x.dtype)
+        return {"op": op, "grad_output": incoming, "expect": incoming.astype(np.float64) * factor}

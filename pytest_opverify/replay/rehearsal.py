@@ -1,0 +1,202 @@
+"""Makes a call on the CPU before it is judged, to learn what kind of call it is.
+
+The operator itself tells whether it takes the inputs, which of them it writes to, whether it draws
+random numbers, and which dtypes its results have. So no table of operators is needed for that.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pytest_opverify.checks.reference import quietly, widen
+from pytest_opverify.core.arguments import Arguments, arrays_of
+from pytest_opverify.core.arrays import plain_copy, same_bits
+from pytest_opverify.core.backend import Place
+from pytest_opverify.core.case import Case, Kernel
+from pytest_opverify.core.dtypes import Array, DType, is_inexact, widened
+from pytest_opverify.core.errors import Unsupported, describe
+from pytest_opverify.core.invoke import Invoker
+from pytest_opverify.core.memory import free_memory, limited_to
+from pytest_opverify.core.names import EAGER
+from pytest_opverify.core.progress import doing
+from pytest_opverify.core.recording import Recipe
+from pytest_opverify.core.run import CaseRun
+from pytest_opverify.core.trees import leaves, map_leaves
+
+# For each element of a call: the float64 copies that a check holds at once.
+_BYTES, _BYTES_FOR_GRADIENT = 96, 400
+_GIB = 2**30
+_LONGEST_REASON = 300
+
+
+class TooLarge(Unsupported):
+    """No other values would help."""
+
+
+def _memory() -> float:
+    """This process's share."""
+    return (free_memory() or 4 * _GIB) / int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
+
+
+def require_memory(elements: int, is_gradient: bool) -> None:
+    needed = elements * (_BYTES_FOR_GRADIENT if is_gradient else _BYTES)
+    if needed > _GIB / 16 and needed > _memory():
+        raise TooLarge(
+            f"it is too large for this machine's free memory. Its check needs about "
+            f"{needed // _GIB + 1:,} GiB"
+        )
+
+
+def results_of(
+    function: Callable[..., Any],
+    /,
+    *args: Any,
+    _kept: int | None,
+    _written: Sequence[int],
+    **attrs: Any,
+) -> Any:
+    """The first results, and the arguments at those positions, in which it has left the others."""
+    given, result = leaves((args, attrs)), function(*args, **attrs)
+    results = [leaf for leaf in leaves(result)[:_kept] if leaf is not None]
+    results += [given[i] for i in _written if not any(given[i] is other for other in results)]
+    return results[0] if len(results) == 1 else results
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    recipe: Recipe
+    place: Place
+    results: list[Array] = dataclasses.field(default_factory=list)
+    """In float64."""
+    written: tuple[int, ...] = ()
+    """The indices of the arrays that the call changes."""
+    is_random: bool = False
+    is_bare: bool = False
+    """The function's own result is all that there is to judge."""
+
+    @functools.cached_property
+    def arguments(self) -> Arguments:
+        return Arguments(self.recipe.args, self.recipe.attrs)
+
+    @functools.cached_property
+    def kernel(self) -> Kernel:
+        written = (
+            [] if self.recipe.gradients else [self.arguments.positions[i] for i in self.written]
+        )
+        adapt = functools.partial(results_of, _kept=self.recipe.outputs, _written=written)
+        return Kernel(self.recipe.function, adapt=None if self.is_bare else adapt)
+
+    def reference(self, /, *args: Any, **attrs: Any) -> Any:
+        """The same call on packed tensors of the CPU, with each dtype widened."""
+        args, attrs = map_leaves((args, attrs), self._for_reference)
+        function, adapt = self.recipe.function, self.kernel.adapt
+        return adapt(function, *args, **attrs) if adapt else function(*args, **attrs)
+
+    def _for_reference(self, leaf: Any) -> Any:
+        if self.place._backend.is_tensor(leaf):
+            return leaf.contiguous()
+        return widened(leaf) if isinstance(leaf, np.dtype) else self._on_cpu(leaf)
+
+    def _on_cpu(self, leaf: Any) -> Any:
+        return self._cpu.native if type(leaf) is type(self.place.native) else leaf
+
+    @functools.cached_property
+    def _cpu(self) -> Place:
+        return self.place._cpu()
+
+    @contextlib.contextmanager
+    def _aside(self, what: str) -> Iterator[None]:
+        doing(what)
+        with self.place._unwatched(), quietly(), limited_to(_memory()):
+            yield
+
+    def performed(self, is_in_place: bool, seed: int) -> Rehearsal:
+        """Raises `Unsupported` if the CPU refuses the call."""
+        backend: Any = self.place._backend
+        wide = widen(self.arguments.with_arrays(map(plain_copy, self.arguments.arrays)))
+        own: dict[str, Any] = {}
+
+        def run(*args: Any, **attrs: Any) -> Any:
+            self._cpu._seed(seed)
+            untouched = backend.random_tensor(4, self._cpu)
+            self._cpu._seed(seed)
+            args, attrs = map_leaves((args, attrs), self._for_reference)
+            own["tensors"] = [leaves((args, attrs))[i] for i in self.arguments.positions]
+            own["result"] = self.recipe.function(*args, **attrs)
+            return own["result"], own["tensors"], untouched, backend.random_tensor(4, self._cpu)
+
+        def of_tensors(*tensors: Any) -> Any:
+            given = wide.with_arrays(tensors)
+            return backend.bind_function(run, self._cpu, EAGER)(*given.args, **given.attrs)
+
+        try:
+            with self._aside("trying the call in float64 on the CPU"):
+                copies = [array.copy() for array in wide.arrays]
+                (result, after, *draws), _ = backend.run_reference(of_tensors, copies, None)
+        except Exception as error:
+            raise Unsupported(f"the CPU refuses it in float64 ({reason_in(error)})") from None
+        is_random, kept = not same_bits(*draws), leaves(own["result"])[: self.recipe.outputs]
+        results = arrays_of(leaves(result)[: self.recipe.outputs])
+        written = {i for i, array in enumerate(wide.arrays) if not same_bits(array, after[i])}
+        if is_in_place and (is_random or not results):  # It may have changed nothing by chance.
+            written.update(self.arguments.find(0))
+        is_shown = [any(tensor is other for other in kept) for tensor in own["tensors"]]
+        more = (
+            [] if self.recipe.gradients else [after[i] for i in sorted(written) if not is_shown[i]]
+        )
+        if not (results or more) or any(array.dtype.kind in "OSU" for array in results):
+            raise Unsupported("it gives no tensor and no number")
+        require_memory(sum(a.size for a in (*wide.arrays, *results)), bool(self.recipe.gradients))
+        is_bare = backend.is_tensor(own["result"]) and not more
+        return Rehearsal(
+            self.recipe, self.place, results + more, tuple(sorted(written)), is_random, is_bare
+        )
+
+    def on_cpu(self, case: Case, arguments: Arguments) -> Any:
+        """The kernel's result there, in the arguments' own dtypes."""
+        spare = CaseRun(dataclasses.replace(case, kernel=self.kernel), self.place)
+        given = arguments.mapped(self._on_cpu)
+        given = given.with_arrays(map(plain_copy, given.arrays))
+        with self._aside("trying the call on the CPU"):
+            return Invoker(spare, EAGER).on_cpu(EAGER)(*given.args, **given.attrs)
+
+    def in_floats(self, case: Case, dtypes: Sequence[DType]) -> list[Array] | None:
+        """For a call of integers, what the float64 kernel makes of the same numbers.
+
+        None where that kernel refuses them, or does something else, as in a division.
+        """
+        values = leaves((self.recipe.args, self.recipe.attrs))
+        if any(type(x) is float and not x.is_integer() for x in values):
+            return None
+
+        def wide(leaf: Any) -> Any:
+            is_data = isinstance(leaf, np.ndarray) and leaf.dtype == case.dtype
+            is_dtype = isinstance(leaf, np.dtype) and not is_inexact(leaf)
+            return leaf.astype(np.float64) if is_data else np.dtype("float64") if is_dtype else leaf
+
+        # The later ones may be indices.
+        given, first = self.arguments, self.arguments.arrays[:1]
+        tries = [given.mapped(wide), *(given.replacing(0, wide(array)) for array in first)]
+        for twin in tries:
+            with contextlib.suppress(Exception), quietly():
+                results = arrays_of(self.on_cpu(case, twin))
+                exact = [a.astype(dtype) for a, dtype in zip(results, dtypes, strict=True)]
+                pairs = zip(results, exact, self.results, strict=True)
+                fits = all((a == b).all() and (abs(a) < 2**53).all() for a, b, _ in pairs)
+                if fits and (twin.floating or any(is_inexact(a.dtype) for a in results)):
+                    return exact
+        return None
+
+
+def reason_in(error: Exception) -> str:
+    """Without the place in the framework's source, which Paddle adds."""
+    text = describe(error).rpartition("Error Message Summary: ")[2].strip("- ")
+    return text.partition(" [Hint")[0].partition(" (at ")[0][:_LONGEST_REASON].rstrip(". ")

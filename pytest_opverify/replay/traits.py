@@ -1,0 +1,42 @@
+"""What the frameworks' own operators are like, where calling them cannot tell. By plain name."""
+
+from __future__ import annotations
+
+import re
+
+from pytest_opverify.core.recording import Recipe
+from pytest_opverify.core.trees import leaves
+
+
+def _names(pattern: str) -> re.Pattern[str]:
+    return re.compile(rf"_?(linalg_|masked_)?({pattern})_?")
+
+
+UNWRITTEN = _names(r"(new_)?empty(_like|_strided|_permuted)?|resize(_as)?")
+"""Only the form of the result is defined."""
+OF_STORAGE = _names(r"as_strided\w*|reshape_alias|set")
+"""They read the memory behind a view."""
+INDEXING = re.compile(
+    "gather|scatter|index|embedding|take|put|loss|entropy|one_hot|etitem|segment|send_|unpool"
+    "|backward|multiplex|lu_|sample|npair|accuracy|ctc"
+)
+"""Their integers point into another argument."""
+OVERWRITING = _names(r"(unsafe_)?index_(put|copy)\w*|scatter|put\w*|setitem|(max_)?unpool\w*")
+"""Where an index repeats, any of its values may win."""
+_TIED = re.compile(r"sort|topk|kthvalue|median|mode|m(ax|in)(?!imum)")
+_NOT_UNIQUE = _names(
+    r"svd\w*(?<!vals)|eigh?|eigvals|qr|geqrf|pca_lowrank|lobpcg|lstsq|ldl_factor\w*|matrix_rank\w*"
+)
+
+
+def may_order_ties_freely(name: str, recipe: Recipe) -> bool:
+    """`argmax` and `argmin` promise the first."""
+    is_promised = recipe.attrs.get("stable") or name in ("argmax", "argmin")
+    return bool(_TIED.search(name)) and not is_promised
+
+
+def has_several_right_results(name: str, recipe: Recipe) -> bool:
+    if name == "topk":  # The last flag is `sorted`, after `largest`.
+        flags = [leaf for leaf in leaves(recipe.args) if type(leaf) is bool]
+        return recipe.attrs.get("sorted", flags[1] if flags[1:] else True) is False
+    return bool(_NOT_UNIQUE.fullmatch(name))
