@@ -24,6 +24,7 @@ from pytest_opverify.core.names import Device
 from pytest_opverify.report.coverage import Coverage, measure
 from pytest_opverify.report.ids import current_id
 from pytest_opverify.report.record import OUTCOMES, Report, Result, Run
+from pytest_opverify.report.recordings import answers
 
 
 @dataclass(frozen=True)
@@ -83,12 +84,14 @@ def to_document(report: Report) -> dict[str, Any]:
     devices = sorted({result.device for result in report.results if result.device})
     numbers = {device: number for number, device in enumerate(devices)}
     totals = Counter(result.outcome for result in report.results)
+    recordings = [dataclasses.asdict(answer) for answer in answers(report.results)]
     return {
         **STAMP.fields,
         "runs": [dict(vars(run)) for run in report.runs],
         "devices": [Device(*device)._asdict() for device in devices],
         "totals": {outcome: totals[outcome] for outcome in OUTCOMES if totals[outcome]},
         "coverage": [_coverage(coverage) for coverage in measure(report)],
+        **({"recordings": recordings} if recordings else {}),
         "cases": [_case(result, numbers) for result in report.results],
     }
 

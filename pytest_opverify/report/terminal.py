@@ -11,7 +11,17 @@ from typing import Any, TypeVar
 
 from pytest_opverify.core.errors import counted, printable, table
 from pytest_opverify.core.names import EAGER, LACKING, Device
-from pytest_opverify.report.record import FAILING, FATAL, NOT_RUN, OUTCOMES, RETRIED, WRONG, Result
+from pytest_opverify.report.record import (
+    ELSEWHERE,
+    FAILING,
+    FATAL,
+    NOT_RUN,
+    OUTCOMES,
+    RETRIED,
+    WRONG,
+    Result,
+)
+from pytest_opverify.report.recordings import Answer, Gap, answers, standing_of
 
 K = TypeVar("K", bound=Hashable)
 T = TypeVar("T")
@@ -21,6 +31,9 @@ _COLOURS = {
     **dict.fromkeys((*FAILING, "unfinished", "broken"), "red"),
     "verified": "green",
 }
+# Of replayed calls, which may be tens of thousands.
+_MOST_ROWS, _MOST_NAMES, _MOST_REASONS, _LONGEST_REASON = 20, 8, 6, 200
+_THE_REST = "the HTML report has the full lists, and pytest -rs lists the skipped cases"
 
 
 @dataclass(frozen=True)
@@ -30,21 +43,30 @@ class Line:
 
 
 def render(results: Sequence[Result]) -> list[Line]:
-    """Operator by place by dtype, then what did not run and why, then the totals."""
+    """Operator by place by dtype, what did not run and why, the recordings, and the totals."""
     if not results:
         return []
     # The device is named wherever one place stands for several models.
     sites = {result.site for result in results if result.device and not result.redirect}
     is_fleet = len({site[:2] for site in sites}) < len(sites)
     heading = functools.partial(_heading, is_fleet=is_fleet)
-    groups = grouped((r for r in results if r.outcome not in NOT_RUN), heading)
+    written = [r for r in results if not r.recording]
+    replayed = [r for r in results if r.recording]
+    groups = grouped((r for r in written if r.outcome not in NOT_RUN), heading)
     lacking = {key for key, own in groups if all(result.outcome == LACKING for result in own)}
-    matrix = list(_matrix([group for group in groups if group[0] not in lacking], is_fleet))
+    wrong = [group for group in grouped(replayed, heading) if any(map(_is_wrong, group[1]))]
+    wrong.sort(key=lambda group: -sum(r.calls for r in group[1] if r.outcome in FAILING))
+    groups = [group for group in groups if group[0] not in lacking] + sorted(wrong[:_MOST_ROWS])
+    matrix = list(_matrix(groups, is_fleet))
+    if left := len(wrong[_MOST_ROWS:]):
+        matrix.append(Line(f"and {left} more with wrong calls ({_THE_REST})"))
     devices = describe_devices({Device(*r.device) for r in results if r.device and r.ran})
-    notes = [*map(Line, devices), *_margins(results, is_fleet), *_could_not_run(results)]
+    notes = [*map(Line, devices), *_margins(results, is_fleet)]
+    notes += _could_not_run([*written, *(r for r in replayed if r.outcome in ELSEWHERE)])
     for where, keys in grouped(sorted(lacking), lambda key: " ".join(key[1:])):
         notes.append(Line(f"{LACKING} on {where}: {', '.join(key[0] for key in keys)}", "yellow"))
-    notes += _caveats(results)
+    notes += _caveats(written)
+    notes += _recordings(replayed)
     for model, own in grouped(results, lambda result: result.model) if is_fleet else ():
         notes += [Line(f"on {printable(model)}: {_totals(own)}")] if model else []
     return [*matrix, *([Line("")] if matrix else []), *notes, Line(f"cases: {_totals(results)}")]
@@ -92,7 +114,8 @@ def _matrix(
     rows, colours = [names], [""]
     for heading, cases in groups:
         totals = Counter(case.dtype for case in cases)
-        for (rank, is_partial), own in grouped(cases, _row):
+        shown = (case for case in cases if not case.recording or _is_wrong(case))
+        for (rank, is_partial), own in grouped(shown, _row):
             outcome, counts = OUTCOMES[rank], Counter(case.dtype for case in own)
             # A dtype whose cases ended in different ways shows its share on each of its rows.
             cells = [
@@ -163,24 +186,27 @@ def _margins(results: Sequence[Result], is_fleet: bool) -> Iterator[Line]:
         yield Line(f"OpTest cases by route: {listing}")
 
 
-def _remarks(heading: str, found: Iterable[tuple[str, Result]]) -> Iterator[Line]:
+def _remarks(heading: str, found: Sequence[tuple[str, Result]]) -> Iterator[Line]:
     """A line for each first sentence, with the operators that it is about."""
     operators: dict[str, set[str]] = defaultdict(set)
     for text, result in found:
         operators[text.split(". ")[0].removesuffix(".")].add(printable(result.operator))
     for text, names in sorted(operators.items()):
-        yield Line(f"{heading}: {', '.join(sorted(names))} ({printable(text)})", "yellow")
+        listing = _some(sorted(names)) if found[0][1].recording else ", ".join(sorted(names))
+        yield Line(f"{heading}: {listing} ({printable(text)})", "yellow")
 
 
 def _caveats(results: Sequence[Result]) -> Iterator[Line]:
-    yield from _remarks("proves nothing", [(t, r) for r in results for t in r.weaknesses])
+    # A recording's own lines say why a call has no verdict.
+    unsaid = [r for r in results if not r.recording or r.outcome in ("failed", "verified")]
+    yield from _remarks("proves nothing", [(t, r) for r in unsaid for t in r.weaknesses])
     yield from _remarks("overlooked", [(t, r) for r in results for t in r.overlooked])
     yield from _remarks("not honoured", [(t, r) for r in results for t in r.unhonoured])
     left_out = [(", ".join(r.skipped_families), r) for r in results if r.skipped_families]
     yield from _remarks("skipped as a known failure", left_out)
     allowed = [(text, r) for r in results if r.ran for text in r.differences]
     yield from _remarks("documented difference", allowed)
-    moved = [r for r in results if r.redirect and r.outcome not in NOT_RUN]
+    moved = [r for r in results if r.redirect and r.outcome not in NOT_RUN and not r.recording]
     for (place, target), cases in grouped(moved, lambda r: (r.place, r.redirect)):
         count = counted(len(cases), "case")
         yield Line(f"{place}: not verified ({count} redirected to {target})", "yellow")
@@ -193,16 +219,71 @@ def _caveats(results: Sequence[Result]) -> Iterator[Line]:
             device = f" on {result.model}" if result.model else ""
             text = f"flaky: {result.id} failed {result.tally} times{device}"
             yield Line(printable(text), _COLOURS.get(result.outcome, "yellow"))
-    explained = [r for r in results if r.outcome in _EXPLAINED and r.reason not in ("", RETRIED)]
+    explained = [r for r in unsaid if r.outcome in _EXPLAINED and r.reason not in ("", RETRIED)]
     for (outcome, reason), cases in grouped(explained, lambda r: (r.outcome, r.reason)):
         yield Line(f"{outcome}: {counted(len(cases), 'case')} ({printable(reason)})", "yellow")
-    unchecked = sum(result.outcome == "unchecked" and not result.reason for result in results)
+    unchecked = sum(result.outcome == "unchecked" and not result.reason for result in unsaid)
     if unchecked:
         yield Line(
             f"unchecked: {counted(unchecked, 'case')} passed without op.check or assert_close on "
             "the place's data in the case's dtype",
             "yellow",
         )
+
+
+def _is_wrong(result: Result) -> bool:
+    return standing_of(result)[0] == "wrong"
+
+
+def _some(names: Sequence[str]) -> str:
+    left = len(names[_MOST_NAMES:])
+    return ", ".join(names[:_MOST_NAMES]) + f" and {left} more" * bool(left)
+
+
+def _recordings(results: Sequence[Result]) -> list[Line]:
+    lines = list(_caveats(results))
+    if left := len(lines[_MOST_ROWS:]):
+        lines[_MOST_ROWS:] = [Line(f"and {left} more notes on replayed calls ({_THE_REST})")]
+    found = answers(results)
+    for answer in found:
+        lines += [Line(""), *_answer(answer)]
+    return lines + [Line("")] * bool(found)
+
+
+def _answer(answer: Answer) -> Iterator[Line]:
+    where = " ".join([answer.backend, *[answer.mode] * (answer.mode != EAGER), answer.place])
+    where += f", redirected to {answer.redirect}" * bool(answer.redirect)
+    where += f" ({printable(answer.device)})" * bool(answer.device)
+    percent = f"{answer.percent:.12f}".rstrip("0").rstrip(".")
+    share = f"{percent}% of {counted(answer.calls, 'call')} verified"
+    share += f" ({answer.verified_cases} of {counted(answer.cases, 'distinct call')})"
+    if answer.redirect:
+        share = f"not verified, since none of its calls ran on {answer.place}"
+    colours = [_colour(gap) for gap in answer.gaps]
+    colour = "red" if "red" in colours else "yellow" if answer.percent < 100 else "green"
+    yield Line(f"{printable(answer.recording)} on {where}: {share}", colour)
+    left = [gap for gap in answer.gaps if gap.standing == "no verdict"][_MOST_REASONS:]
+    shown = answer.gaps[: len(answer.gaps) - len(left)]
+    for gap in shown:
+        names = [
+            f"{printable(one.operator)} "
+            f"({f'{one.calls} of ' * (one.calls < one.of)}{counted(one.of, 'call')})"
+            for one in gap.operators
+        ]
+        reason = gap.reason[:_LONGEST_REASON] + "..." * (len(gap.reason) > _LONGEST_REASON)
+        reason = reason and f" ({printable(reason)})"
+        yield Line(f"  {gap.standing}{reason}: {_some(names)}", _colour(gap))
+    if left:
+        calls = counted(sum(gap.calls for gap in left), "call")
+        yield Line(f"  and {counted(len(left), 'more reason')} for no verdict ({calls})", "yellow")
+    if answer.not_run:
+        yield Line(f"  not run: {counted(answer.not_run, 'call')}", "yellow")
+    if left or any(gap.operators[_MOST_NAMES:] for gap in shown):
+        yield Line(f"  {_THE_REST}")
+
+
+def _colour(gap: Gap) -> str:
+    return "red" if gap.standing == "wrong" and not gap.reason else "yellow"
 
 
 def grouped(items: Iterable[T], key: Callable[[T], K]) -> list[tuple[K, list[T]]]:

@@ -550,3 +550,39 @@ def test_copy_says_when_it_could_not(page, clipboard):
     click(page, "Copy")
     page.get_by_role("status").get_by_text("Not copied").wait_for()
     assert page.evaluate("getSelection().toString()").strip() == page.text_content(".rerun")
+
+
+def replayed(report, recording="step.jsonl", **changes):
+    fields = {"recording": recording, "calls": 10, "recorded": 50}
+    return edited(report | {"cases": [case | fields for case in report["cases"]]}, **changes)
+
+
+def test_a_recording_has_its_share_and_its_operators_lead_to_their_cases(cards, show):
+    text = "<img src=x onerror=alert(1)>"
+    skipped = {"outcome": "skipped", "reason": text, "operator": text, "calls": 1}
+    page = show(replayed(cards[0], text), replayed(cards[1], text, int8_a=skipped))
+    assert texts(page, "#tabs button") == ["Recordings", "Matrix", "Support", "Coverage"]
+    assert texts(page, ".answers td") == [
+        *(f"{text} on acme npu (Z1)", " 80%", "40 of 50", "4 of 4", "10 calls"),
+        *(f"{text} on acme npu (Z2)", " 40%", "20 of 50", "2 of 4", "19 calls"),
+    ]
+    assert texts(page, ".answer dt") == ["wrong", "no verdict"]
+    assert texts(page, ".answer dd > *") == ["twice (10 of 30 calls)", text, f"{text} (1 call)"]
+    page.locator(".answer button").first.click()
+    assert listed(page) == ["failed [acme-npu-int8-b] on Z2"]
+    assert facts(page)["recording"] == f"{text}, 10 calls"
+    page.locator(".answer button").last.click()
+    page.go_back()
+    shows(page, ".case summary", "failed")
+    search(page, "failed", "1 item")
+    page.get_by_label("device", exact=True).select_option("Z1")
+    assert len(texts(page, ".answers td")) == 5 and not texts(page, ".answer")
+
+
+def test_recordings_are_a_later_tab_beside_other_cases(cards, show):
+    assert "Recordings" not in texts(show(cards[0]), "#tabs button")
+    moved = {"redirect": "cpu", "outcome": "redirected"}
+    page = show(replayed(cards[0], int8_a={"recording": ""}, int8_b=moved))
+    assert texts(page, "#tabs button") == ["Matrix", "Support", "Coverage", "Recordings"]
+    click(page, "Recordings")
+    assert texts(page, ".answers .badge") == ["redirected, so never verified"]

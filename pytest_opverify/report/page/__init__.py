@@ -13,13 +13,14 @@ from pytest_opverify.core.names import ANY_DTYPE, ASPECTS, EAGER
 from pytest_opverify.report.changes import KINDS, REGRESSIONS, Change, Comparison
 from pytest_opverify.report.document import to_document
 from pytest_opverify.report.record import FAILING, NOT_RUN, WORST_FIRST, Report, model_of
+from pytest_opverify.report.recordings import standing_of
 from pytest_opverify.report.support import MEANINGS, support_of
 from pytest_opverify.report.terminal import dtype_order
 from pytest_opverify.report.verdict import missing_shards, verdict_of
 
 _SCRIPTS = (
     *("dom.js", "outcomes.js", "address.js", "filters.js", "runs.js", "cases.js"),
-    *("matrix.js", "support.js", "coverage.js", "changes.js", "main.js"),
+    *("matrix.js", "support.js", "coverage.js", "recordings.js", "changes.js", "main.js"),
 )
 
 
@@ -28,6 +29,9 @@ def render(report: Report, comparison: Comparison | None) -> str:
     dtypes = {case["dtype"] for case in document["cases"]}
     for coverage in document["coverage"]:
         dtypes.update(*coverage["kernels"].values())
+    for case, result in zip(document["cases"], report.results, strict=True):
+        if result.recording and (standing := standing_of(result))[0] != "verified":
+            case["gap"] = standing
     data = {
         **document,
         # JavaScript would round a large number.

@@ -56,6 +56,7 @@ function drawDetails(one) {
     facts([
       ["case", titleOf(one.operator, hostOf(one), one.dtype)],
       ["reason", one.reason],
+      ["recording", one.recording && `${one.recording}, ${counted(one.calls ?? 0, "call")}`],
       ["kind of error", list(faults)],
       ["tries", describeTries(one)],
       ["device", one.device !== undefined && describeDevice(report.devices[one.device])],

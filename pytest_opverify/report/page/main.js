@@ -3,7 +3,10 @@
 // A view names the lists of filters that it obeys (`choices`), draws itself from the filtered cases
 // (`draw`), and finds the cases of a cell (`casesOf`) or says why it has none (`whyNone`).
 
-const VIEWS = new Map([["Matrix", MATRIX], ["Support", SUPPORT], ["Coverage", COVERAGE]]);
+const VIEWS = new Map();
+if (ANSWERS.length && report.cases.every((one) => one.recording)) VIEWS.set("Recordings", RECORDINGS);
+VIEWS.set("Matrix", MATRIX).set("Support", SUPPORT).set("Coverage", COVERAGE);
+if (ANSWERS.length) VIEWS.set("Recordings", RECORDINGS);
 if (comparison) VIEWS.set("Changes", CHANGES);
 let drawnFor;
 
@@ -77,7 +80,7 @@ function followAddress() {
   const left = markedCell();
   readAddress();
   ignoreUnless(VIEWS.has(state.view), "view");
-  state.view ||= "Matrix";
+  state.view ||= [...VIEWS.keys()][0];
   ignoreUnknownFilters();
   redraw();
   if (state.cell) goToCell(chosenCell());
