@@ -168,6 +168,10 @@ def rebuild(name: str, args: tuple[Any, ...], attrs: dict[str, Any]) -> Recipe:
             if found := _NO_KERNEL.search(str(error)):
                 raise NotImplementedError(f"{found[0]}. {error}") from None
             raise
+        if isinstance(result, tuple) and name.startswith(_KERNEL):
+            # The others are saved for the backward, which takes no gradient for them.
+            main = 1 if last.startswith("cross_entropy_with_softmax") else 0
+            result = [x if i == main else map_leaves(x, _detached) for i, x in enumerate(result)]
         return map_leaves(result, lambda leaf: None if _is_absent(leaf) else leaf)
 
     call.__name__ = last
@@ -177,6 +181,10 @@ def rebuild(name: str, args: tuple[Any, ...], attrs: dict[str, Any]) -> Recipe:
 
 def _native(leaf: Any) -> Any:
     return tensors.data_type(leaf) if isinstance(leaf, np.dtype) else leaf
+
+
+def _detached(value: Any) -> Any:
+    return value.detach() if type(value) is paddle.Tensor and not value.stop_gradient else value
 
 
 def _is_absent(value: Any) -> bool:
