@@ -131,5 +131,11 @@ def paddle_convnet(size: int = 64) -> Step:
 
 MODELS = {
     build.__name__: build
-    for build in (torch_transformer, torch_convnet, torch_decode, paddle_transformer, paddle_convnet)
+    for build in (
+        torch_transformer,
+        torch_convnet,
+        torch_decode,
+        paddle_transformer,
+        paddle_convnet,
+    )
 }

@@ -164,7 +164,7 @@ class _Form:
     range: tuple[float, ...] = ()
     sorted: bool = False
     distinct: int | None = None
-    true: int | None = None
+    total: int | None = None
     gradient: bool = False
 
 

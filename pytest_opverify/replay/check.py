@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import functools
 import importlib.util
-import math
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -16,7 +15,7 @@ import pytest
 
 from pytest_opverify.checks.failure import failure
 from pytest_opverify.checks.reference import quietly
-from pytest_opverify.core.arguments import Arguments, arrays_of
+from pytest_opverify.core.arguments import arrays_of
 from pytest_opverify.core.arrays import same_bits
 from pytest_opverify.core.data import Gen
 from pytest_opverify.core.dtypes import Array, DType, is_half, is_inexact, widened
@@ -28,22 +27,16 @@ from pytest_opverify.core.errors import (
 )
 from pytest_opverify.core.evidence import RESULT, Match
 from pytest_opverify.core.oracle import Oracle
-from pytest_opverify.core.recording import DEVICE, Recipe, SupportsRecording
-from pytest_opverify.core.trees import leaves, map_leaves
+from pytest_opverify.core.recording import DEVICE, Recipe, SupportsRecording, Word
 from pytest_opverify.op import Op
 from pytest_opverify.replay import traits
 from pytest_opverify.replay.calls import Call
+from pytest_opverify.replay.inputs import VALID, Style, arguments_of, telling_styles
 from pytest_opverify.replay.rehearsal import Rehearsal, TooLarge, reason_in, require_memory
-from pytest_opverify.replay.tensors import Style, Tensor, drawn
 from pytest_opverify.report.record import FALLS_BACK, NOT_REBUILT
 
 __tracebackhide__ = True
 
-# In turn, until the operator takes the values and gives no NaN.
-_VALID = (
-    *(Style(), Style((0.1, 0.9)), Style((1.1, 2)), Style(is_definite=True)),
-    *(Style(pool=[1]), Style(pool=[0])),
-)
 # Each costs thousands of calls.
 _MOST_RANDOM_SAMPLES = 2
 _ITSELF = "on the CPU this kernel is its own reference"
@@ -83,24 +76,28 @@ class Replay:
         require_memory(sum(t.size for t in (*call.tensors, *call.results)), call.is_gradient)
         first = self._first_valid()
         self._check(first)
-        if not agreements.constant or first.is_random or call.is_gradient or not call.tensors:
+        if not (self._is_weak and call.tensors) or first.is_random or first.recipe.gradients:
             return
-        # A kernel that writes this constant would pass, as for `x == y` or `isnan(x)`.
-        numbers = [x for x in leaves((call.args, call.attrs)) if type(x) in (int, float)]
-        pools = ([0, 1, -1, 2, *numbers[:4]], [0], [1], [1, math.inf, -math.inf, math.nan])
         tried = same = 0
-        for pool in pools:
+        for style in telling_styles(call):
             with contextlib.suppress(Unsupported):
-                other = self._rehearsed(self._recipe(Style(pool=pool)))
+                other = self._rehearsed(self._recipe(style))
                 tried += 1
                 if all(map(same_bits, other.results, first.results)):
                     same += 1
                 else:
                     self._check(other)
-            if not agreements.constant:
+            if not self._is_weak:
                 return
-        if not 0 < same == tried:  # Otherwise the constant is the operator's, as for `zeros_like`.
+        # Otherwise the constant is the operator's own, as for `zeros_like`.
+        if agreements.constant and not 0 < same == tried:
             raise Uncompared(f"a result of all {agreements.constant} would have passed")
+
+    @property
+    def _is_weak(self) -> bool:
+        """A kernel would pass that writes a constant, as for `x == y`, or that writes nothing."""
+        agreements = self._run.agreements[RESULT]
+        return bool(agreements.constant or not agreements.count)
 
     def _samples(self) -> None:
         """Those without a verdict are only counted, unless no other has one."""
@@ -125,7 +122,7 @@ class Replay:
     def _first_valid(self) -> Rehearsal:
         taken: list[Rehearsal] = []
         refusals: list[Unsupported] = []
-        for style in _VALID if self._call.tensors else _VALID[:1]:
+        for style in VALID if self._call.tensors else VALID[:1]:
             recipe = self._recipe(style)
             try:
                 rehearsal = self._rehearsed(recipe)
@@ -142,37 +139,12 @@ class Replay:
         return taken[0]
 
     def _recipe(self, style: Style) -> Recipe:
-        call, place, name = self._call, self._place, self._name
-        backend, is_indexing = place._backend, bool(traits.INDEXING.search(name))
-        if not isinstance(backend, SupportsRecording):
+        call, place = self._call, self._place
+        if not isinstance(backend := place._backend, SupportsRecording):
             raise Unsupported(f"the backend {place.backend} replays no calls")
-        # A trace has no ranges. Below the shortest axis, an index fits any of them.
-        lengths = [n for t in call.tensors if is_inexact(t.dtype) for n in t.shape]
-        below = min(lengths or [n for t in call.tensors for n in t.shape] or [1])
-
-        def made(leaf: Any) -> Any:
-            if not isinstance(leaf, Tensor):
-                return place.native if leaf == DEVICE else leaf
-            if traits.OF_STORAGE.fullmatch(name):
-                leaf = dataclasses.replace(leaf, strides=(), offset=0)
-            is_index = is_indexing and leaf.dtype.kind in "iu"
-            if is_index and not leaf.range:
-                distinct = -1 if 1 < leaf.size <= below else None
-                leaf = dataclasses.replace(leaf, range=(0, max(below - 1, 0)), distinct=distinct)
-            # Any other integers of a recording may be sizes, or point somewhere too.
-            return drawn(leaf, self._rng, style, is_index or (bool(leaf.range) and style in _VALID))
-
-        given = Arguments(*map_leaves((call.args, call.attrs), made))
-        may_collide = all(t.distinct is None for t in call.tensors) and any(
-            array.dtype.kind in "iu" and np.unique(array).size < array.size
-            for array in (given.arrays[1:] if traits.OVERWRITING.fullmatch(name) else ())
+        given = arguments_of(call, self._rng, style).mapped(
+            lambda leaf: place.native if isinstance(leaf, Word) and leaf == DEVICE else leaf
         )
-        if (
-            may_collide
-            and (source := given.floating[-1:])
-            and (last := given.arrays[source[0]]).size
-        ):
-            last[...] = last.flat[0]
         recipe = backend.rebuild(call.name, given.args, given.attrs)
         wanted = {key for key, t in zip(given.keys, call.tensors, strict=True) if t.gradient}
         return dataclasses.replace(recipe, gradients=wanted) if wanted else recipe
@@ -203,7 +175,10 @@ class Replay:
         expected = None
         if self._place.kind == "cpu" and not (has_reference or recipe.gradients):
             is_exact = not (rehearsal.is_random or any(map(is_inexact, every)))
-            if not (is_exact and (expected := rehearsal.in_floats(case, dtypes))):
+            is_bitwise = bool(traits.BITWISE.fullmatch(self._name))
+            if not (
+                is_exact and (expected := rehearsal.by_another_kernel(case, dtypes, is_bitwise))
+            ):
                 raise Uncompared(_ITSELF)
         with self._blaming_the_reference():
             if recipe.gradients:

@@ -21,7 +21,7 @@ from pytest_opverify.core.arguments import Arguments, arrays_of
 from pytest_opverify.core.arrays import plain_copy, same_bits
 from pytest_opverify.core.backend import Place
 from pytest_opverify.core.case import Case, Kernel
-from pytest_opverify.core.dtypes import Array, DType, is_inexact, widened
+from pytest_opverify.core.dtypes import Array, DType, widened
 from pytest_opverify.core.errors import Unsupported, describe
 from pytest_opverify.core.invoke import Invoker
 from pytest_opverify.core.memory import free_memory, limited_to
@@ -168,32 +168,41 @@ class Rehearsal:
         with self._aside("trying the call on the CPU"):
             return Invoker(spare, EAGER).on_cpu(EAGER)(*given.args, **given.attrs)
 
-    def in_floats(self, case: Case, dtypes: Sequence[DType]) -> list[Array] | None:
+    def by_another_kernel(self, case: Case, due: Sequence[DType], is_bitwise: bool) -> list[Array]:
         """For a call of integers, what the float64 kernel makes of the same numbers.
 
-        None where that kernel refuses them, or does something else, as in a division.
+        For a bitwise one it is that of other integers. Empty where that kernel refuses them, or
+        does something else, as in a division.
         """
-        values = leaves((self.recipe.args, self.recipe.attrs))
-        if any(type(x) is float and not x.is_integer() for x in values):
-            return None
+        given = self.arguments
+        if any(type(x) is float and not x.is_integer() for x in leaves((given.args, given.attrs))):
+            return []
+        other: DType = np.dtype("int32" if case.dtype == np.int64 else "int64")
+        other = other if is_bitwise else np.dtype("float64")
 
-        def wide(leaf: Any) -> Any:
-            is_data = isinstance(leaf, np.ndarray) and leaf.dtype == case.dtype
-            is_dtype = isinstance(leaf, np.dtype) and not is_inexact(leaf)
-            return leaf.astype(np.float64) if is_data else np.dtype("float64") if is_dtype else leaf
+        def moved(leaf: Any) -> Any:
+            if isinstance(leaf, np.ndarray):
+                return leaf.astype(other) if leaf.dtype == case.dtype else leaf
+            return other if isinstance(leaf, np.dtype) else leaf
 
-        # The later ones may be indices.
-        given, first = self.arguments, self.arguments.arrays[:1]
-        tries = [given.mapped(wide), *(given.replacing(0, wide(array)) for array in first)]
-        for twin in tries:
-            with contextlib.suppress(Exception), quietly():
-                results = arrays_of(self.on_cpu(case, twin))
-                exact = [a.astype(dtype) for a, dtype in zip(results, dtypes, strict=True)]
-                pairs = zip(results, exact, self.results, strict=True)
-                fits = all((a == b).all() and (abs(a) < 2**53).all() for a, b, _ in pairs)
-                if fits and (twin.floating or any(is_inexact(a.dtype) for a in results)):
+        twins = [given.mapped(moved)]
+        if given.arrays:  # The later ones may be indices.
+            twins.append(given.replacing(0, moved(given.arrays[0])))
+        else:
+            twins.append(dataclasses.replace(given, attrs=given.attrs | {"dtype": other}))
+        for twin in twins:
+            with contextlib.suppress(Exception):
+                found = arrays_of(self.on_cpu(case, twin))
+                if is_bitwise:
+                    pairs = zip(found, due, strict=True)
+                    return [(a & 1 if dtype == np.bool_ else a).astype(dtype) for a, dtype in pairs]
+                exact = [array.astype(dtype) for array, dtype in zip(found, due, strict=True)]
+                fits = (
+                    ((a == b) & (abs(a) < 2**53)).all() for a, b in zip(found, exact, strict=True)
+                )
+                if all(fits) and any(a.dtype == other for a in (*twin.arrays, *found)):
                     return exact
-        return None
+        return []
 
 
 def reason_in(error: Exception) -> str:

@@ -21,8 +21,14 @@ INDEXING = re.compile(
     "|backward|multiplex|lu_|sample|npair|accuracy|ctc"
 )
 """Their integers point into another argument."""
+STRUCTURED = re.compile(
+    "ctc|rnnt|roi_|proposals|neighbors|sampler|reindex|nms|yolo|viterbi|attention|blha|hsigmoid"
+    "|edit_distance|lu_(unpack|solve)"
+)
+"""Their integers must fit each other, and a kernel may corrupt memory if they do not."""
 OVERWRITING = _names(r"(unsafe_)?index_(put|copy)\w*|scatter|put\w*|setitem|(max_)?unpool\w*")
 """Where an index repeats, any of its values may win."""
+BITWISE = _names("(bitwise_|[ri]|_[ri]?)?(and|or|xor|not|invert)_?")
 _TIED = re.compile(r"sort|topk|kthvalue|median|mode|m(ax|in)(?!imum)")
 _NOT_UNIQUE = _names(
     r"svd\w*(?<!vals)|eigh?|eigvals|qr|geqrf|pca_lowrank|lobpcg|lstsq|ldl_factor\w*|matrix_rank\w*"

@@ -203,12 +203,15 @@ def _operator(name: str) -> Callable[..., Any]:
         found = find_function([paddle._C_ops], last) if hasattr(core.eager.ops, last) else None
     elif re.fullmatch(r"paddle(\.[A-Za-z]\w*)*", owner):
         found = find_function([paddle], name.partition(".")[2])
-        if found and not (is_symbol or _MODULES.match(str(inspect.unwrap(found).__module__))):
+        module = str(getattr(inspect.unwrap(found), "__module__", "")) if found else ""
+        if module.startswith("paddle.sparse"):
+            raise Unsupported("it takes sparse tensors")
+        if found and not (is_symbol or _MODULES.match(module)):
             raise Unsupported(f"{name} is not among Paddle's operators")
     else:
         found = None
     if found is None:
         raise Unsupported(f"Paddle {paddle.__version__} has no operator {name}")
     if f"{owner}." == _METHOD:  # A static program's tensors are of another class.
-        return lambda tensor, *args, **attrs: getattr(tensor, last)(*args, **attrs)
+        return lambda *a, **k: getattr(a[0], last)(*a[1:], **k) if a else found(**k)
     return found

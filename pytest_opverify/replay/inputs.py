@@ -1,0 +1,160 @@
+"""New values for a recorded call, which fit what the recording says of its tensors."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from pytest_opverify.core.arguments import Arguments
+from pytest_opverify.core.arrays import rounded, strided
+from pytest_opverify.core.dtypes import Array, is_inexact, kind_of, real_part
+from pytest_opverify.core.errors import Unsupported
+from pytest_opverify.core.trees import leaves, map_leaves
+from pytest_opverify.replay import traits
+from pytest_opverify.replay.calls import Call
+from pytest_opverify.replay.tensors import Tensor
+
+
+@dataclass(frozen=True)
+class Style:
+    """A departure from the recorded values, for a call that refuses them or learns nothing."""
+
+    floats: tuple[float, ...] = ()
+    """Another range."""
+    pool: Sequence[float] = ()
+    """The only values, for floats, booleans and those integers that are no indices."""
+    is_definite: bool = False
+    """Square matrices are symmetric and positive definite."""
+
+
+VALID = (
+    *(Style(), Style((0.1, 0.9)), Style((1.1, 2)), Style(is_definite=True)),
+    *(Style(pool=[1]), Style(pool=[0])),
+)
+"""To try in turn, until the operator takes the values and gives no NaN."""
+
+
+def telling_styles(call: Call) -> list[Style]:
+    """Those on which a result differs that is mostly one constant, as for `x == y` or `isnan`."""
+    numbers = [x for x in leaves((call.args, call.attrs)) if type(x) in (int, float)]
+    pools = ([0, 1, -1, 2, *numbers[:4]], [0], [1], [1, math.inf, -math.inf, math.nan])
+    return [Style(pool=pool) for pool in pools]
+
+
+def arguments_of(call: Call, rng: np.random.Generator, style: Style) -> Arguments:
+    name = call.plain_name
+
+    def made(leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor):
+            return leaf
+        if traits.OF_STORAGE.fullmatch(name):
+            leaf = dataclasses.replace(leaf, strides=(), offset=0)
+        is_index = leaf.dtype.kind in "iu" and bool(traits.INDEXING.search(name))
+        if leaf.dtype.kind in "iu" and leaf.size and not leaf.range:
+            leaf = _guessed(leaf, call, is_index)
+        # Any other integers of a recording may be sizes, or point somewhere too.
+        return _drawn(leaf, rng, style, is_index or (bool(leaf.range) and style in VALID))
+
+    given = Arguments(*map_leaves((call.args, call.attrs), made))
+    if traits.OVERWRITING.fullmatch(name) and all(t.distinct is None for t in call.tensors):
+        indices = (array for array in given.arrays[1:] if array.dtype.kind in "iu")
+        if any(np.unique(array).size < array.size for array in indices):
+            # Where all values are alike, it does not matter which of them wins.
+            for source in (given.arrays[index] for index in given.floating[-1:]):
+                source[...] = source.flat[0] if source.size else 0
+    return given
+
+
+def _guessed(tensor: Tensor, call: Call, is_index: bool) -> Tensor:
+    """A trace has no ranges. Below the shortest axis, an index fits any of them."""
+    if traits.STRUCTURED.search(call.plain_name):
+        raise Unsupported("its line does not say what its integers hold")
+    if not is_index:
+        return tensor
+    data = [t for t in call.tensors if is_inexact(t.dtype)] or call.tensors
+    lengths = [length for t in data for length in t.shape]
+    if call.plain_name == "one_hot":
+        lengths = [x for x in leaves((call.args, call.attrs)) if type(x) is int and x > 0]
+    below, is_sorted = max(min(lengths, default=1), 1), "segment" in call.plain_name
+    distinct = -1 if 1 < tensor.size <= below and not is_sorted else None
+    is_sorted = is_sorted and bool(tensor.shape)
+    return dataclasses.replace(tensor, range=(0, below - 1), distinct=distinct, sorted=is_sorted)
+
+
+def _drawn(tensor: Tensor, rng: np.random.Generator, style: Style, is_index: bool) -> Array:
+    """Values with the tensor's properties and strides."""
+    shape, dtype = tensor.shape, tensor.dtype
+    if style.pool and (is_inexact(dtype) or not is_index):
+        pool = [x for x in style.pool if is_inexact(dtype) or (abs(x) < 2**31 and x == int(x))]
+        values = rng.choice(pool, shape)
+    elif dtype == np.bool_:
+        values = _booleans(tensor, rng)
+    else:
+        values = _floats(tensor, rng, style) if is_inexact(dtype) else _integers(tensor, rng)
+        values = np.array(np.sort(values) if tensor.sorted and shape else values)
+        if tensor.marker is not None and shape:
+            is_marked = rng.random(shape) < 0.25
+            is_marked[..., :1] = False  # A softmax of nothing is undefined.
+            values[is_marked] = tensor.marker
+    array = rounded(np.array(values), dtype)
+    if array.size and (tensor.strides or tensor.offset):
+        packed = [stride // array.itemsize for stride in array.strides]
+        return strided(array, tensor.strides or packed, tensor.offset)
+    return array
+
+
+def _floats(tensor: Tensor, rng: np.random.Generator, style: Style) -> Array:
+    low, high = style.floats or tensor.range or (-1, 1)
+    if low == high:  # Fresh weights and moments are constant, and a kernel could ignore them.
+        low, high = sorted((low / 2, low)) if low else (0, 1)
+    largest = float(ml_dtypes.finfo(real_part(tensor.dtype)).max)
+    low, high = max(low, -largest), min(high, largest)
+
+    def part() -> Array:
+        share = rng.random(tensor.shape)
+        return np.asarray(low * (1 - share) + high * share)
+
+    values = part() + 1j * part() if kind_of(tensor.dtype) == "complex" else part()
+    if style.is_definite and values.ndim > 1 and values.shape[-1] == values.shape[-2]:
+        length = values.shape[-1]
+        return np.asarray(values + values.conj().swapaxes(-1, -2) + 3 * length * np.eye(length))
+    return values
+
+
+def _integers(tensor: Tensor, rng: np.random.Generator) -> Array:
+    shape, axis, limits = tensor.shape, tensor.distinct, ml_dtypes.iinfo(tensor.dtype)
+    low, high = (int(min(max(end, limits.min), limits.max)) for end in tensor.range or (1, 9))
+    if tensor.total is not None and tensor.size:
+        spare = max(tensor.total - low * tensor.size, 0)
+        room = np.full(tensor.size, max(high - low, -(-spare // tensor.size)))
+        values = low + rng.multivariate_hypergeometric(room, spare).reshape(shape)
+    elif axis is None or not tensor.size:
+        wide: Any = np.int64 if low < 0 else np.uint64
+        values = rng.integers(low, high, shape, wide, endpoint=True).astype(tensor.dtype)
+    else:
+        lines = np.empty(tensor.size if axis < 0 else shape)
+        lines = np.moveaxis(lines, axis, -1)
+        length = lines.shape[-1]
+        high = max(high, low + length - 1)
+        steps = np.sort(rng.integers(low, high - length + 1, lines.shape, endpoint=True))
+        values = np.moveaxis(rng.permuted(steps + np.arange(length), axis=-1), -1, axis)
+        values = values.reshape(shape)
+    if tensor.sorted and tensor.size:  # Offsets begin and end where they did.
+        values = np.sort(values)
+        values[..., 0], values[..., -1] = low, high
+    return np.asarray(values)
+
+
+def _booleans(tensor: Tensor, rng: np.random.Generator) -> Array:
+    if tensor.total is not None and 0 < tensor.total < tensor.size:
+        return (rng.permutation(tensor.size) < tensor.total).reshape(tensor.shape)
+    values = np.array(rng.random(tensor.shape) < 0.5)
+    if tensor.shape[-1:] > (1,):
+        values[..., 0] = True  # Each row of an attention mask keeps something.
+    return values
