@@ -52,6 +52,9 @@ class Observer(Protocol):
     def watching(self, run: Runner) -> contextlib.AbstractContextManager[object]:
         """Inside, each operator call goes through `run`. Those that `run` makes do not."""
 
+    def unseen(self) -> tuple[str, str] | None:
+        """Asked at the end: a part of the program whose calls may have escaped, and the way out."""
+
     def form(self, tensor: Any) -> Form | None:
         """None for one that is no plain array, such as a sparse one."""
 

@@ -32,7 +32,13 @@ from pytest_opverify.op import Op
 from pytest_opverify.replay import traits
 from pytest_opverify.replay.calls import Call
 from pytest_opverify.replay.inputs import VALID, Style, arguments_of, telling_styles
-from pytest_opverify.replay.rehearsal import Rehearsal, TooLarge, reason_in, require_memory
+from pytest_opverify.replay.rehearsal import (
+    TOO_LARGE,
+    Rehearsal,
+    TooLarge,
+    reason_in,
+    require_memory,
+)
 from pytest_opverify.report.record import FALLS_BACK, NOT_REBUILT
 
 __tracebackhide__ = True
@@ -67,7 +73,7 @@ class Replay:
         except Unsupported as reason:
             run.gap = ("skipped", f"{NOT_REBUILT}{reason}")
         except MemoryError:
-            run.gap = ("skipped", f"{NOT_REBUILT}it is too large for this machine's free memory")
+            run.gap = ("skipped", NOT_REBUILT + TOO_LARGE)
         if run.gap and not run.attempts:
             run.has_op = False  # Or else the test would be blamed for never running it.
 

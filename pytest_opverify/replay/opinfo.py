@@ -61,7 +61,8 @@ def _recipes(info: Any, dtype: DType, place: Place, seed: int) -> Iterator[Recip
     function = info.op
     if "wrapper_set_seed" in getattr(getattr(function, "__code__", None), "co_names", ()):
         # With one seed for each call, a random operator would pass for a plain one.
-        function = find_operator(f"torch.{info.name}") or info.inplace_variant or function
+        own = None if "in_place" in info.full_name else find_operator(f"torch.{info.name}")
+        function = own or info.inplace_variant or function
     for set_seed in (torch.default_generator.manual_seed, np.random.seed, random.seed):
         set_seed(zlib.crc32(f"{info.full_name} {seed}".encode()))
     try:

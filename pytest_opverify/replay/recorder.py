@@ -66,7 +66,9 @@ def record(path: str | os.PathLike[str], backend: Backend | None = None) -> Iter
         watches.callback(journal.close)
         for own in backends:
             observer = own.observer()
-            watches.enter_context(observer.watching(_Recorder(own.name, observer, journal).run))
+            recorder = _Recorder(own.name, observer, journal)
+            watches.callback(recorder.end)
+            watches.enter_context(observer.watching(recorder.run))
         yield
     if journal.error:
         raise UsageError(f"record: {path} is incomplete: {journal.error.strerror}.")
@@ -167,6 +169,10 @@ class _Recorder:
                 result, functools.partial(self._journal.count, line.gradient)
             )
         return result
+
+    def end(self) -> None:
+        if unseen := self._observer.unseen():
+            self._journal.count(_Line(Call(self._backend, unseen[0], problem=unseen[1])))
 
     def _key(self, value: Any, numbers: list[Any] | None) -> Any:
         """Single numbers go to `numbers`. Those of a list are sizes or axes, and stay."""

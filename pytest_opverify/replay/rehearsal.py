@@ -10,6 +10,7 @@ import contextlib
 import dataclasses
 import functools
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -31,10 +32,14 @@ from pytest_opverify.core.recording import Recipe
 from pytest_opverify.core.run import CaseRun
 from pytest_opverify.core.trees import leaves, map_leaves
 
+__tracebackhide__ = True
+
 # For each element of a call: the float64 copies that a check holds at once.
 _BYTES, _BYTES_FOR_GRADIENT = 96, 400
 _GIB = 2**30
 _LONGEST_REASON = 300
+_NO_MEMORY = re.compile("can't allocate memory|Fail to alloc memory")
+TOO_LARGE = "it is too large for this machine's free memory"
 
 
 class TooLarge(Unsupported):
@@ -49,10 +54,7 @@ def _memory() -> float:
 def require_memory(elements: int, is_gradient: bool) -> None:
     needed = elements * (_BYTES_FOR_GRADIENT if is_gradient else _BYTES)
     if needed > _GIB / 16 and needed > _memory():
-        raise TooLarge(
-            f"it is too large for this machine's free memory. Its check needs about "
-            f"{needed // _GIB + 1:,} GiB"
-        )
+        raise TooLarge(f"{TOO_LARGE}. Its check needs about {needed // _GIB + 1:,} GiB")
 
 
 def results_of(
@@ -142,12 +144,16 @@ class Rehearsal:
                 copies = [array.copy() for array in wide.arrays]
                 (result, after, *draws), _ = backend.run_reference(of_tensors, copies, None)
         except Exception as error:
+            if isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)):
+                raise TooLarge(TOO_LARGE) from None
             raise Unsupported(f"the CPU refuses it in float64 ({reason_in(error)})") from None
         is_random, kept = not same_bits(*draws), leaves(own["result"])[: self.recipe.outputs]
         results = arrays_of(leaves(result)[: self.recipe.outputs])
         written = {i for i, array in enumerate(wide.arrays) if not same_bits(array, after[i])}
         if is_in_place and (is_random or not results):  # It may have changed nothing by chance.
             written.update(self.arguments.find(0))
+        # With a momentum of zero they change by rounding alone.
+        written.update(*map(self.arguments.find, ("running_mean", "running_var")))
         is_shown = [any(tensor is other for other in kept) for tensor in own["tensors"]]
         more = (
             [] if self.recipe.gradients else [after[i] for i in sorted(written) if not is_shown[i]]

@@ -41,7 +41,8 @@ def read_calls(path: Path) -> list[Call]:
         raise UsageError(f"{STAMP.foreign(path)} A file of PaddleAPITest's calls will do too.")
     STAMP.check(path, head)
     # Recordings that were joined have a head each.
-    lines = [line for line in lines if line[1] != lines[0][1]]
+    start = lines[0][1].partition('"versions"')[0]
+    lines = [line for line in lines if not line[1].startswith(start)]
     if not lines:
         raise UsageError(f"{path}: it has no calls. Run the model inside {STAMP.source}.")
     versions = head.get("versions")

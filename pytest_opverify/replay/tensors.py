@@ -91,16 +91,16 @@ def _power(value: float, whole: Any) -> float:
 
 def _of_integers(tensor: Tensor, values: Array, shown: Collection[int]) -> Tensor:
     low, high, marker = int(values.min()), int(values.max()), None
-    for end in (low, high):
+    is_sorted = values.shape[-1:] > (1,) and bool((values[..., 1:] >= values[..., :-1]).all())
+    is_sorted, distinct = is_sorted and low < high, None
+    for end in () if is_sorted and low == 0 else (low, high):
         if low < high and marker is None and (end == -1 or (end in shown and end not in (0, 1))):
             rest = values[values != end]
             least, most = int(rest.min()), int(rest.max())
             if end < 0 <= least or end > 2 * most + 1:
                 low, high, marker = least, most, end
-    is_sorted, distinct = False, None
+    is_sorted &= marker is None
     if marker is None and values.size > 1:
-        is_sorted = values.shape[-1] > 1 and bool((values[..., 1:] >= values[..., :-1]).all())
-        is_sorted = is_sorted and low < high
         axes = (axis for axis in (-1, *reversed(range(values.ndim))) if axis < 0 or values.ndim > 1)
         distinct = next((axis for axis in axes if _is_distinct(values, axis, high - low)), None)
 

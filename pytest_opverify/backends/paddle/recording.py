@@ -28,6 +28,8 @@ from pytest_opverify.core.errors import Unsupported
 from pytest_opverify.core.recording import DEVICE, Form, Recipe, Runner, Word
 from pytest_opverify.core.trees import leaves, map_leaves
 
+__tracebackhide__ = True
+
 _KERNEL, _METHOD = "_C_ops.", "paddle.Tensor."
 _SYMBOLS = "add sub mul div truediv floordiv pow mod matmul"
 # Written in C++, and each by the name under which a program calls it.
@@ -39,7 +41,7 @@ _METHODS = {
 # They bring values from the host, which are the user's data.
 _UNRECORDED = ("assign_value", "assign_value_", "full_int_array", "share_data", "share_data_")
 # Under `auto_cast` their parameters stay as they are.
-_NORMS = ("batch_norm", "layer_norm", "sync_batch_norm_")
+_NORMS = ("batch_norm", "layer_norm")
 
 
 class PaddleObserver:
@@ -51,8 +53,12 @@ class PaddleObserver:
 
     @contextlib.contextmanager
     def watching(self, run: Runner) -> Iterator[None]:
-        names = (n for n in dir(core.eager.ops) if n[0] != "_" and n not in _UNRECORDED)
-        kernels = {id(own): name for name in names if (own := getattr(paddle._C_ops, name, None))}
+        kernels = {
+            id(function): f"{module}.{name}"
+            for module in ("_legacy_C_ops", "_C_ops")
+            for name, function in vars(getattr(paddle, module)).items()
+            if inspect.isbuiltin(function) and name not in _UNRECORDED and "core_ops" not in name
+        }
         targets = [
             (paddle.Tensor, name, _METHOD + public)
             for name, public in _METHODS.items()
@@ -62,11 +68,7 @@ class PaddleObserver:
         for name, module in list(sys.modules.items()):
             if name.startswith("paddle") and isinstance(module, types.ModuleType):
                 own = vars(module) if "libpaddle" not in name else {}
-                targets += [
-                    (module, k, _KERNEL + kernels[id(v)])
-                    for k, v in own.items()
-                    if id(v) in kernels
-                ]
+                targets += [(module, k, kernels[id(v)]) for k, v in own.items() if id(v) in kernels]
         originals = [vars(owner)[attribute] for owner, attribute, _ in targets]
         self._run = run
         try:
@@ -79,7 +81,8 @@ class PaddleObserver:
                 setattr(owner, attribute, original)
 
     def _watched(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-        cast = 0 if name == f"{_KERNEL}cast" else 1 if name.endswith(_NORMS) else sys.maxsize
+        cast = 1 if name.endswith(_NORMS) else sys.maxsize
+        cast = 0 if re.fullmatch(r"_C_ops\.(cast|\w+_)", name) else cast
         busy, is_eager, level, off = (
             self._busy,
             paddle.in_dynamic_mode,
@@ -99,6 +102,9 @@ class PaddleObserver:
 
         watched.__name__ = name.rpartition(".")[2]
         return watched
+
+    def unseen(self) -> None:
+        """A `to_static` program is one call of `run_program`, which a replay names."""
 
     def form(self, tensor: Any) -> Form | None:
         if not tensor.is_dense():
@@ -139,9 +145,13 @@ _MODULES = re.compile(
 )
 _OUTSIDE = re.compile(
     r".*(file|save|load|print|program|engine|check_num|check_model|recv_v2|send_v2|p_recv|p_send).*"
-    r"|(_|c_|mp_|ap_|dgc|dist_|distributed_|global_|partial_|sync_|create_|pull_|push_|moe_|all_).*"
+    r"|(_|c_|mp_|ap_|dgc|dist_|distributed_|global_|partial_|sync_|create_|pull_|push_|all_).*"
     r"|(barrier|broadcast|reduce|reduce_scatter|class_center_sample|margin_cross_entropy|fetch"
     r"|pyramid_hash|parameter|data)_?|.*(dtensor|reshard|shard_tensor).*"
+)
+_OPERATOR_METHOD = re.compile(
+    rf"clone|__r?({_SYMBOLS.replace(' ', '|')}|and|or|xor|[lr]shift)__"
+    r"|__(lt|le|gt|ge|eq|ne|neg|abs|invert|getitem|setitem)__"
 )
 _FIRST_ONLY = re.compile(r"_C_ops\.(dropout|batch_norm|sync_batch_norm|instance_norm|rnn|rrelu)_?")
 _OF_DTYPE = re.compile(r".*\.(view|view_dtype|nextafter)")
@@ -195,23 +205,31 @@ def _is_absent(value: Any) -> bool:
 
 @functools.cache
 def _operator(name: str) -> Callable[..., Any]:
-    owner, _, last = name.rpartition(".")
-    if _OUTSIDE.fullmatch(last) and not last.startswith("__"):
+    path, _, last = name.rpartition(".")
+    is_method = f"{path}." == _METHOD
+    if is_method and _OPERATOR_METHOD.fullmatch(last):
+        return functools.partial(_call_method, last)
+    if _OUTSIDE.fullmatch(last):
         raise Unsupported(f"{name} may reach a file or another process")
-    is_symbol = name.startswith(_METHOD) and last in _METHODS.values()
-    if f"{owner}." == _KERNEL:
+    if f"{path}." == _KERNEL:
         found = find_function([paddle._C_ops], last) if hasattr(core.eager.ops, last) else None
-    elif re.fullmatch(r"paddle(\.[A-Za-z]\w*)*", owner):
-        found = find_function([paddle], name.partition(".")[2])
-        module = str(getattr(inspect.unwrap(found), "__module__", "")) if found else ""
-        if module.startswith("paddle.sparse"):
-            raise Unsupported("it takes sparse tensors")
-        if found and not (is_symbol or _MODULES.match(module)):
-            raise Unsupported(f"{name} is not among Paddle's operators")
     else:
-        found = None
+        is_public = re.fullmatch(r"paddle(\.[A-Za-z]\w*)+", name)
+        found = find_function([paddle], name.partition(".")[2]) if is_public else None
     if found is None:
         raise Unsupported(f"Paddle {paddle.__version__} has no operator {name}")
-    if f"{owner}." == _METHOD:  # A static program's tensors are of another class.
-        return lambda *a, **k: getattr(a[0], last)(*a[1:], **k) if a else found(**k)
-    return found
+    if f"{path}." == _KERNEL:
+        return found
+    module = str(getattr(inspect.unwrap(found), "__module__", ""))
+    if module.startswith("paddle.sparse"):
+        raise Unsupported("it takes sparse tensors")
+    is_listed = is_method or last in getattr(sys.modules.get(path), "__all__", ())
+    if not (is_listed and _MODULES.match(module)):
+        raise Unsupported(f"{name} is not among Paddle's operators")
+    return functools.partial(_call_method, last) if is_method else found
+
+
+def _call_method(name: str, /, *args: Any, **attrs: Any) -> Any:
+    """A static program's tensors are of another class."""
+    owner = paddle.pir.Value if args and isinstance(args[0], paddle.pir.Value) else paddle.Tensor
+    return getattr(owner, name)(*args, **attrs)

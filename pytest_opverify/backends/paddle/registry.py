@@ -174,4 +174,5 @@ def program_operators() -> list[str]:
 def _kernel(operator: str) -> str:
     name = operator.removeprefix("pd_op.")
     is_old_name = paddle.in_dynamic_mode() or not paddle.framework.in_pir_mode()
-    return str(core._get_phi_kernel_name(name)) if is_old_name else name.removesuffix("_")
+    name = name.removesuffix("_")  # In place, it is the same kernel.
+    return str(core._get_phi_kernel_name(name)) if is_old_name else name

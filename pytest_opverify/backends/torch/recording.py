@@ -6,7 +6,7 @@ import contextlib
 import functools
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -58,10 +58,17 @@ class _Watch(TorchDispatchMode):  # type: ignore[misc]
 class TorchObserver:
     tensor = torch.Tensor
 
-    @contextlib.contextmanager
-    def watching(self, run: Runner) -> Iterator[None]:
-        with _Watch(run):
-            yield
+    def watching(self, run: Runner) -> contextlib.AbstractContextManager[object]:
+        return _Watch(run)
+
+    def unseen(self) -> tuple[str, str] | None:
+        counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
+        stance = getattr(sys.modules.get("torch._dynamo.eval_frame"), "_stance", None)
+        graphs = counters.get("stats", {}).get("unique_graphs")
+        if not graphs or getattr(stance, "stance", "") == "force_eager":
+            return None
+        way_out = "Record it inside torch.compiler.set_stance('force_eager')"
+        return "compiled code", f"the program has compiled code, whose calls are unseen. {way_out}"
 
     def form(self, tensor: Any) -> Form | None:
         if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:

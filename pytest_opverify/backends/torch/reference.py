@@ -77,7 +77,7 @@ class _InFloat64(TorchDispatchMode):  # type: ignore[misc]
         name, asked = op.overloadpacket.__name__, (kwargs or {}).get("dtype")
         if op is torch.ops.aten.view.dtype and args[0].dtype != args[1]:
             return _reinterpreted(*args)
-        if op.is_view:
+        if op.is_view or torch.Tag.inplace_view in op.tags:
             return op(*args, **kwargs or {})
         is_in_place = name.endswith("_") and op._schema.is_mutable
         target, name = args[0] if is_in_place else None, name.removesuffix("_")
