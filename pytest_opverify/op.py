@@ -62,11 +62,11 @@ class Op:
         self._judge_by(run.case.oracle)
         run.has_op = True
 
-    def _judge_by(self, oracle: Oracle, kernel: Kernel | None = None) -> None:
+    def _judge_by(self, oracle: Oracle) -> None:
         run, backend, self._oracle = self._run, self.place._backend, oracle
-        case = run.case
-        if oracle is not case.oracle:
-            case = dataclasses.replace(case, oracle=oracle, kernel=kernel or case.kernel)
+        case = (
+            run.case if oracle is run.case.oracle else dataclasses.replace(run.case, oracle=oracle)
+        )
         self._parameters = case.parameters
         home = None if oracle.ref is None else self._home_of(oracle)
         case, state = with_modules(case, home or self.place)
@@ -92,10 +92,11 @@ class Op:
         return other
 
     def _for(self, kernel: Kernel, oracle: Oracle, dtypes: Iterable[DType]) -> Op:
-        """For a replayed call, whose arrays keep these dtypes."""
+        """For a replayed call, whose kernel is known only now. Its arrays keep these dtypes."""
         self._gen._chosen.update(dtypes)
+        self._run.case = dataclasses.replace(self._run.case, kernel=kernel)
         other = copy.copy(self)
-        other._judge_by(oracle, kernel)
+        other._judge_by(oracle)
         return other
 
     def __repr__(self) -> str:

@@ -293,7 +293,7 @@ def _extent(config: pytest.Config, gaps: Sequence[str]) -> Extent:
 
 def _roots(config: pytest.Config) -> list[str] | None:
     """None where the run covers the project."""
-    if config.args_source == pytest.Config.ArgsSource.TESTPATHS:
+    if config.args and config.args_source == pytest.Config.ArgsSource.TESTPATHS:
         return None
     root = config.rootpath.resolve()
     given = [Path(config.invocation_params.dir, argument).resolve() for argument in config.args]

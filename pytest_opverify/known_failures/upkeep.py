@@ -28,6 +28,7 @@ from pytest_opverify.core.files import replace_file
 from pytest_opverify.known_failures.file import VERSION, KnownFile, parse, split
 from pytest_opverify.known_failures.matching import SKIP, XFAIL, Entry, Expectations
 from pytest_opverify.known_failures.patterns import IdPattern, pattern_for
+from pytest_opverify.report.ids import OURS
 from pytest_opverify.report.privacy import Privacy
 from pytest_opverify.report.record import FATAL, NOT_RUN, NOT_THE_KERNELS, PASSING, WRONG, Result
 from pytest_opverify.report.terminal import grouped
@@ -219,7 +220,10 @@ class TestsOnDisk:
         """Why an entry with these ids, or with none, may be for a test that the run lacks."""
         for test in (text.strip().partition("[")[0] for text in ids or ["*"]):
             file, pattern = test.partition("::")[0], IdPattern(test)
-            is_left_out = os.path.isfile(self.root / file) and file not in self.collected
+            # Neither a recording nor the catalog is among the files that a run searches.
+            is_elsewhere = "::" in test and not file.endswith((".py", "*"))
+            exists = is_elsewhere or file.startswith(OURS) or os.path.isfile(self.root / file)
+            is_left_out = exists and file not in self.collected
             if found := file if is_left_out else next(filter(pattern.fits, self._unseen), ""):
                 return f"{found} was not collected here"
         return ""

@@ -72,6 +72,8 @@ def _recipes(info: Any, dtype: DType, place: Place, seed: int) -> Iterator[Recip
         raise Unsupported(f"torch cannot make its samples ({describe(error)})") from None
     for sample in samples:
         given = (sample.input, *sample.args), sample.kwargs
+        if sample.kwargs.get("momentum") == 0:  # The running statistics change by rounding alone.
+            continue
         if all(x.layout == torch.strided for x in leaves(given) if isinstance(x, torch.Tensor)):
             args, attrs = map_leaves(given, converted)
             yield Recipe(function, args, attrs, is_of_dtype=info.full_name in _OF_DTYPE)

@@ -66,8 +66,14 @@ def results_of(
     **attrs: Any,
 ) -> Any:
     """The first results, and the arguments at those positions, in which it has left the others."""
-    given, result = leaves((args, attrs)), function(*args, **attrs)
-    results = [leaf for leaf in leaves(result)[:_kept] if leaf is not None]
+
+    # It uses nothing of ours, since `reproduce` copies it into a script.
+    def flat(tree: Any) -> Any:
+        is_branch = isinstance(tree, (list, tuple))
+        return [leaf for item in tree for leaf in flat(item)] if is_branch else [tree]
+
+    given, result = flat([*args, *attrs.values()]), function(*args, **attrs)
+    results = [leaf for leaf in flat(result)[:_kept] if leaf is not None]
     results += [given[i] for i in _written if not any(given[i] is other for other in results)]
     return results[0] if len(results) == 1 else results
 
@@ -152,8 +158,6 @@ class Rehearsal:
         written = {i for i, array in enumerate(wide.arrays) if not same_bits(array, after[i])}
         if is_in_place and (is_random or not results):  # It may have changed nothing by chance.
             written.update(self.arguments.find(0))
-        # With a momentum of zero they change by rounding alone.
-        written.update(*map(self.arguments.find, ("running_mean", "running_var")))
         is_shown = [any(tensor is other for other in kept) for tensor in own["tensors"]]
         more = (
             [] if self.recipe.gradients else [after[i] for i in sorted(written) if not is_shown[i]]

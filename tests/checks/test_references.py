@@ -278,3 +278,17 @@ def test_a_gradient_that_both_lack_is_named(op, gen):
     hint = "" if op.place.backend == "jax" else "(?s:.*)gives it none"
     with fails(rf"argument 1 \(w\) is wrong{hint}"):
         op.check_grad(gen(9), gen(9))
+
+
+@op_case(
+    lambda x, y: x @ y,
+    ref=lambda x, y: x @ y,
+    ref_backend="torch",
+    backends="torch",
+    places="cpu",
+    dtypes="float32",
+)
+def test_a_view_in_place_does_not_hide_a_torch_reference(op, gen):
+    """torch multiplies a vector as a matrix, and then calls `squeeze_`."""
+    for _ in range(1500):
+        op.check(gen(10, -9, 9), gen((10, 5), -9, 9))

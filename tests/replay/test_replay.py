@@ -92,7 +92,8 @@ def test_exactly_the_wrong_kernel_of_a_paddle_device_fails(
         for _ in range(5):
             paddle.square(x + x).backward()
     monkeypatch.setenv(variable, "1.001")
-    run = files.replay(place="toy", spawn=True)
+    run = files.replay("--op-save-failures=saved", place="toy", spawn=True)
+    assert reproduced(files, wrong) == 1
     assert {name for name, own in run.by_operator.items() if "failed" in own} == {wrong}
     assert f"wrong: {wrong} (5 calls)" in run.summary and run.by_operator["add"] == {"verified"}
     assert "falls back: add_grad (5 calls)" in run.summary
@@ -230,7 +231,7 @@ def test_the_flags_select_and_the_projects_tests_run_only_if_named(files, record
     files.project.run("--op-replay=a.jsonl", "--op-name=cos").assert_refused("unknown operator")
 
 
-def test_workers_known_failures_and_saved_failures(files, torch, torch_toy, command):
+def test_workers_known_failures_and_saved_failures(files, torch, torch_toy):
     torch_toy("import os\nkernel('neg')(lambda x: os.abort())")
     x = torch.randn(4, 8)
     with record("a.jsonl"):
@@ -242,11 +243,33 @@ def test_workers_known_failures_and_saved_failures(files, torch, torch_toy, comm
     assert run.by_operator == {"neg": {"crashed"}, "relu": {"failed"}, "abs": {"verified"}}
     run = files.replay(*flags, place="toy", spawn=True)
     assert run.code == 0 and "wrong (known): neg (1 call), relu (1 call)" in run.summary
-    (saved,) = (files.project.path / "saved").glob("*relu*.npz")
-    script = files.project.pytester.run(sys.executable, "-m", "pytest_opverify", "reproduce", saved)
-    (files.project.path / "script.py").write_text(script.stdout.str())
-    shown = files.project.pytester.run(sys.executable, "script.py")
-    assert shown.ret == 1 and "-0.5" in shown.stdout.str() + shown.stderr.str()
+    assert reproduced(files, "relu") == 1
+
+
+def reproduced(files, operator):
+    """The exit status of the script for a saved failure."""
+    run = files.project.pytester.run
+    (saved,) = (files.project.path / "saved").glob(f"{operator}-*.npz")
+    script = run(sys.executable, "-m", "pytest_opverify", "reproduce", saved).stdout.str()
+    assert "pytest_opverify" not in script
+    (files.project.path / "script.py").write_text(script)
+    shown = run(sys.executable, "script.py")
+    return shown.ret if "Traceback" not in shown.stderr.str() else None
+
+
+def test_pruning_keeps_the_entries_of_what_did_not_run(files, recorded):
+    files.project.write(
+        "@op_case(np.exp, ref=np.exp, places='cpu')\ndef test_own(op): op.check(1.)"
+    )
+    ids = ("a.jsonl::cos[*]", "opinfo::sin[*]", "pytest_opverify/catalog/test_operators.py::exp::*")
+    entries = "".join(f'[[xfail]]\nid = "{test}"\nreason = "r"\n' for test in ids)
+    (known := files.project.path / "known.toml").write_text(entries)
+    flags = ("--op-expect=known.toml", "--op-expect-prune")
+    files.project.run(*flags)
+    assert known.read_text() == entries
+    known.write_text(entries := entries + '[[xfail]]\noperator = "tan"\nreason = "r"\n')
+    files.project.ini("testpaths = .").run("--op-replay=a.jsonl", *flags).assert_green(4)
+    assert known.read_text() == entries
 
 
 def test_torchs_own_samples(files, torch, torch_toy):

@@ -123,10 +123,10 @@ def test_the_stored_recording_still_replays(files, root, torch, paddle):
     run = files.replay()
     run.assert_green(12)
     assert sum(case["calls"] for case in run.cases) == sum(x["count"] for x in files.lines())
-    assert set(run.ids) >= IDS
+    # Known failures name a call by its id.
+    ids = {"_softmax[torch-cpu-float32-6d66711dd9]", "getitem_grad[paddle-cpu-float32-8f9f94cee8]"}
+    assert ids <= set(run.ids)
 
-
-IDS = set()
 
 TRACES = """\
 paddle.matmul(Tensor([4, 8],"float32"), Tensor([8, 3],"float32"), transpose_y=False, )

@@ -26,7 +26,7 @@ from pytest_opverify.backends.paddle import tensors
 from pytest_opverify.core.dtypes import Array, DType, parse_dtype
 from pytest_opverify.core.errors import Unsupported
 from pytest_opverify.core.recording import DEVICE, Form, Recipe, Runner, Word
-from pytest_opverify.core.trees import leaves, map_leaves
+from pytest_opverify.core.trees import leaves
 
 __tracebackhide__ = True
 
@@ -157,7 +157,6 @@ _FIRST_ONLY = re.compile(r"_C_ops\.(dropout|batch_norm|sync_batch_norm|instance_
 _OF_DTYPE = re.compile(r".*\.(view|view_dtype|nextafter)")
 # Where `_C_ops` takes a seed, with which each draw would be the same.
 _SEEDS = {"dropout": 5, "gaussian": 3, "uniform": 4, "uniform_inplace_": 3, "gaussian_inplace_": 3}
-_NO_KERNEL = re.compile(r"The kernel (with key .*? of kernel )?`\w+` is not registered")
 
 
 def rebuild(name: str, args: tuple[Any, ...], attrs: dict[str, Any]) -> Recipe:
@@ -170,37 +169,37 @@ def rebuild(name: str, args: tuple[Any, ...], attrs: dict[str, Any]) -> Recipe:
         args = (*args[:position], *unfixed, *args[position + len(unfixed) :])
     attrs = {key: value for key, value in attrs.items() if key != "seed"}
 
-    def call(*args: Any, **attrs: Any) -> Any:
-        args, attrs = map_leaves((args, attrs), _native)
-        try:
-            result = function(*args, **attrs)
-        except RuntimeError as error:
-            if found := _NO_KERNEL.search(str(error)):
-                raise NotImplementedError(f"{found[0]}. {error}") from None
-            raise
-        if isinstance(result, tuple) and name.startswith(_KERNEL):
-            # The others are saved for the backward, which takes no gradient for them.
-            main = 1 if last.startswith("cross_entropy_with_softmax") else 0
-            result = [x if i == main else map_leaves(x, _detached) for i, x in enumerate(result)]
-        return map_leaves(result, lambda leaf: None if _is_absent(leaf) else leaf)
-
-    call.__name__ = last
+    # Beside its main result, a kernel returns what its backward needs, and takes no gradient for.
+    main = int(last.startswith("cross_entropy_with_softmax")) if name.startswith(_KERNEL) else None
+    call = functools.partial(_call, function, main)
     outputs = 1 if _FIRST_ONLY.fullmatch(name) else None
     return Recipe(call, args, attrs, outputs, is_of_dtype=bool(_OF_DTYPE.fullmatch(name)))
 
 
-def _native(leaf: Any) -> Any:
-    return tensors.data_type(leaf) if isinstance(leaf, np.dtype) else leaf
+def _call(function: Any, main: Any, /, *args: Any, **attrs: Any) -> Any:
+    # It uses nothing of ours, since `reproduce` copies it into a script.
+    def native(value: Any) -> Any:
+        return getattr(paddle, value.name) if isinstance(value, np.dtype) else value
 
+    def finished(value: Any, has_gradient: bool) -> Any:
+        if isinstance(value, (list, tuple)):
+            is_mixed = main is not None and value is result and isinstance(value, tuple)
+            return [
+                finished(x, i == main if is_mixed else has_gradient) for i, x in enumerate(value)
+            ]
+        if type(value) is not paddle.Tensor:
+            return value
+        if not (value._is_initialized() or (value.is_dense() and 0 in value.shape)):
+            return None  # An optional result that the kernel has left alone.
+        return value if has_gradient or value.stop_gradient else value.detach()
 
-def _detached(value: Any) -> Any:
-    return value.detach() if type(value) is paddle.Tensor and not value.stop_gradient else value
-
-
-def _is_absent(value: Any) -> bool:
-    """An optional result that the kernel has left alone."""
-    is_eager = type(value) is paddle.Tensor
-    return is_eager and not (value._is_initialized() or (value.is_dense() and 0 in value.shape))
+    try:
+        result = function(*map(native, args), **{key: native(x) for key, x in attrs.items()})
+    except RuntimeError as error:
+        if found := re.search(r"The kernel [^`]*`\w+` is not registered", str(error)):
+            raise NotImplementedError(f"{found[0]}. {error}") from None
+        raise
+    return finished(result, True)
 
 
 @functools.cache

@@ -39,7 +39,8 @@ _OF_DTYPE = re.compile(r"aten::(view(_copy)?\.dtype|nextafter_?|random_|hash_ten
 def rebuild(name: str, args: tuple[Any, ...], attrs: Named) -> Recipe:
     op = _operator(name)
     args, attrs = map_leaves((args, attrs), _native)
-    attrs = {key: False if key == "pin_memory" else value for key, value in attrs.items()}
+    # Pinned memory is the host's, and the other is the default.
+    attrs = {k: v for k, v in attrs.items() if k != "pin_memory" and v is not torch.strided}
     names = [argument.name for argument in op._schema.arguments]
     named = {a.name: a.default_value for a in op._schema.arguments if a.has_default_value()}
     named |= dict(zip(names, args, strict=False)) | attrs
