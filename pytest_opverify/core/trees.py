@@ -11,7 +11,7 @@ import copy
 import types
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, MappingView, Set
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -20,9 +20,17 @@ from pytest_opverify.core.errors import UsageError, type_name
 
 __tracebackhide__ = True
 
+T = TypeVar("T", bound=type)
+
 _SEQUENCES = (list, tuple, deque)
-_ATOMS = frozenset((np.ndarray, bool, int, float, complex, str, type(None)))
+_ATOMS: set[type] = {np.ndarray, bool, int, float, complex, str, type(None)}
 _CODE = (type, types.ModuleType, types.FunctionType, types.MethodType)
+
+
+def atom(kind: T) -> T:
+    """For a dataclass of ours that never holds an array, which spares the slow search for one."""
+    _ATOMS.add(kind)
+    return kind
 
 
 def map_leaves(tree: Any, convert: Callable[[Any], Any]) -> Any:

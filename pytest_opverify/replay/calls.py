@@ -33,6 +33,8 @@ _SYMBOLS = {
 }
 _SCALING = ("add", "subtract", "multiply", "divide")
 _MOST_AXES = 32
+_DEFAULTS = vars(Tensor)
+_name_of = functools.cache(str)  # NumPy is slow to spell a dtype.
 
 
 @dataclass(frozen=True)
@@ -128,8 +130,8 @@ def to_fields(call: Call) -> dict[str, Any]:
 
 def _encoded(value: Any) -> Any:
     if isinstance(value, Tensor):
-        fields = vars(value) | {"dtype": value.dtype.name, "marker": _encoded(value.marker)}
-        return {k: v for k, v in fields.items() if v != getattr(Tensor, k, NotImplemented)}
+        fields = vars(value) | {"dtype": _name_of(value.dtype), "marker": _encoded(value.marker)}
+        return {k: v for k, v in fields.items() if v != _DEFAULTS.get(k, NotImplemented)}
     if isinstance(value, list):
         return [*map(_encoded, value)]
     if isinstance(value, tuple):

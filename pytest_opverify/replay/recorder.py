@@ -236,7 +236,8 @@ class _Recorder:
             return leaf
         is_array = isinstance(original, np.ndarray)
         values, offset = (original, 0) if is_array else self._observer.values(original)
-        return described(dataclasses.replace(leaf, offset=offset % _ALIGNMENT), values, shown)
+        leaf = dataclasses.replace(leaf, offset=offset % _ALIGNMENT) if offset else leaf
+        return described(leaf, values, shown)
 
     def _line(self, call: Call, result: Any, casts: int) -> _Line:
         results: list[Tensor] = []
@@ -246,6 +247,11 @@ class _Recorder:
                     results.append(Tensor(tuple(form[0]), _dtype(form[1])))
         dtype = next((result.dtype for result in results if is_inexact(result.dtype)), None)
         cast = {id(t) for t in call.tensors[:casts] if dtype is not None and is_inexact(t.dtype)}
+        is_gradient = call.is_gradient
+
+        call = dataclasses.replace(call, results=tuple(results))
+        if not (cast or is_gradient):
+            return _Line(call)
 
         def variant(is_gradient: bool) -> Call:
             def convert(leaf: Any) -> Any:
@@ -255,9 +261,9 @@ class _Recorder:
                 return dataclasses.replace(leaf, dtype=own, gradient=leaf.gradient and is_gradient)
 
             args, attrs = map_leaves((call.args, call.attrs), convert)
-            return dataclasses.replace(call, args=args, attrs=attrs, results=tuple(results))
+            return dataclasses.replace(call, args=args, attrs=attrs)
 
-        return _Line(variant(False), gradient=_Line(variant(True)) if call.is_gradient else None)
+        return _Line(variant(False), gradient=_Line(variant(True)) if is_gradient else None)
 
 
 @functools.cache

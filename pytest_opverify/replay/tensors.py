@@ -15,13 +15,15 @@ from typing import Any
 import numpy as np
 
 from pytest_opverify.core.dtypes import Array, DType, is_inexact
+from pytest_opverify.core.trees import atom
 
-_SAMPLED = 2048
+_SAMPLED = 1024
 # An attention mask lies this far below all that it leaves visible.
 _FAR = 1024
 _INTEGER_BITS = 4
 
 
+@atom
 @dataclass(frozen=True)
 class Tensor:
     shape: tuple[int, ...]
@@ -57,30 +59,29 @@ def described(tensor: Tensor, values: Array, shown: Collection[int]) -> Tensor:
     if not is_inexact(tensor.dtype):
         return _of_integers(tensor, values, shown)
     # An odd step, so that it does not keep to one column.
-    sample = np.atleast_1d(values).flat[:: values.size // _SAMPLED | 1].real.astype(np.float64)
-    with np.errstate(all="ignore"):
-        return _of_floats(tensor, sample)
+    sample = (values if values.ndim else values[None]).flat[:: values.size // _SAMPLED | 1]
+    with np.errstate(all="ignore"):  # Memory that nobody has written may hold anything.
+        return _of_floats(tensor, sample.real.astype(np.float64))
 
 
 def _of_floats(tensor: Tensor, sample: Array) -> Tensor:
-    finite, marker = sample[np.isfinite(sample)], None
-    top = abs(finite.max()) if finite.size else 0
-    if (masked := sample[sample < -_FAR * (1 + top)]).size:
-        marker = -_power(-masked.max(), math.floor)
-        finite = finite[finite > masked.max()]
-    if not finite.size:
+    is_sorted = 2 < sample.size == tensor.shape[-1] if len(tensor.shape) == 1 else False
+    is_sorted = is_sorted and bool(sample[0] < sample[-1] and (sample[1:] >= sample[:-1]).all())
+    sample, marker = np.sort(sample[sample < np.inf]), None
+    if sample.size and (sample[0] == -np.inf or sample[0] < -_FAR * (1 + abs(sample[-1]))):
+        count = max(int(sample.searchsorted(-_FAR * (1 + abs(sample[-1])), "right")), 1)
+        sample, marker = sample[count:], -_power(-sample[count - 1], math.floor)
+    if not sample.size:
         return dataclasses.replace(tensor, marker=marker)
     # The bulk, since uniform values up to an outlier would overflow where the model did not.
-    mean, reach = finite.mean(), 3 * finite.std()
-    low, high = np.fmax(finite.min(), mean - reach), np.fmin(finite.max(), mean + reach)
+    low, high = float(sample[sample.size // 200]), float(sample[-1 - sample.size // 200])
+    low, high = (low, high) if low < high else (float(sample[0]), float(sample[-1]))
     # Outwards to a power of two, which never crosses 0, 1 or -1, where domains end.
     ends = (
         _power(low, math.floor) if low >= 0 else -_power(-low, math.ceil),
         _power(high, math.ceil) if high >= 0 else -_power(-high, math.floor),
     )
-    is_sorted = len(tensor.shape) == 1 and 2 < sample.size == tensor.size and low < high
-    is_sorted = is_sorted and bool((np.diff(sample) >= 0).all())
-    return dataclasses.replace(tensor, range=ends, marker=marker, sorted=bool(is_sorted))
+    return dataclasses.replace(tensor, range=ends, marker=marker, sorted=is_sorted)
 
 
 def _power(value: float, whole: Any) -> float:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -76,9 +75,7 @@ class TorchObserver:
         return None if tensor.is_meta else (tensor.shape, tensor.dtype, tensor.stride(), False)
 
     def values(self, tensor: Any) -> tuple[Array, int]:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            on_host = tensor if tensor.is_cpu else tensor.detach().cpu()
+        on_host = tensor if tensor.is_cpu else tensor.detach().cpu()
         return devices.to_array(on_host, copies=False), tensor.storage_offset()
 
     def constant(self, value: Any) -> DType | Word | None:
