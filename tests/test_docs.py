@@ -14,8 +14,8 @@ import pytest
 ROOT = Path(__file__).parent.parent
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.M | re.S)
-# The first two have tests of their own below, and the defects have one in tests/catalog.
-RUN_ELSEWHERE = ("get-started.md", "catalog.md", "defects.md")
+# The first three have tests of their own below, and the defects have one in tests/catalog.
+RUN_ELSEWHERE = ("get-started.md", "catalog.md", "replay.md", "defects.md")
 # What another machine or another version of NumPy may print differently.
 VARYING = {
     r"^cpu is .* \(numpy \S+\)$": "cpu is PROCESSOR",
@@ -220,5 +220,27 @@ def test_the_readme_shows_the_first_example_and_its_real_output(project):
     assert source.split('"""')[2].split() == blocks("README.md", "python")[0].split()
     (project.path / "test_first.py").write_text(source)
     run = project.without_frameworks().spawn()
-    shown = type(run)(0, blocks("README.md", "text")[0] + "=")
+    shown = type(run)(0, blocks("README.md", "text")[1] + "=")
     assert len(shown.summary) > 3 and shown.summary == run.summary
+
+
+@pytest.mark.usefixtures("torch")
+def test_the_readme_records_and_replays_a_model(project):
+    pytest.importorskip("scipy")
+    shutil.copytree(ROOT / "examples", project.path / "examples")
+    recording, replay = blocks("README.md", "sh")[1].splitlines()[1].split(" && ")
+    assert project.pytester.run(sys.executable, recording.split()[1]).ret == 0
+    run = project.run(*shlex.split(replay, comments=True)[1:])
+    # The processor and the version of torch change these.
+    shown = re.sub(
+        r"\\\(\w.*?\\\)(?=:)|\d+(?=\\ (calls|of|distinct))",
+        ".+",
+        re.escape(blocks("README.md", "text")[0].strip()),
+    )
+    assert run.code == 0 and re.fullmatch(shown, run.summary[-2]), run.text
+
+
+def test_the_line_on_the_page_of_replays_is_a_call(project, torch):
+    head = '{"format": "pytest-opverify recording", "version": 1}\n'
+    (project.path / "a.jsonl").write_text(head + blocks("replay.md", "json")[0])
+    assert "100% of 24 calls verified" in project.run("--op-replay=a.jsonl", "--op-place=cpu").text

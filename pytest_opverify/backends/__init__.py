@@ -9,6 +9,7 @@ from pytest_opverify.core.backend import (
     SupportsSeeding,
 )
 from pytest_opverify.core.errors import Unsupported
+from pytest_opverify.core.recording import DEVICE, Observer, Recipe, SupportsRecording, Word
 from pytest_opverify.core.references import (
     ModuleState,
     Operation,
@@ -19,8 +20,11 @@ from pytest_opverify.core.references import (
 from pytest_opverify.core.slots import Slot, SlotOperator, SupportsModels, SupportsSlots
 
 __all__ = [
+    "DEVICE",
     "ModuleState",
+    "Observer",
     "Operation",
+    "Recipe",
     "Rounding",
     "Slot",
     "SlotOperator",
@@ -30,9 +34,11 @@ __all__ = [
     "SupportsKernelRegistry",
     "SupportsModels",
     "SupportsModules",
+    "SupportsRecording",
     "SupportsReferences",
     "SupportsScopes",
     "SupportsSeeding",
     "SupportsSlots",
     "Unsupported",
+    "Word",
 ]

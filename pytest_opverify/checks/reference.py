@@ -13,7 +13,7 @@ import numpy as np
 
 from pytest_opverify.checks.compare import Pair, pair_up
 from pytest_opverify.core.arguments import Arguments
-from pytest_opverify.core.arrays import CHUNK, chunks, same_bits
+from pytest_opverify.core.arrays import CHUNK, chunks, same_bits, view_of
 from pytest_opverify.core.backend import Place
 from pytest_opverify.core.dtypes import Array, kind_of, widened
 from pytest_opverify.core.errors import ReferenceFault, Unsupported, describe
@@ -118,6 +118,8 @@ def widen(arguments: Arguments) -> Arguments:
 
 
 def _widened(leaf: Any) -> Any:
+    if isinstance(leaf, np.ndarray) and view_of(leaf):  # Strides are the kernel's trial alone.
+        return leaf.astype(widened(leaf.dtype), order="C")
     return leaf.astype(widened(leaf.dtype)) if isinstance(leaf, (np.ndarray, np.generic)) else leaf
 
 

@@ -53,8 +53,8 @@ def arguments_of(call: Call, rng: np.random.Generator, style: Style) -> Argument
     def made(leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):
             return leaf
-        if traits.OF_STORAGE.fullmatch(name):
-            leaf = dataclasses.replace(leaf, strides=(), offset=0)
+        if traits.OF_STORAGE.fullmatch(name) and (leaf.strides or leaf.offset or name == "set_"):
+            raise Unsupported("it reads memory that is not its arguments' own")
         is_index = leaf.dtype.kind in "iu" and bool(traits.INDEXING.search(name))
         if leaf.dtype.kind in "iu" and leaf.size and not leaf.range:
             leaf = _guessed(leaf, call, is_index)

@@ -103,14 +103,12 @@ class Rehearsal:
         return Kernel(self.recipe.function, adapt=None if self.is_bare else adapt)
 
     def reference(self, /, *args: Any, **attrs: Any) -> Any:
-        """The same call on packed tensors of the CPU, with each dtype widened."""
+        """The same call on the CPU, with each dtype widened."""
         args, attrs = map_leaves((args, attrs), self._for_reference)
         function, adapt = self.recipe.function, self.kernel.adapt
         return adapt(function, *args, **attrs) if adapt else function(*args, **attrs)
 
     def _for_reference(self, leaf: Any) -> Any:
-        if self.place._backend.is_tensor(leaf):
-            return leaf.contiguous()
         return widened(leaf) if isinstance(leaf, np.dtype) else self._on_cpu(leaf)
 
     def _on_cpu(self, leaf: Any) -> Any:

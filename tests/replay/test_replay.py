@@ -282,3 +282,53 @@ def test_torchs_own_samples(files, torch, torch_toy):
     assert (found["abs", "toy"], found["nn.functional.relu", "toy"]) == ("verified", "failed")
     assert found["sort", "toy"] == "not implemented"
     assert "opinfo::abs[torch-cpu-float32]" in [case["id"] for case in run.cases]
+
+
+RECORDING_ACME = """
+import contextlib
+from pytest_opverify.backends import Recipe, SupportsRecording, SupportsReferences, Unsupported
+
+class Watch:
+    tensor, run = Box, None
+    form = staticmethod(lambda x: (x.data.shape, x.data.dtype, (1,), False))
+    values = staticmethod(lambda x: (x.data, 0))
+    unseen = staticmethod(lambda: None)
+
+    def watching(self, run):
+        Watch.run = staticmethod(run)
+        return contextlib.nullcontext()
+
+class Recording(Acme, SupportsRecording, SupportsReferences):
+    observer = Watch
+    backward_steps = None
+
+    def rebuild(self, name, args, attrs):
+        if not self.operator(name):
+            raise Unsupported("acme has no such operator")
+        return Recipe(self.operator(name), args, attrs)
+
+    def run_reference(self, function, arrays, rounding):
+        result = function(*(Box(array, "cpu") for array in arrays))
+        return pytest_opverify.core.trees.map_leaves(result, lambda x: x.data), False
+
+    def seed_generator(self, seed, place):
+        self.rng = np.random.default_rng(seed)
+
+    def random_tensor(self, size, place):
+        return Box(self.rng.random(size), place.kind)
+
+def pytest_opverify_backends():
+    return [Recording()]
+
+import pytest_opverify
+with pytest_opverify.record("a.jsonl", backend=Recording()):
+    for name in ("twice", "skewed", "skewed"):
+        Watch.run(name, Acme().operator(name), (Box(np.float32([1, 3, 2]), "cpu"),), {})
+"""
+
+
+def test_a_backend_of_ones_own_records_and_replays(files):
+    files.project.conftest(RECORDING_ACME, acme=True)
+    run = files.replay(place="npu")
+    assert run.by_operator == {"twice": {"verified"}, "skewed": {"failed"}}
+    assert "wrong: skewed (2 calls)" in run.summary

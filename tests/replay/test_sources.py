@@ -163,7 +163,7 @@ def test_a_trace_is_never_evaluated_and_names_only_operators(files, paddle):
         'paddle.vision.ops.read_file("api.txt", )': "may reach a file",
         'paddle.hub.list("made", )': "not among Paddle's operators",
         'paddle.framework.io.os.system("touch made", )': "not among Paddle's operators",
-        f"paddle.Tensor.__reduce_ex__({x}, 2, )": "may reach a file",
+        f"paddle.Tensor.__reduce_ex__({x}, 2, )": "not among Paddle's operators",
         f"paddle.distributed.send({x}, )": "not among Paddle's operators",
         "paddle.nn.functional.sdpa.init_config()": "not among Paddle's operators",
         f"paddle.not_yet({x}, )": "has no operator",

@@ -145,7 +145,7 @@ _MODULES = re.compile(
 )
 _OUTSIDE = re.compile(
     r".*(file|save|load|print|program|engine|check_num|check_model|recv_v2|send_v2|p_recv|p_send).*"
-    r"|(_|c_|mp_|ap_|dgc|dist_|distributed_|global_|partial_|sync_|create_|pull_|push_|all_).*"
+    r"|(c_|mp_|ap_|dgc|dist_|distributed_|global_|partial_|sync_|create_|pull_|push_|all_).*"
     r"|(barrier|broadcast|reduce|reduce_scatter|class_center_sample|margin_cross_entropy|fetch"
     r"|pyramid_hash|parameter|data)_?|.*(dtensor|reshard|shard_tensor).*"
 )
@@ -173,7 +173,8 @@ def rebuild(name: str, args: tuple[Any, ...], attrs: dict[str, Any]) -> Recipe:
     main = int(last.startswith("cross_entropy_with_softmax")) if name.startswith(_KERNEL) else None
     call = functools.partial(_call, function, main)
     outputs = 1 if _FIRST_ONLY.fullmatch(name) else None
-    return Recipe(call, args, attrs, outputs, is_of_dtype=bool(_OF_DTYPE.fullmatch(name)))
+    counts_bytes = last == "as_strided" and any([*args[3:4], attrs.get("offset")])
+    return Recipe(call, args, attrs, outputs, (), counts_bytes or bool(_OF_DTYPE.fullmatch(name)))
 
 
 def _call(function: Any, main: Any, /, *args: Any, **attrs: Any) -> Any:
@@ -208,6 +209,8 @@ def _operator(name: str) -> Callable[..., Any]:
     is_method = f"{path}." == _METHOD
     if is_method and _OPERATOR_METHOD.fullmatch(last):
         return functools.partial(_call_method, last)
+    if last.startswith("_"):
+        raise Unsupported(f"{name} is not among Paddle's operators")
     if _OUTSIDE.fullmatch(last):
         raise Unsupported(f"{name} may reach a file or another process")
     if f"{path}." == _KERNEL:
@@ -222,7 +225,11 @@ def _operator(name: str) -> Callable[..., Any]:
     module = str(getattr(inspect.unwrap(found), "__module__", ""))
     if module.startswith("paddle.sparse"):
         raise Unsupported("it takes sparse tensors")
-    is_listed = is_method or last in getattr(sys.modules.get(path), "__all__", ())
+    is_listed = (
+        is_method
+        or path == "paddle.incubate.nn.functional"
+        or last in getattr(sys.modules.get(path), "__all__", ())
+    )
     if not (is_listed and _MODULES.match(module)):
         raise Unsupported(f"{name} is not among Paddle's operators")
     return functools.partial(_call_method, last) if is_method else found
