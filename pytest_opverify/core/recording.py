@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
 from pytest_opverify.core.arguments import Key
+from pytest_opverify.core.backend import Place
 from pytest_opverify.core.dtypes import Array, DType
 
 
@@ -75,8 +76,8 @@ class Recipe:
     function: Callable[..., Any]
     args: tuple[Any, ...]
     attrs: dict[str, Any]
-    outputs: int | None = None
-    """Only so many of its results mean the same on every device."""
+    outputs: Collection[int] | None = None
+    """Only the results at these positions mean the same on every device."""
     gradients: Collection[Key] = ()
     """The call stands for the gradient of `function` by these arguments."""
     is_of_dtype: bool = False
@@ -92,7 +93,9 @@ class SupportsRecording(Protocol):
         """For a program that has imported the framework. `load` has not been called."""
 
     @abc.abstractmethod
-    def rebuild(self, name: str, args: tuple[Any, ...], attrs: dict[str, Any]) -> Recipe:
+    def rebuild(
+        self, name: str, args: tuple[Any, ...], attrs: dict[str, Any], place: Place
+    ) -> Recipe:
         """`name` is text from a file. Raises `Unsupported` unless it is a harmless operator.
 
         The arguments may hold a `Word`, and the place's `native` stands for each device.

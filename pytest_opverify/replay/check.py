@@ -151,7 +151,8 @@ class Replay:
         given = arguments_of(call, self._rng, style).mapped(
             lambda leaf: place.native if isinstance(leaf, Word) and leaf == DEVICE else leaf
         )
-        recipe = backend.rebuild(call.name, given.args, given.attrs)
+        with place._unwatched():
+            recipe = backend.rebuild(call.name, given.args, given.attrs, place)
         wanted = {key for key, t in zip(given.keys, call.tensors, strict=True) if t.gradient}
         return dataclasses.replace(recipe, gradients=wanted) if wanted else recipe
 
@@ -212,23 +213,28 @@ class Replay:
             raise Uncompared(reason)
 
     def _dtypes(self, rehearsal: Rehearsal) -> list[DType]:
-        """Those of the CPU's results. A device may keep statistics in float32."""
-        given, case = rehearsal.arguments, self._run.case
+        """Those of the CPU's results, or the recorded ones. Statistics may also be float32."""
+        given, is_on_cpu = rehearsal.arguments, self._place.kind == "cpu"
+        recorded = [result.dtype for result in self._call.results]
+        recorded = recorded if len(recorded) == len(rehearsal.results) else []
         try:
-            due = [array.dtype for array in arrays_of(rehearsal.on_cpu(case, given))]
+            due = [array.dtype for array in arrays_of(rehearsal.on_cpu(self._run.case, given))]
         except Exception as error:
-            if not lack_behind(error):
+            # A call that has results was valid on the device that it was recorded on.
+            if not (lack_behind(error) or (self._call.results and not is_on_cpu)):
                 raise Unsupported(f"the CPU refuses it ({reason_in(error)})") from None
             due = []
-        if due and (self._place.kind == "cpu" or not any(map(is_half, due[1:]))):
+        if due and (is_on_cpu or (recorded in ([], due) and not any(map(is_half, due[1:])))):
             return due
         oracle = Oracle(in_place=tuple({given.keys[index] for index in rehearsal.written}))
         op = self._op._for(rehearsal.kernel, oracle, {array.dtype for array in given.arrays})
         found = [array.dtype for array in arrays_of(op(*given.args, **given.attrs))]
-        if len(found) != len(due):
-            return found
-        pairs = zip(due[1:], found[1:], strict=True)
-        return [due[0], *(own if own == np.float32 and is_half(d) else d for d, own in pairs)]
+        due = due or recorded or found
+        for index, own in enumerate(found[: len(due)]):
+            is_statistic = index > 0 and own == np.float32 and is_half(due[index])
+            if is_statistic or own in recorded[index : index + 1]:
+                due[index] = own
+        return due
 
     def _check_form(self, op: Op, rehearsal: Rehearsal, dtypes: list[DType]) -> None:
         given = rehearsal.arguments

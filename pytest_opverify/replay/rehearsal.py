@@ -11,7 +11,7 @@ import dataclasses
 import functools
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,11 +61,11 @@ def results_of(
     function: Callable[..., Any],
     /,
     *args: Any,
-    _kept: int | None,
+    _kept: Collection[int] | None,
     _written: Sequence[int],
     **attrs: Any,
 ) -> Any:
-    """The first results, and the arguments at those positions, in which it has left the others."""
+    """The kept results, and the arguments at those positions, in which it has left the others."""
 
     # It uses nothing of ours, since `reproduce` copies it into a script.
     def flat(tree: Any) -> Any:
@@ -73,7 +73,7 @@ def results_of(
         return [leaf for item in tree for leaf in flat(item)] if is_branch else [tree]
 
     given, result = flat([*args, *attrs.values()]), function(*args, **attrs)
-    results = [leaf for leaf in flat(result)[:_kept] if leaf is not None]
+    results = [x for i, x in enumerate(flat(result)) if x is not None and i in (_kept or [i])]
     results += [given[i] for i in _written if not any(given[i] is other for other in results)]
     return results[0] if len(results) == 1 else results
 
@@ -151,8 +151,8 @@ class Rehearsal:
             if isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)):
                 raise TooLarge(TOO_LARGE) from None
             raise Unsupported(f"the CPU refuses it in float64 ({reason_in(error)})") from None
-        is_random, kept = not same_bits(*draws), leaves(own["result"])[: self.recipe.outputs]
-        results = arrays_of(leaves(result)[: self.recipe.outputs])
+        is_random, kept = not same_bits(*draws), self._kept(own["result"])
+        results = arrays_of(self._kept(result))
         written = {i for i, array in enumerate(wide.arrays) if not same_bits(array, after[i])}
         if is_in_place and (is_random or not results):  # It may have changed nothing by chance.
             written.update(self.arguments.find(0))
@@ -167,6 +167,9 @@ class Rehearsal:
         return Rehearsal(
             self.recipe, self.place, results + more, tuple(sorted(written)), is_random, is_bare
         )
+
+    def _kept(self, result: Any) -> list[Any]:
+        return leaves(results_of(lambda: result, _kept=self.recipe.outputs, _written=()))
 
     def on_cpu(self, case: Case, arguments: Arguments) -> Any:
         """The kernel's result there, in the arguments' own dtypes."""

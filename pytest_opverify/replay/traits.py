@@ -32,6 +32,7 @@ BITWISE = _names("(bitwise_|[ri]|_[ri]?)?(and|or|xor|not|invert)_?")
 _TIED = re.compile(r"sort|topk|kthvalue|median|mode|m(ax|in)(?!imum)")
 _NOT_UNIQUE = _names(
     r"svd\w*(?<!vals)|eigh?|eigvals|qr|geqrf|pca_lowrank|lobpcg|lstsq|ldl_factor\w*|matrix_rank\w*"
+    r"|matrix_nms|multiclass_nms\d?|generate_proposals"
 )
 
 

@@ -155,13 +155,18 @@ def backward(gradient, x, *rest):
 
 def test_a_kernel_of_one_device_is_replayed_as_the_function_behind_it(files, torch, tensor):
     x, channels, heads = tensor(4, 3, 5), tensor(3, range=[0.5, 1]), tensor(1, 2, 6, 8)
+    half, row, mean = tensor(4, 5, dtype="float16"), tensor(5, dtype="float16"), tensor(4, 1)
     files.write(
         ("aten::cudnn_batch_norm", x, *[channels] * 4, True, 0.1, 1e-5),
         ("aten::cudnn_batch_norm_backward", x, x, *[channels] * 5, 1e-5, tensor(0, dtype="uint8")),
         ("aten::_scaled_dot_product_efficient_attention", *[heads] * 3, None, True, 0.0, True),
         ("aten::_scaled_dot_product_flash_attention", *[heads] * 3),
+        ("aten::_softmax", half, -1, True),
+        ("aten::_pack_padded_sequence", x, tensor(3, dtype="int64", range=[1, 4]), False),
+        # A GPU saves the mean in float32, which the CPU would refuse.
+        ("aten::native_layer_norm_backward", half, half, [5], mean, mean, row, row, [True] * 3),
     )
-    files.replay().assert_green(4)
+    files.replay().assert_green(7)
 
 
 def test_on_the_cpu_a_kernel_is_not_its_own_reference(files, torch):
@@ -302,7 +307,7 @@ class Recording(Acme, SupportsRecording, SupportsReferences):
     observer = Watch
     backward_steps = None
 
-    def rebuild(self, name, args, attrs):
+    def rebuild(self, name, args, attrs, place):
         if not self.operator(name):
             raise Unsupported("acme has no such operator")
         return Recipe(self.operator(name), args, attrs)

@@ -206,7 +206,9 @@ class PaddleBackend(
 
         return PaddleObserver()
 
-    def rebuild(self, name: str, args: tuple[Any, ...], attrs: dict[str, Any]) -> Recipe:
+    def rebuild(
+        self, name: str, args: tuple[Any, ...], attrs: dict[str, Any], place: Place
+    ) -> Recipe:
         from pytest_opverify.backends.paddle.recording import rebuild
 
         return rebuild(name, args, attrs)

@@ -172,7 +172,7 @@ def rebuild(name: str, args: tuple[Any, ...], attrs: dict[str, Any]) -> Recipe:
     # Beside its main result, a kernel returns what its backward needs, and takes no gradient for.
     main = int(last.startswith("cross_entropy_with_softmax")) if name.startswith(_KERNEL) else None
     call = functools.partial(_call, function, main)
-    outputs = 1 if _FIRST_ONLY.fullmatch(name) else None
+    outputs = [0] if _FIRST_ONLY.fullmatch(name) else None
     counts_bytes = last == "as_strided" and any([*args[3:4], attrs.get("offset")])
     return Recipe(call, args, attrs, outputs, (), counts_bytes or bool(_OF_DTYPE.fullmatch(name)))
 

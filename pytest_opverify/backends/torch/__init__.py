@@ -221,10 +221,12 @@ class TorchBackend(
 
         return TorchObserver()
 
-    def rebuild(self, name: str, args: tuple[Any, ...], attrs: dict[str, Any]) -> Recipe:
+    def rebuild(
+        self, name: str, args: tuple[Any, ...], attrs: dict[str, Any], place: Place
+    ) -> Recipe:
         from pytest_opverify.backends.torch.replaying import rebuild
 
-        return rebuild(name, args, attrs)
+        return rebuild(name, args, attrs, place)
 
     def seed_generator(self, seed: int, place: Place) -> None:
         self._devices.seed(seed, place.native)

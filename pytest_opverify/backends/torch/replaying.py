@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import re
 from collections.abc import Callable
 from typing import Any
@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from pytest_opverify.backends.torch import reference
+from pytest_opverify.backends.torch import devices, reference
 from pytest_opverify.backends.torch.calls import find_operator
 from pytest_opverify.core.arrays import rounded
-from pytest_opverify.core.dtypes import is_inexact, widened
+from pytest_opverify.core.backend import Place
+from pytest_opverify.core.dtypes import is_half, is_inexact, parse_dtype, widened
 from pytest_opverify.core.errors import Unsupported
 from pytest_opverify.core.recording import Recipe, Word
 from pytest_opverify.core.trees import leaves, map_leaves
@@ -36,7 +37,7 @@ _FIRST_ONLY = re.compile(r"aten::(log_sigmoid_forward|_embedding_bag\w*|_ctc_los
 _OF_DTYPE = re.compile(r"aten::(view(_copy)?\.dtype|nextafter_?|random_|hash_tensor)\b")
 
 
-def rebuild(name: str, args: tuple[Any, ...], attrs: Named) -> Recipe:
+def rebuild(name: str, args: tuple[Any, ...], attrs: Named, place: Place) -> Recipe:
     op = _operator(name)
     args, attrs = map_leaves((args, attrs), _native)
     # Pinned memory is the host's, and the other is the default.
@@ -44,26 +45,26 @@ def rebuild(name: str, args: tuple[Any, ...], attrs: Named) -> Recipe:
     names = [argument.name for argument in op._schema.arguments]
     named = {a.name: a.default_value for a in op._schema.arguments if a.has_default_value()}
     named |= dict(zip(names, args, strict=False)) | attrs
+    if named.get("half_to_float"):  # Only a GPU fuses this cast.
+        function = torch.log_softmax if "log" in name else torch.softmax
+        return Recipe(function, args[:2], {"dtype": np.dtype("float32")})
     for pattern, portable in _PORTABLE.items():
         if re.match(f"aten::{pattern}", name):
             try:
                 return portable(named, "backward" in name)
             except (KeyError, AttributeError):
                 raise Unsupported(f"its arguments are not those of {name}") from None
-    if saved := _saved_by_forward(op, named):
+    if saved := _saved_by_forward(op, named, place):
         args = tuple(saved.get(key, value) for key, value in zip(names, args, strict=False))
     is_eval = "batch_norm" in name and not named.get("training", "no_" not in name)
-    outputs = 1 if is_eval or _FIRST_ONLY.match(name) else None
+    outputs = [0] if is_eval or _FIRST_ONLY.match(name) else None
+    if isinstance(mask := named.get("output_mask"), list):
+        outputs = [index for index, is_wanted in enumerate(mask) if is_wanted]
     return Recipe(op, args, attrs, outputs, is_of_dtype=bool(_OF_DTYPE.match(name)))
 
 
-@functools.cache
-def _registered(count: int) -> frozenset[str]:
-    return frozenset(torch._C._dispatch_get_all_op_names())
-
-
 def _operator(name: str) -> Any:
-    if name not in _registered(len(torch._C._dispatch_get_all_op_names())):
+    if name not in torch._C._dispatch_get_all_op_names():
         hint = "" if name.startswith("aten::") else " Import its library in a conftest.py."
         raise Unsupported(f"torch {torch.__version__} has no operator {name}.{hint}".rstrip("."))
     op: Any = find_operator(name if "." in name else f"{name}.default")
@@ -81,7 +82,7 @@ def _native(leaf: Any) -> Any:
     return _WORDS[leaf.text] if isinstance(leaf, Word) else leaf
 
 
-def _saved_by_forward(op: Any, named: Named) -> Named:
+def _saved_by_forward(op: Any, named: Named, place: Place) -> Named:
     """What a backward takes from its forward, such as a mean or indices, for these very inputs.
 
     A device may compute them anew or rely on them, so values that merely fit would fail it.
@@ -93,26 +94,33 @@ def _saved_by_forward(op: Any, named: Named) -> Named:
         return {}
     usual: Named = {"eps": 1e-5, "momentum": 0.1, "bias": None, "training": named.get("train")}
     given, wanted = usual | named, forward._schema.arguments
-    own = [key for key in list(named) if isinstance(named[key], np.ndarray)]
-    saved = [k for k in own if not k.startswith("grad") and k not in [a.name for a in wanted]]
+    tensors = [key for key, value in named.items() if isinstance(value, np.ndarray)]
+    saved = [k for k in tensors if not k.startswith("grad") and k not in [a.name for a in wanted]]
     if not 0 < len(saved) <= len(forward._schema.returns) or not all(
         a.name in given or a.has_default_value() for a in wanted
     ):
         return {}
     given = {a.name: given[a.name] for a in wanted if a.name in given}
     keys = [key for key, value in given.items() if isinstance(value, np.ndarray)]
-    wide = [np.array(given[key], widened(given[key].dtype), order="C") for key in keys]
+    arrays = [given[key] for key in keys]
+
+    def run(*tensors: Any) -> Any:
+        return leaves(forward(**given | dict(zip(keys, tensors, strict=True))))[-len(saved) :]
+
     try:
-        results, _ = reference.run(
-            lambda *tensors: forward(**given | dict(zip(keys, tensors, strict=True))), wide, None
-        )
+        wide = [np.array(array, widened(array.dtype), order="C") for array in arrays]
+        results, dtypes = reference.run(run, wide, None)[0], [named[key].dtype for key in saved]
     except Exception:  # The backward itself may still take them.
         return {}
+    if any(is_half(array.dtype) for array in arrays):
+        # Some devices keep the statistics of half types in float32, and some do not.
+        with contextlib.suppress(Exception):
+            own = run(*(devices.from_array(array).to(place.native) for array in arrays))
+            dtypes = [parse_dtype(tensor.dtype) for tensor in own]
     return {
-        key: rounded(np.array(array, order="C"), named[key].dtype)
-        for key, array in zip(saved, leaves(results)[-len(saved) :], strict=True)
-        if array.shape == named[key].shape
-        and is_inexact(array.dtype) == is_inexact(named[key].dtype)
+        key: rounded(np.array(array, order="C"), dtype)
+        for key, array, dtype in zip(saved, results, dtypes, strict=True)
+        if array.shape == named[key].shape and is_inexact(array.dtype) == is_inexact(dtype)
     }
 
 
@@ -148,8 +156,19 @@ def _lstm(given: Named, is_backward: bool) -> Recipe:
     return Recipe(torch.lstm, (*args, *rest), {}, gradients=(0, 1, 2) * is_backward)
 
 
+def _packing(given: Named, is_backward: bool) -> Recipe:
+    """Its lengths, and its second result, are on the CPU for every device."""
+    lengths = sorted(given["lengths"].tolist(), reverse=True)
+
+    def pack(padded: Any, batch_first: bool) -> Any:
+        return torch.nn.utils.rnn.pack_padded_sequence(padded, lengths, batch_first).data
+
+    return Recipe(pack, (given["input"], given["batch_first"]), {})
+
+
 _PORTABLE: dict[str, Callable[[Named, bool], Recipe]] = {
     "_scaled_dot_product_(flash|efficient|cudnn|fused)_attention": _attention,
     "(cudnn|miopen)_batch_norm": _batch_norm,
     "mkldnn_rnn_layer": _lstm,
+    "_pack_padded_sequence$": _packing,
 }
