@@ -26,6 +26,7 @@ from pytest_opverify.core.errors import (
     lack_behind,
 )
 from pytest_opverify.core.evidence import RESULT, Match
+from pytest_opverify.core.names import EAGER
 from pytest_opverify.core.oracle import Oracle
 from pytest_opverify.core.recording import DEVICE, Recipe, SupportsRecording, Word
 from pytest_opverify.op import Op
@@ -74,6 +75,14 @@ class Replay:
             run.gap = ("skipped", f"{NOT_REBUILT}{reason}")
         except MemoryError:
             run.gap = ("skipped", NOT_REBUILT + TOO_LARGE)
+        except Exception as error:
+            if run.case.mode == EAGER or isinstance(error, AssertionError) or lack_behind(error):
+                raise
+            # Nobody has promised that an eager program's call can be traced.
+            run.gap = (
+                "skipped",
+                f"{NOT_REBUILT}{run.case.mode} mode refuses it ({reason_in(error)})",
+            )
         if run.gap and not run.attempts:
             run.has_op = False  # Or else the test would be blamed for never running it.
 

@@ -153,6 +153,13 @@ def test_traces_replay_as_they_are(files, paddle):
     assert {"scale", "getitem", "cholesky"} <= run.by_operator.keys()
 
 
+def test_in_static_mode_an_eager_call_has_no_verdict(files, paddle):
+    (files.project.path / "api.txt").write_text(TRACES + 'paddle.abs_(Tensor([9],"float32"), )')
+    run = files.replay("--op-mode=static", name="api.txt")
+    assert run.code == 0 and run.by_operator["matmul"] == {"verified"}
+    assert "only an eager program" in run.reasons["abs_"]
+
+
 def test_a_trace_is_never_evaluated_and_names_only_operators(files, paddle):
     x = 'Tensor([3],"float32")'
     lines = {

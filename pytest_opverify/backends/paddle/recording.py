@@ -161,6 +161,8 @@ _SEEDS = {"dropout": 5, "gaussian": 3, "uniform": 4, "uniform_inplace_": 3, "gau
 
 def rebuild(name: str, args: tuple[Any, ...], attrs: dict[str, Any]) -> Recipe:
     function, last = _operator(name), name.rpartition(".")[2]
+    if not paddle.in_dynamic_mode() and re.search(r"^_C_ops|[a-z\d]_$|setitem", name):
+        raise Unsupported("only an eager program can make this call")
     for leaf in leaves((args, attrs)):
         if isinstance(leaf, Word):
             raise Unsupported(f"it needs {leaf.text[:60]}")
