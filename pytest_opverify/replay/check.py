@@ -25,7 +25,7 @@ from pytest_opverify.core.errors import (
     WrongPlaceError,
     lack_behind,
 )
-from pytest_opverify.core.evidence import RESULT, Match
+from pytest_opverify.core.evidence import RESULT, Match, is_disagreement
 from pytest_opverify.core.names import EAGER
 from pytest_opverify.core.oracle import Oracle
 from pytest_opverify.core.recording import DEVICE, Recipe, SupportsRecording, Word
@@ -65,10 +65,6 @@ class Replay:
         try:
             with quietly():
                 self._samples() if self._call.samples else self._recorded()
-        except WrongPlaceError as error:
-            if not error.lack:
-                raise
-            run.gap = ("not implemented", FALLS_BACK + error.lack)
         except Uncompared as reason:
             run.gap = ("uncompared", str(reason))
         except Unsupported as reason:
@@ -76,7 +72,11 @@ class Replay:
         except MemoryError:
             run.gap = ("skipped", NOT_REBUILT + TOO_LARGE)
         except Exception as error:
-            if run.case.mode == EAGER or isinstance(error, AssertionError) or lack_behind(error):
+            if isinstance(error, WrongPlaceError) and error.lack:
+                run.gap = ("not implemented", FALLS_BACK + error.lack)
+                return
+            is_wrong = is_disagreement(error) and not isinstance(error, WrongPlaceError)
+            if run.case.mode == EAGER or is_wrong or lack_behind(error):
                 raise
             # Nobody has promised that an eager program's call can be traced.
             run.gap = (

@@ -55,6 +55,9 @@ def arguments_of(call: Call, rng: np.random.Generator, style: Style) -> Argument
             return leaf
         if traits.OF_STORAGE.fullmatch(name) and (leaf.strides or leaf.offset or name == "set_"):
             raise Unsupported("it reads memory that is not its arguments' own")
+        if traits.RESAMPLING.search(name) and leaf is call.tensors[0]:
+            largest = max(map(abs, leaf.range), default=0) or 1
+            leaf = dataclasses.replace(leaf, range=(largest / 4, largest))
         is_index = leaf.dtype.kind in "iu" and bool(traits.INDEXING.search(name))
         if leaf.dtype.kind in "iu" and leaf.size and not leaf.range:
             leaf = _guessed(leaf, call, is_index)

@@ -28,6 +28,8 @@ STRUCTURED = re.compile(
 """Their integers must fit each other, and a kernel may corrupt memory if they do not."""
 OVERWRITING = _names(r"(unsafe_)?index_(put|copy)\w*|scatter|put\w*|setitem|(max_)?unpool\w*")
 """Where an index repeats, any of its values may win."""
+RESAMPLING = re.compile("interp|^upsample$")
+"""Their positions are rounded, so beside a value near zero the error is that of its neighbours."""
 BITWISE = _names("(bitwise_|[ri]|_[ri]?)?(and|or|xor|not|invert)_?")
 _TIED = re.compile(r"sort|topk|kthvalue|median|mode|m(ax|in)(?!imum)")
 _NOT_UNIQUE = _names(

@@ -153,6 +153,14 @@ def test_traces_replay_as_they_are(files, paddle):
     assert {"scale", "getitem", "cholesky"} <= run.by_operator.keys()
 
 
+def test_rounded_positions_are_no_fault_of_an_interpolation(files, paddle):
+    start = 'paddle.nn.functional.interpolate(Tensor([4, 4, 10, 10],"float32"), mode="bicubic", '
+    (files.project.path / "api.txt").write_text(
+        "\n".join(f"{start}size=list[{n},13,], )" for n in range(11, 31))
+    )
+    files.replay(name="api.txt").assert_green(20)
+
+
 def test_in_static_mode_an_eager_call_has_no_verdict(files, paddle):
     (files.project.path / "api.txt").write_text(TRACES + 'paddle.abs_(Tensor([9],"float32"), )')
     run = files.replay("--op-mode=static", name="api.txt")
