@@ -48,6 +48,7 @@ def growth(step: Step, path: Path, steps: int) -> tuple[int, int]:
             for _ in range(count):
                 step()
             gc.collect()
+            sys._clear_type_cache()  # It keeps up to 4,096 names of attributes.
             sizes.append((tracemalloc.get_traced_memory()[0], path.stat().st_size))
     tracemalloc.stop()
     return sizes[1][0] - sizes[0][0], sizes[1][1] - sizes[0][1]

@@ -17,6 +17,7 @@ from pytest_opverify.core.arguments import Arguments
 from pytest_opverify.core.arrays import View, poison, view_of
 from pytest_opverify.core.backend import Offsets, Place
 from pytest_opverify.core.case import Case
+from pytest_opverify.core.current import current
 from pytest_opverify.core.dtypes import Array, DType, parse_dtype
 from pytest_opverify.core.errors import Unsupported, UsageError, WrongPlaceError, type_name
 from pytest_opverify.core.memory import filled
@@ -102,7 +103,7 @@ class Invoker:
         ):
             what = f"{place.backend} declares no {self.case.dtype} kernel on {place}"
             place.report_fallback(what)
-        if run.kernels.is_on:
+        if run.kernels.is_on and current() is run:  # Aside, nobody would say what really ran.
             run.kernels.calling(self.case.kernel_name(by_slots))
         with place._watched():
             result = call(*arguments)

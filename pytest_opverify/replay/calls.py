@@ -85,7 +85,9 @@ class Call:
     @property
     def dtype(self) -> DType:
         """The narrowest floating one, since that sets the tolerance. Else the first."""
-        found = [tensor.dtype for tensor in (*self.tensors, *self.results)]
+        # One that the kernel has left alone is empty, and in float32.
+        results = [result for result in self.results if result.size] or self.results[:1]
+        found = [tensor.dtype for tensor in (*self.tensors, *results)]
         found += [x for x in leaves((self.args, self.attrs)) if isinstance(x, np.dtype)]
         if floating := [dtype for dtype in found if is_inexact(dtype)]:
             return min(floating, key=lambda d: (d.itemsize == 1, real_part(d).itemsize))
@@ -165,7 +167,8 @@ class _Form:
     offset: int = 0
     range: tuple[float, ...] = ()
     sorted: bool = False
-    distinct: int | None = None
+    distinct: tuple[int, ...] = ()
+    shares: int | None = None
     total: int | None = None
     gradient: bool = False
 
@@ -177,8 +180,8 @@ def from_line(text: str) -> Call:
         head = read_as(_Line, fields, "it")
         args, results = (tuple(_decoded(list(fields.get(k, ())))) for k in ("args", "results"))
         attrs = {name: _decoded(value) for name, value in fields.get("attrs", {}).items()}
-    except (TypeError, AttributeError, RecursionError, OverflowError) as error:
-        raise ValueError(error) from None
+    except (TypeError, AttributeError, RecursionError, OverflowError):
+        raise ValueError("its arguments are not as a recording writes them") from None
     if head.count < 1 or not all(isinstance(result, Tensor) for result in results):
         raise ValueError("its count or its results make no sense")
     key = key_of(head.op, identity([args, *sorted(attrs.items())]), [r.dtype.name for r in results])
@@ -214,11 +217,14 @@ def checked(tensor: Tensor) -> Tensor:
     rank = len(tensor.shape)
     if (
         rank > _MOST_AXES
-        or not all(0 <= n < 2**63 for n in (*tensor.shape, *tensor.strides, tensor.offset))
+        or not all(
+            0 <= n < 2**63 for n in (*tensor.shape, *map(abs, tensor.strides), tensor.offset)
+        )
         or len(tensor.strides) not in (0, rank)
         or list(tensor.range) != sorted(tensor.range[:1] + tensor.range[1:][-1:])
         or len(tensor.range) == 1
-        or not (tensor.distinct is None or -1 <= tensor.distinct < rank)
+        or list(tensor.distinct) != [axis for axis in range(rank) if axis in tensor.distinct]
+        or tensor.shares not in (None, *range(rank))
     ):
         raise Misshapen("has an impossible shape, strides or range", "a tensor")
     return dataclasses.replace(tensor, sorted=tensor.sorted and rank > 0)

@@ -15,7 +15,7 @@ import pytest
 
 from pytest_opverify.checks.failure import failure
 from pytest_opverify.checks.reference import quietly
-from pytest_opverify.core.arguments import arrays_of
+from pytest_opverify.core.arguments import arrays_in, arrays_of
 from pytest_opverify.core.arrays import same_bits
 from pytest_opverify.core.data import Gen
 from pytest_opverify.core.dtypes import Array, DType, is_half, is_inexact, widened
@@ -23,7 +23,6 @@ from pytest_opverify.core.errors import (
     Unsupported,
     UsageError,
     WrongPlaceError,
-    lack_behind,
 )
 from pytest_opverify.core.evidence import RESULT, Match, is_disagreement
 from pytest_opverify.core.names import EAGER
@@ -32,11 +31,12 @@ from pytest_opverify.core.recording import DEVICE, Recipe, SupportsRecording, Wo
 from pytest_opverify.op import Op
 from pytest_opverify.replay import traits
 from pytest_opverify.replay.calls import Call
-from pytest_opverify.replay.inputs import VALID, Style, arguments_of, telling_styles
+from pytest_opverify.replay.inputs import EXTREMES, VALID, Style, arguments_of, telling_styles
 from pytest_opverify.replay.rehearsal import (
     TOO_LARGE,
     Rehearsal,
     TooLarge,
+    lack_in,
     reason_in,
     require_memory,
 )
@@ -76,7 +76,10 @@ class Replay:
                 run.gap = ("not implemented", FALLS_BACK + error.lack)
                 return
             is_wrong = is_disagreement(error) and not isinstance(error, WrongPlaceError)
-            if run.case.mode == EAGER or is_wrong or lack_behind(error):
+            if not is_wrong and (lack := lack_in(error)):
+                run.gap = ("not implemented", lack)
+                return
+            if run.case.mode == EAGER or is_wrong:
                 raise
             # Nobody has promised that an eager program's call can be traced.
             run.gap = (
@@ -91,28 +94,27 @@ class Replay:
         require_memory(sum(t.size for t in (*call.tensors, *call.results)), call.is_gradient)
         first = self._first_valid()
         self._check(first)
-        if not (self._is_weak and call.tensors) or first.is_random or first.recipe.gradients:
+        if first.is_random or first.recipe.gradients or not call.tensors:
             return
-        tried = same = 0
+        if traits.PICKING.fullmatch(self._name) and call.tensors[0].size:
+            for style in EXTREMES if is_inexact(call.tensors[0].dtype) else ():
+                self._check(self._rehearsed(self._recipe(style)))
+        is_unchanged, tried, same = first.returns_its_input, 0, 0
         for style in telling_styles(call):
+            # A kernel would pass that writes a constant, its input, or nothing.
+            if agreements.count and not (agreements.constant or is_unchanged):
+                return
             with contextlib.suppress(Unsupported):
                 other = self._rehearsed(self._recipe(style))
-                tried += 1
-                if all(map(same_bits, other.results, first.results)):
-                    same += 1
-                else:
+                is_same = all(map(same_bits, other.results, first.results))
+                is_news = not other.returns_its_input if is_unchanged else not is_same
+                # One element decides the result of `any`, so an equal one tells something too.
+                if is_news or (style.last is not None and other.results[0].dtype == np.bool_):
                     self._check(other)
-            if not self._is_weak:
-                return
+                tried, same, is_unchanged = tried + 1, same + is_same, is_unchanged and not is_news
         # Otherwise the constant is the operator's own, as for `zeros_like`.
         if agreements.constant and not 0 < same == tried:
             raise Uncompared(f"a result of all {agreements.constant} would have passed")
-
-    @property
-    def _is_weak(self) -> bool:
-        """A kernel would pass that writes a constant, as for `x == y`, or that writes nothing."""
-        agreements = self._run.agreements[RESULT]
-        return bool(agreements.constant or not agreements.count)
 
     def _samples(self) -> None:
         """Those without a verdict are only counted, unless no other has one."""
@@ -168,8 +170,12 @@ class Replay:
     def _rehearsed(self, recipe: Recipe) -> Rehearsal:
         if traits.has_several_right_results(self._name, recipe):
             raise Uncompared("it has more than one right result")
+        if self._name.startswith("nan_to_num"):  # An infinity becomes the dtype's largest number.
+            has_infinity = any(np.isinf(array).any() for array in arrays_in(recipe.args))
+            recipe = dataclasses.replace(recipe, is_of_dtype=has_infinity)
         is_in_place = self._name.endswith("_") or self._name == "setitem"
-        return Rehearsal(recipe, self._place).performed(is_in_place, int(self._rng.integers(2**31)))
+        rehearsal = Rehearsal(recipe, self._place, bool(traits.BOXES.search(self._name)))
+        return rehearsal.performed(is_in_place, int(self._rng.integers(2**31)))
 
     def _check(self, rehearsal: Rehearsal) -> None:
         recipe, given, case = rehearsal.recipe, rehearsal.arguments, self._run.case
@@ -230,7 +236,7 @@ class Replay:
             due = [array.dtype for array in arrays_of(rehearsal.on_cpu(self._run.case, given))]
         except Exception as error:
             # A call that has results was valid on the device that it was recorded on.
-            if not (lack_behind(error) or (self._call.results and not is_on_cpu)):
+            if not (lack_in(error) or (self._call.results and not is_on_cpu)):
                 raise Unsupported(f"the CPU refuses it ({reason_in(error)})") from None
             due = []
         if due and (is_on_cpu or (recorded in ([], due) and not any(map(is_half, due[1:])))):
@@ -254,7 +260,9 @@ class Replay:
         self._run.agreed([Match(0, 0, "", is_stated=True)])
 
     def _check_gradient(self, op: Op, rehearsal: Rehearsal) -> None:
-        given, wanted = rehearsal.arguments, rehearsal.recipe.gradients
+        given, wanted = rehearsal.arguments, rehearsal.differentiable()
+        if not wanted:
+            raise Uncompared("the operator gives no gradient for these arguments")
         no_grad = {given.keys[index] for index in given.floating} - set(wanted)
         more = self._of_a_mask(op, rehearsal) if rehearsal.is_random else {}
         op = more.pop("op", op)

@@ -29,6 +29,8 @@ class Style:
     """Another range."""
     pool: Sequence[float] = ()
     """The only values, for floats, booleans and those integers that are no indices."""
+    last: float | None = None
+    """The value of each array's last element, as a multiple of the largest for floats."""
     is_definite: bool = False
     """Square matrices are symmetric and positive definite."""
 
@@ -40,15 +42,20 @@ VALID = (
 """To try in turn, until the operator takes the values and gives no NaN."""
 
 
+EXTREMES = (Style(last=2), Style(last=-2))
+"""For an operator that picks few of many values, and so would hardly miss the last."""
+
+
 def telling_styles(call: Call) -> list[Style]:
-    """Those on which a result differs that is mostly one constant, as for `x == y` or `isnan`."""
+    """Those that may bring out another result than a constant or the input, as for `x == y`."""
     numbers = [x for x in leaves((call.args, call.attrs)) if type(x) in (int, float)]
-    pools = ([0, 1, -1, 2, *numbers[:4]], [0], [1], [1, math.inf, -math.inf, math.nan])
-    return [Style(pool=pool) for pool in pools]
+    pools = ([0, 1, -1, 2, *numbers[:4]], [0], [1], [1, math.nan], [1, math.inf, -math.inf])
+    return [Style(pool=[0], last=1), Style(pool=[1], last=0), *(Style(pool=p) for p in pools)]
 
 
 def arguments_of(call: Call, rng: np.random.Generator, style: Style) -> Arguments:
     name = call.plain_name
+    numbers = [x for x in leaves((call.args, call.attrs)) if type(x) is int]
 
     def made(leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):
@@ -62,16 +69,28 @@ def arguments_of(call: Call, rng: np.random.Generator, style: Style) -> Argument
         if leaf.dtype.kind in "iu" and leaf.size and not leaf.range:
             leaf = _guessed(leaf, call, is_index)
         # Any other integers of a recording may be sizes, or point somewhere too.
-        return _drawn(leaf, rng, style, is_index or (bool(leaf.range) and style in VALID))
+        array = _drawn(leaf, rng, style, is_index or (bool(leaf.range) and style in VALID))
+        if is_index and leaf.size > 2 and not (leaf.sorted or leaf.distinct or leaf.total):
+            _plant(array, [n for n in numbers if 0 <= n <= leaf.range[1]], rng)
+        if traits.BOXES.search(name) and traits.is_box(leaf.shape):
+            array[...] = np.sort(abs(array).reshape(*leaf.shape[:-1], 2, 2), -2).reshape(leaf.shape)
+        return array
 
     given = Arguments(*map_leaves((call.args, call.attrs), made))
-    if traits.OVERWRITING.fullmatch(name) and all(t.distinct is None for t in call.tensors):
+    if traits.OVERWRITING.fullmatch(name) and not any(t.distinct for t in call.tensors):
         indices = (array for array in given.arrays[1:] if array.dtype.kind in "iu")
         if any(np.unique(array).size < array.size for array in indices):
             # Where all values are alike, it does not matter which of them wins.
             for source in (given.arrays[index] for index in given.floating[-1:]):
                 source[...] = source.flat[0] if source.size else 0
     return given
+
+
+def _plant(indices: Array, named: Sequence[int], rng: np.random.Generator) -> None:
+    """A repeat, and each index that an attribute names, as `padding_idx` does."""
+    first, second, *others = rng.choice(indices.size, min(indices.size, 2 + len(named)), False)
+    indices.flat[second] = indices.flat[first]
+    indices.flat[others] = named[: len(others)]
 
 
 def _guessed(tensor: Tensor, call: Call, is_index: bool) -> Tensor:
@@ -85,7 +104,7 @@ def _guessed(tensor: Tensor, call: Call, is_index: bool) -> Tensor:
     if call.plain_name == "one_hot":
         lengths = [x for x in leaves((call.args, call.attrs)) if type(x) is int and x > 0]
     below, is_sorted = max(min(lengths, default=1), 1), "segment" in call.plain_name
-    distinct = -1 if 1 < tensor.size <= below and not is_sorted else None
+    distinct = tuple(range(len(tensor.shape))) * (1 < tensor.size <= below and not is_sorted)
     is_sorted = is_sorted and bool(tensor.shape)
     return dataclasses.replace(tensor, range=(0, below - 1), distinct=distinct, sorted=is_sorted)
 
@@ -105,7 +124,10 @@ def _drawn(tensor: Tensor, rng: np.random.Generator, style: Style, is_index: boo
             is_marked = rng.random(shape) < 0.25
             is_marked[..., :1] = False  # A softmax of nothing is undefined.
             values[is_marked] = tensor.marker
-    array = rounded(np.array(values), dtype)
+    values = np.array(values)
+    if style.last is not None and values.size and (is_inexact(dtype) or not is_index):
+        values.flat[-1] = style.last * (1 if style.pool else abs(values).max())
+    array = rounded(values, dtype)
     if array.size and (tensor.strides or tensor.offset):
         packed = [stride // array.itemsize for stride in array.strides]
         return strided(array, tensor.strides or packed, tensor.offset)
@@ -124,6 +146,8 @@ def _floats(tensor: Tensor, rng: np.random.Generator, style: Style) -> Array:
         return np.asarray(low * (1 - share) + high * share)
 
     values = part() + 1j * part() if kind_of(tensor.dtype) == "complex" else part()
+    if tensor.shares is not None and not style.floats:
+        return np.asarray(values / values.sum(tensor.shares, keepdims=True))
     if style.is_definite and values.ndim > 1 and values.shape[-1] == values.shape[-2]:
         length = values.shape[-1]
         return np.asarray(values + values.conj().swapaxes(-1, -2) + 3 * length * np.eye(length))
@@ -131,23 +155,23 @@ def _floats(tensor: Tensor, rng: np.random.Generator, style: Style) -> Array:
 
 
 def _integers(tensor: Tensor, rng: np.random.Generator) -> Array:
-    shape, axis, limits = tensor.shape, tensor.distinct, ml_dtypes.iinfo(tensor.dtype)
+    shape, axes, limits = tensor.shape, tensor.distinct, ml_dtypes.iinfo(tensor.dtype)
     low, high = (int(min(max(end, limits.min), limits.max)) for end in tensor.range or (1, 9))
     if tensor.total is not None and tensor.size:
         spare = max(tensor.total - low * tensor.size, 0)
         room = np.full(tensor.size, max(high - low, -(-spare // tensor.size)))
         values = low + rng.multivariate_hypergeometric(room, spare).reshape(shape)
-    elif axis is None or not tensor.size:
+    elif not axes or not tensor.size:
         wide: Any = np.int64 if low < 0 else np.uint64
         values = rng.integers(low, high, shape, wide, endpoint=True).astype(tensor.dtype)
     else:
-        lines = np.empty(tensor.size if axis < 0 else shape)
-        lines = np.moveaxis(lines, axis, -1)
-        length = lines.shape[-1]
+        length, last = math.prod(shape[axis] for axis in axes), range(-len(axes), 0)
         high = max(high, low + length - 1)
-        steps = np.sort(rng.integers(low, high - length + 1, lines.shape, endpoint=True))
-        values = np.moveaxis(rng.permuted(steps + np.arange(length), axis=-1), -1, axis)
-        values = values.reshape(shape)
+        lines = (tensor.size // length, length)
+        steps = np.sort(rng.integers(low, high - length + 1, lines, endpoint=True))
+        values = np.empty(shape, tensor.dtype)
+        turned = np.moveaxis(values, axes, last)
+        turned[...] = rng.permuted(steps + np.arange(length), axis=-1).reshape(turned.shape)
     if tensor.sorted and tensor.size:  # Offsets begin and end where they did.
         values = np.sort(values)
         values[..., 0], values[..., -1] = low, high

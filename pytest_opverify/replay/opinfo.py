@@ -24,7 +24,7 @@ from pytest_opverify.replay.calls import Call
 
 # They read memory that is no argument, or take their meaning from the dtype.
 _OF_STORAGE = ("as_strided", "resize_", "resize_as_")
-_OF_DTYPE = ("nextafter", "hash_tensor", "linalg.pinv.singular", "nan_to_num")
+_OF_DTYPE = ("nextafter", "hash_tensor", "linalg.pinv.singular")
 
 
 def read_calls() -> list[tuple[Call, list[DType]]]:

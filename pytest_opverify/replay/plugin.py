@@ -11,6 +11,7 @@ from typing import Any
 
 import pytest
 
+from pytest_opverify import _compat
 from pytest_opverify.core.case import Case, Kernel, Obstacle, Replayed
 from pytest_opverify.core.dtypes import DType
 from pytest_opverify.core.errors import UsageError
@@ -126,6 +127,7 @@ class Recording(pytest.Collector):
             return
         for name, call, case in cases:
             test = CallTest.from_parent(self, name=name, callobj=replay)
+            _compat.reparse_id(test)
             test.stash[REPLAYED_CASE], test.stash[_CALL] = case, call
             for mark in marks_of(case):
                 test.add_marker(mark)

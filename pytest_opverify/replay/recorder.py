@@ -35,7 +35,7 @@ from pytest_opverify.replay.calls import STAMP, Call, is_written_out, to_fields
 from pytest_opverify.replay.tensors import Tensor, described
 
 MOST_CALLS = 100_000
-# Calls that differ only in single numbers, as the slices of a data set do.
+# Calls that differ only in their numbers, as the slices of a data set do.
 MOST_VARIANTS = 16
 # An offset matters only for alignment.
 _ALIGNMENT = 64
@@ -151,6 +151,8 @@ class _Recorder:
         numbers: list[Any] = []
         values = (*args, *attrs.values()) if attrs else args
         key = (name, casts, *attrs, *[self._key(value, numbers) for value in values])
+        if args and isinstance(args[0], (list, tuple)):  # It may be the shape of a new tensor.
+            key += tuple([item for item in args[0] if type(item) is int])
         variants = self._known.get(key)
         line = variants and variants.get(variant := tuple(numbers))
         if not line and variants and len(variants) >= MOST_VARIANTS:
@@ -174,24 +176,23 @@ class _Recorder:
         if unseen := self._observer.unseen():
             self._journal.count(_Line(Call(self._backend, unseen[0], problem=unseen[1])))
 
-    def _key(self, value: Any, numbers: list[Any] | None) -> Any:
-        """Single numbers go to `numbers`. Those of a list are sizes or axes, and stay."""
+    def _key(self, value: Any, numbers: list[Any]) -> Any:
+        """Without its numbers, which go to `numbers`."""
         if isinstance(value, self._tensor):
             return self._form(value)
         kind = type(value)
         if kind is float or kind is complex:
             value = value if kind is float and is_written_out(value) else kind
         elif isinstance(value, (list, tuple)):
-            is_index = any(type(item) is slice for item in value)
-            return tuple([self._key(item, numbers if is_index else None) for item in value])
+            return tuple([self._key(item, numbers) for item in value])
         elif kind is slice:
-            value = tuple(self._key(part, None) for part in (value.start, value.stop, value.step))
+            return kind, self._key((value.start, value.stop, value.step), numbers)
         elif kind is np.ndarray:
             return value.shape, value.dtype
+        elif isinstance(value, np.generic):
+            return self._key(value.item(), numbers)
         elif kind is not int:
             return value if kind in _BUILT_IN else self._constant(value)
-        if numbers is None:
-            return value
         numbers.append(value)
         return kind
 

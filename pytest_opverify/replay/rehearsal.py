@@ -18,12 +18,12 @@ from typing import Any
 import numpy as np
 
 from pytest_opverify.checks.reference import quietly, widen
-from pytest_opverify.core.arguments import Arguments, arrays_of
+from pytest_opverify.core.arguments import Arguments, Key, arrays_of
 from pytest_opverify.core.arrays import plain_copy, same_bits
 from pytest_opverify.core.backend import Place
 from pytest_opverify.core.case import Case, Kernel
 from pytest_opverify.core.dtypes import Array, DType, widened
-from pytest_opverify.core.errors import Unsupported, describe
+from pytest_opverify.core.errors import Unsupported, describe, lack_behind
 from pytest_opverify.core.invoke import Invoker
 from pytest_opverify.core.memory import free_memory, limited_to
 from pytest_opverify.core.names import EAGER
@@ -31,6 +31,7 @@ from pytest_opverify.core.progress import doing
 from pytest_opverify.core.recording import Recipe
 from pytest_opverify.core.run import CaseRun
 from pytest_opverify.core.trees import leaves, map_leaves
+from pytest_opverify.replay.traits import is_box
 
 __tracebackhide__ = True
 
@@ -39,6 +40,7 @@ _BYTES, _BYTES_FOR_GRADIENT = 96, 400
 _GIB = 2**30
 _LONGEST_REASON = 300
 _NO_MEMORY = re.compile("can't allocate memory|Fail to alloc memory")
+_NO_KERNEL = re.compile(r"The kernel [^`]*`\w+` is not registered")
 TOO_LARGE = "it is too large for this machine's free memory"
 
 
@@ -82,6 +84,7 @@ def results_of(
 class Rehearsal:
     recipe: Recipe
     place: Place
+    takes_boxes: bool = False
     results: list[Array] = dataclasses.field(default_factory=list)
     """In float64."""
     written: tuple[int, ...] = ()
@@ -105,8 +108,14 @@ class Rehearsal:
     def reference(self, /, *args: Any, **attrs: Any) -> Any:
         """The same call on the CPU, with each dtype widened."""
         args, attrs = map_leaves((args, attrs), self._for_reference)
+        if self.takes_boxes:  # The error model turns signs, and such a box crashes a kernel.
+            args, attrs = map_leaves((args, attrs), self._with_positive_boxes)
         function, adapt = self.recipe.function, self.kernel.adapt
         return adapt(function, *args, **attrs) if adapt else function(*args, **attrs)
+
+    def _with_positive_boxes(self, leaf: Any) -> Any:
+        is_tensor = self.place._backend.is_tensor(leaf)
+        return abs(leaf) if is_tensor and is_box(leaf.shape) else leaf
 
     def _for_reference(self, leaf: Any) -> Any:
         return widened(leaf) if isinstance(leaf, np.dtype) else self._on_cpu(leaf)
@@ -164,9 +173,53 @@ class Rehearsal:
             raise Unsupported("it gives no tensor and no number")
         require_memory(sum(a.size for a in (*wide.arrays, *results)), bool(self.recipe.gradients))
         is_bare = backend.is_tensor(own["result"]) and not more
-        return Rehearsal(
-            self.recipe, self.place, results + more, tuple(sorted(written)), is_random, is_bare
+        found: dict[str, Any] = {
+            "written": tuple(sorted(written)),
+            "is_random": is_random,
+            "is_bare": is_bare,
+        }
+        return dataclasses.replace(self, results=results + more, **found)
+
+    @property
+    def returns_its_input(self) -> bool:
+        return any(
+            same_bits(a.astype(widened(a.dtype)), self.results[0])
+            for a in self.arguments.arrays[:1]
         )
+
+    def differentiable(self) -> set[Key]:
+        """Those of the recipe's `gradients` that the CPU gives one. It gives a label none."""
+        backend: Any = self.place._backend
+        given = self.arguments
+        wanted = [index for index in given.floating if given.keys[index] in self.recipe.gradients]
+        found: set[Key] = set()
+
+        def run(*tensors: Any) -> None:
+            def forward(*inputs: Any) -> list[Any]:
+                own = dict(enumerate(tensors)) | {
+                    i: x * 1 for i, x in zip(wanted, inputs, strict=True)
+                }
+                call = given.with_arrays(own.values())
+                return leaves(
+                    backend.bind_function(self.reference, self._cpu, EAGER)(
+                        *call.args, **call.attrs
+                    )
+                )
+
+            inputs = [tensors[index] for index in wanted]
+            gradients = backend.differentiate(forward, inputs, forward(*inputs), self._cpu)
+            found.update(
+                given.keys[i] for i, x in zip(wanted, gradients, strict=True) if x is not None
+            )
+
+        try:
+            with self._aside("trying the gradient in float64 on the CPU"):
+                backend.run_reference(run, widen(given).arrays, None)
+        except Exception as error:
+            raise Unsupported(
+                f"the CPU refuses its gradient in float64 ({reason_in(error)})"
+            ) from None
+        return found
 
     def _kept(self, result: Any) -> list[Any]:
         return leaves(results_of(lambda: result, _kept=self.recipe.outputs, _written=()))
@@ -214,6 +267,12 @@ class Rehearsal:
                 if all(fits) and any(a.dtype == other for a in (*twin.arrays, *found)):
                     return exact
         return []
+
+
+def lack_in(error: Exception) -> str:
+    """What the place has no kernel for, if the error says so."""
+    found = _NO_KERNEL.search(str(error))
+    return found[0] if found else lack_behind(error)
 
 
 def reason_in(error: Exception) -> str:

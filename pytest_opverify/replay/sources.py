@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import dataclasses
 import json
 import math
@@ -26,9 +27,10 @@ _NAME = re.compile(r"[\w.: ]{1,200}", re.ASCII)
 
 def read_calls(path: Path) -> list[Call]:
     """Each distinct one, in the order of their lines. One that is damaged has a `problem`."""
-    numbered = enumerate(read_file(path, LARGEST).splitlines(), start=1)
-    texts = ((number, line.decode("utf-8-sig", "replace").strip()) for number, line in numbered)
-    lines = [(number, text) for number, text in texts if text and not text.startswith("#")]
+    data = read_file(path, LARGEST)
+    texts = re.split(r"\r\n?|\n", data.decode(json.detect_encoding(data), "replace"))
+    numbered = enumerate((text.strip().lstrip("\ufeff") for text in texts), start=1)
+    lines = [(number, text) for number, text in numbered if text and not text.startswith("#")]
     if not lines:
         raise UsageError(f"{path}: it is empty. Name a file that {STAMP.source} wrote.")
     if any(_TRACED.match(text) for _, text in lines[:100]):
@@ -41,8 +43,11 @@ def read_calls(path: Path) -> list[Call]:
         raise UsageError(f"{STAMP.foreign(path)} A file of PaddleAPITest's calls will do too.")
     STAMP.check(path, head)
     # Recordings that were joined have a head each.
-    start = lines[0][1].partition('"versions"')[0]
-    lines = [line for line in lines if not line[1].startswith(start)]
+    heads = {text for _, text in lines if text.startswith('{"format"')} | {lines[0][1]}
+    for text in heads:
+        with contextlib.suppress(json.JSONDecodeError, RecursionError):
+            STAMP.check(path, json.loads(text))
+    lines = [line for line in lines if line[1] not in heads]
     if not lines:
         raise UsageError(f"{path}: it has no calls. Run the model inside {STAMP.source}.")
     versions = head.get("versions")

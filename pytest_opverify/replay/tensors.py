@@ -12,6 +12,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from pytest_opverify.core.dtypes import Array, DType, is_inexact
@@ -37,8 +38,10 @@ class Tensor:
     """A value outside the range that marks elements, such as -inf, or a label to ignore."""
     sorted: bool = False
     """Along its last axis."""
-    distinct: int | None = None
-    """The axis along which no value repeats, or -1 if none does anywhere."""
+    distinct: tuple[int, ...] = ()
+    """The axes within which no value repeats."""
+    shares: int | None = None
+    """The axis along which its values add up to one."""
     total: int | None = None
     """The sum of its counts or booleans, where that is the length of another argument."""
     gradient: bool = False
@@ -61,7 +64,19 @@ def described(tensor: Tensor, values: Array, shown: Collection[int]) -> Tensor:
     # An odd step, so that it does not keep to one column.
     sample = (values if values.ndim else values[None]).flat[:: values.size // _SAMPLED | 1]
     with np.errstate(all="ignore"):  # Memory that nobody has written may hold anything.
-        return _of_floats(tensor, sample.real.astype(np.float64))
+        tensor = _of_floats(tensor, sample.real.astype(np.float64))
+        if not (tensor.range and tensor.range[0] >= 0 and tensor.range[1] <= 1):
+            return tensor
+        axes = (axis for axis in reversed(range(values.ndim)) if _adds_up_to_one(values, axis))
+        return dataclasses.replace(tensor, shares=next(axes, None))
+
+
+def _adds_up_to_one(values: Array, axis: int) -> bool:
+    """By its first and its last line."""
+    lines = np.moveaxis(values, axis, -1)
+    ends = (lines[(end,) * (values.ndim - 1)].real.astype(np.float64) for end in (0, -1))
+    error = max(float(ml_dtypes.finfo(values.dtype).eps), 1e-5)
+    return lines.shape[-1] > 1 and all(abs(line.sum() - 1) < error for line in ends)
 
 
 def _of_floats(tensor: Tensor, sample: Array) -> Tensor:
@@ -93,7 +108,7 @@ def _power(value: float, whole: Any) -> float:
 def _of_integers(tensor: Tensor, values: Array, shown: Collection[int]) -> Tensor:
     low, high, marker = int(values.min()), int(values.max()), None
     is_sorted = values.shape[-1:] > (1,) and bool((values[..., 1:] >= values[..., :-1]).all())
-    is_sorted, distinct = is_sorted and low < high, None
+    is_sorted, distinct = is_sorted and low < high, tuple[int, ...]()
     for end in () if is_sorted and low == 0 else (low, high):
         if low < high and marker is None and (end == -1 or (end in shown and end not in (0, 1))):
             rest = values[values != end]
@@ -102,12 +117,13 @@ def _of_integers(tensor: Tensor, values: Array, shown: Collection[int]) -> Tenso
                 low, high, marker = least, most, end
     is_sorted &= marker is None
     if marker is None and values.size > 1:
-        axes = (axis for axis in (-1, *reversed(range(values.ndim))) if axis < 0 or values.ndim > 1)
-        distinct = next((axis for axis in axes if _is_distinct(values, axis, high - low)), None)
+        every = tuple(range(values.ndim))
+        groups = [*(every[axis:] for axis in every), *((axis,) for axis in every[:-1])]
+        distinct = next((axes for axes in groups if _is_distinct(values, axes, high - low)), ())
 
     total = int(values.sum()) if values.ndim == 1 and low >= 0 and marker is None else None
     if total in shown and not (is_sorted and low == 0):
-        is_sorted, distinct = False, None
+        is_sorted, distinct = False, ()
     else:
         total = None
 
@@ -124,6 +140,7 @@ def _of_integers(tensor: Tensor, values: Array, shown: Collection[int]) -> Tenso
     )
 
 
-def _is_distinct(values: Array, axis: int, span: int) -> bool:
-    lines = values.reshape(1, -1) if axis < 0 else np.moveaxis(values, axis, -1)
-    return 1 < lines.shape[-1] <= span + 1 and bool(np.diff(np.sort(lines)).all())
+def _is_distinct(values: Array, axes: tuple[int, ...], span: int) -> bool:
+    length = math.prod(values.shape[axis] for axis in axes)
+    lines = np.moveaxis(values, axes, range(-len(axes), 0))
+    return 1 < length <= span + 1 and bool(np.diff(np.sort(lines.reshape(-1, length))).all())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 
 from pytest_opverify.core.recording import Recipe
 from pytest_opverify.core.trees import leaves
@@ -30,12 +31,19 @@ OVERWRITING = _names(r"(unsafe_)?index_(put|copy)\w*|scatter|put\w*|setitem|(max
 """Where an index repeats, any of its values may win."""
 RESAMPLING = re.compile("interp|^upsample$")
 """Their positions are rounded, so beside a value near zero the error is that of its neighbours."""
+BOXES = re.compile("roi_|nms")
+"""They take corners as x1, y1, x2, y2."""
+PICKING = _names("(arg|a)?m(ax|in)|aminmax|topk")
 BITWISE = _names("(bitwise_|[ri]|_[ri]?)?(and|or|xor|not|invert)_?")
 _TIED = re.compile(r"sort|topk|kthvalue|median|mode|m(ax|in)(?!imum)")
 _NOT_UNIQUE = _names(
     r"svd\w*(?<!vals)|eigh?|eigvals|qr|geqrf|pca_lowrank|lobpcg|lstsq|ldl_factor\w*|matrix_rank\w*"
     r"|matrix_nms|multiclass_nms\d?|generate_proposals"
 )
+
+
+def is_box(shape: Sequence[int]) -> bool:
+    return 1 < len(shape) < 4 and shape[-1] == 4
 
 
 def may_order_ties_freely(name: str, recipe: Recipe) -> bool:

@@ -66,9 +66,9 @@ def test_neither_the_file_nor_the_memory_grows_with_the_steps(files, torch):
     with record("a.jsonl"):
         tracemalloc.start()
         for number in range(120):
-            step(), data[number : number + 2], data[:4] * (number / 100)
+            step(), data[number : number + 2], data[:4] * (number / 100), data.roll(number)
             if number in (39, 119):
-                gc.collect()
+                gc.collect(), sys._clear_type_cache()  # That cache keeps the names of attributes.
                 sizes.append((os.path.getsize("a.jsonl"), tracemalloc.get_traced_memory()[0]))
         tracemalloc.stop()
     assert sizes[0][0] == sizes[1][0] and sizes[1][1] - sizes[0][1] < 20_000
@@ -110,7 +110,7 @@ def test_the_properties_that_valid_inputs_need(files, torch):
     assert args["neg"][0]["marker"] == {"float": "-inf"}
     assert [args["nll_loss_forward"][1][key] for key in ("marker", "range")] == [-100, [0, 3]]
     assert [args["searchsorted.Tensor"][0][key] for key in ("sorted", "range")] == [True, [0, 37]]
-    assert args["index.Tensor"][1][0]["distinct"] == -1
+    assert args["index.Tensor"][1][0]["distinct"] == [0]
     assert args["repeat_interleave.Tensor"][0]["total"] == 7
 
 

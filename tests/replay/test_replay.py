@@ -59,6 +59,39 @@ def test_a_convolutional_step_of_paddle_with_its_gradients(files, paddle):
     assert {"conv2d", "conv2d_grad", "batch_norm_grad", "pool2d_grad", "momentum"} <= kernels
 
 
+def test_a_right_gradient_of_a_device_is_verified(files, paddle, toy):
+    x = paddle.randn([4, 8])
+    x.stop_gradient = False
+    with record("a.jsonl"):
+        paddle.square(x).backward()
+    files.replay(place="toy", spawn=True).assert_green(2)
+
+
+def test_the_inputs_of_paddles_calls_keep_their_structure(files, paddle):
+    functional, x = paddle.nn.functional, paddle.randn([2, 3, 6, 6])
+    scores, target = paddle.randn([5, 7]), paddle.rand([5, 7])
+    x.stop_gradient = scores.stop_gradient = target.stop_gradient = False
+    labels, counts = paddle.to_tensor([1, 6, 6, 0, 3]), paddle.to_tensor([1, 2], "int32")
+    boxes = paddle.to_tensor([[0, 1, 4, 5], [2, 2, 3, 5], [1, 0, 5, 2]], "float32")
+    with record("a.jsonl"):
+        paddle.unique(labels), paddle.unique(scores), x[::-1].exp(), scores.T.contiguous()
+        for result in (
+            functional.cross_entropy(scores, labels, label_smoothing=0.1),
+            paddle.vision.ops.roi_align(x, boxes, counts, 2, aligned=False),
+            functional.max_unpool2d(*functional.max_pool2d(x, 2, return_mask=True), 2),
+            functional.kl_div(scores, target),
+        ):
+            result.backward()
+        paddle.grad(scores.tanh(), scores, create_graph=True)
+    run = files.replay()
+    verified = {name for name, own in run.by_operator.items() if own == {"verified"}}
+    names = (
+        "cross_entropy_with_softmax_grad roi_align_grad unpool_grad kldiv_loss_grad exp contiguous"
+    )
+    assert run.code == 0 and verified >= set(names.split()), run.text
+    assert "whose kernels are unseen" in run.reasons["second gradients"]
+
+
 def test_exactly_the_wrong_kernel_of_a_torch_device_fails(files, torch, torch_toy):
     torch_toy()
     x, image = torch.randn(4, 8), torch.randn(1, 1, 4, 4)
@@ -97,14 +130,17 @@ def test_exactly_the_wrong_kernel_of_a_paddle_device_fails(
     assert {name for name, own in run.by_operator.items() if "failed" in own} == {wrong}
     assert f"wrong: {wrong} (5 calls)" in run.summary and run.by_operator["add"] == {"verified"}
     assert "falls back: add_grad (5 calls)" in run.summary
+    assert [case["kernels"] for case in run.cases if case["operator"] == "add"] == [["add"]]
 
 
 WRONG = """
+aten = torch.ops.aten
+
 def on_host(name, change=lambda result, *args: result):
     def run(*args, **kwargs):
         own = [host(x) if isinstance(x, torch.Tensor) else x for x in args]
         packet = name.partition(".")[0]
-        result = change(getattr(torch.ops.aten, packet)(*own, **kwargs), *own)
+        result = change(getattr(aten, packet)(*own, **kwargs), *own)
         return args[0] if packet.endswith("_") else result.to(args[0].device)
     kernel(name)(run)
 """
@@ -117,6 +153,11 @@ FAULTS = {
     "cos": "lambda result, x: (x.zero_(), result)[1]",
     "sin": "lambda result, x: result.double()",
     "cumsum": "lambda result, *args: result + 1",
+    "any": "lambda result, x: x.flatten()[:-1].any()",
+    "argmax": "lambda result, x: x.flatten()[:-1].argmax()",
+    "nan_to_num": "lambda result, x: x.clone()",
+    "embedding_dense_backward": "lambda _, *a: aten.embedding_dense_backward(*a[:3], -1, False)",
+    "index_add": "lambda result, x, _, i, y: x.index_put([i], x[i] + y)",
 }
 
 
@@ -126,12 +167,15 @@ def test_each_kind_of_operator_gets_a_check_that_can_fail(files, torch, torch_to
     empty = f"lambda x, **_: torch.empty(x.shape[{int(is_wrong)}:], device=x.device)"
     torch_toy(WRONG + "".join(lines) + f"kernel('empty_like')({empty})")
     x, y, counts = torch.randn(8, 9), torch.randn(8, 9), torch.arange(40)
-    turned = x.T
+    turned, mask, ids = x.T, x > 0, torch.tensor([5, 5, 900, 3, 70, 400, 2, 8])
+    table = torch.randn(1000, 9)
     with record("a.jsonl"):
         x == y, x.isnan(), turned.exp(), x.cos(), x.sin(), counts.cumsum(0)
+        mask.any(), x.argmax(), x.nan_to_num(), table.index_add(0, ids, x)
+        torch.ops.aten.embedding_dense_backward(x, ids, 1000, 0, False)
         x.mul_(y), torch.empty_like(x), y.bernoulli_(0.5)
     run = files.replay(place="toy", spawn=True)
-    assert len(run.cases) == 9
+    assert len(run.cases) == 14
     assert {case["outcome"] for case in run.cases} == {"failed" if is_wrong else "verified"}, (
         run.text
     )
@@ -230,6 +274,9 @@ def test_the_flags_select_and_the_projects_tests_run_only_if_named(files, record
     assert "25% of 4 calls verified" in run.text and "not run: 3 calls" in run.summary
     assert files.replay("--op-repeat=2", "--op-seed=5").code == 0
     assert files.replay("--op-backend=numpy").code != 0
+    first = files.replay().cases[0]["id"]
+    (files.project.path / ".pytest_cache/v/cache/lastfailed").write_text(f'{{"{first}": true}}')
+    assert [case["id"] for case in files.replay("--lf").cases] == [first]
     assert files.replay(place="gpu").code == 1
     run = files.replay("--op-redirect=gpu=cpu", place="gpu")
     assert {case["outcome"] for case in run.cases} == {"redirected"}

@@ -64,6 +64,11 @@ def test_a_file_as_an_editor_saves_it_reads_alike_and_two_can_be_joined(files, t
     clean, data = [(c.key, c.count) for c in sources.read_calls(path)], path.read_bytes()
     path.write_bytes(codecs.BOM_UTF8 + data.replace(b"\n", b" \r\n\r\n"))
     assert [(call.key, call.count) for call in sources.read_calls(path)] == clean
+    path.write_bytes(data.decode().encode("utf-16"))
+    assert [(call.key, call.count) for call in sources.read_calls(path)] == clean
+    path.write_bytes(data + data.replace(b'"version": 1', b'"version": 2'))
+    with pytest.raises(ValueError, match="Upgrade"):
+        sources.read_calls(path)
     path.write_bytes(data + data.replace(b"2.13.0", b"2.12.0"))
     assert [(call.key, call.count // 2) for call in sources.read_calls(path)] == clean
 
@@ -242,7 +247,7 @@ def test_new_values_keep_to_the_old_ones_properties(old, shown):
     if old.dtype.kind in "iu":
         assert min(old.min(), 1) <= new.min() and new.max() <= max(old.max(), 0)
         assert described.total in (None, new.sum())
-        assert described.distinct != -1 or np.unique(new).size == new.size
+        assert len(described.distinct) < max(old.ndim, 1) or np.unique(new).size == new.size
     elif old.dtype.kind == "f" and np.isfinite(old).all():
         assert np.isfinite(new).all() and (old.min() < 0 or new.min() >= 0)
         assert abs(old).max() > 1 or abs(new).max() <= 1

@@ -23,6 +23,7 @@ from paddle.base import core
 
 from pytest_opverify.backends.lookup import find_function
 from pytest_opverify.backends.paddle import tensors
+from pytest_opverify.core.arrays import packed_strides
 from pytest_opverify.core.dtypes import Array, DType, parse_dtype
 from pytest_opverify.core.errors import Unsupported
 from pytest_opverify.core.recording import DEVICE, Form, Recipe, Runner, Word
@@ -36,7 +37,8 @@ _SYMBOLS = "add sub mul div truediv floordiv pow mod matmul"
 _METHODS = {
     **{f"__{r}{word}__": f"__{r}{word}__" for word in _SYMBOLS.split() for r in ("", "r")},
     **{f"__{word}__": f"__{word}__" for word in ("lt", "le", "gt", "ge", "eq", "ne")},
-    **{"_getitem_dygraph": "__getitem__", "_setitem_dygraph": "__setitem__", "clone": "clone"},
+    **{"_getitem_dygraph": "__getitem__", "_setitem_dygraph": "__setitem__"},
+    **{word: word for word in ("clone", "contiguous", "copy_")},
 }
 # They bring values from the host, which are the user's data.
 _UNRECORDED = ("assign_value", "assign_value_", "full_int_array", "share_data", "share_data_")
@@ -50,6 +52,7 @@ class PaddleObserver:
     def __init__(self) -> None:
         self._run: Runner | None = None
         self._busy: set[int] = set()
+        self._has_second_order = False
 
     @contextlib.contextmanager
     def watching(self, run: Runner) -> Iterator[None]:
@@ -69,11 +72,13 @@ class PaddleObserver:
             if name.startswith("paddle") and isinstance(module, types.ModuleType):
                 own = vars(module) if "libpaddle" not in name else {}
                 targets += [(module, k, kernels[id(v)]) for k, v in own.items() if id(v) in kernels]
+        targets.append((core.eager, "run_partial_grad", ""))
         originals = [vars(owner)[attribute] for owner, attribute, _ in targets]
         self._run = run
         try:
             for (owner, attribute, name), original in zip(targets, originals, strict=True):
-                setattr(owner, attribute, self._watched(name, original))
+                wrapper = self._watched(name, original) if name else self._noting_graphs(original)
+                setattr(owner, attribute, wrapper)
             yield
         finally:
             self._run = None
@@ -103,15 +108,26 @@ class PaddleObserver:
         watched.__name__ = name.rpartition(".")[2]
         return watched
 
-    def unseen(self) -> None:
+    def _noting_graphs(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def gradient(*args: Any) -> Any:
+            self._has_second_order |= args[4] is True  # The `create_graph` of `paddle.grad`.
+            return function(*args)
+
+        return gradient
+
+    def unseen(self) -> tuple[str, str] | None:
         """A `to_static` program is one call of `run_program`, which a replay names."""
+        reason = "the program takes gradients of gradients, whose kernels are unseen"
+        return ("second gradients", reason) if self._has_second_order else None
 
     def form(self, tensor: Any) -> Form | None:
         if not tensor.is_dense():
             return None
         shape = tuple(tensor.shape)
+        # Asking a tensor without memory for its strides would abort the process.
+        strides = tuple(tensor.strides) if tensor._is_initialized() else packed_strides(shape)
         has_gradient = not tensor.stop_gradient and core._has_grad()
-        return shape, tensor.dtype, tuple(tensor.strides), has_gradient
+        return shape, tensor.dtype, strides, has_gradient
 
     def values(self, tensor: Any) -> tuple[Array, int]:
         if not tensor._is_initialized():  # As the result that an initializer fills.
@@ -150,7 +166,7 @@ _OUTSIDE = re.compile(
     r"|pyramid_hash|parameter|data)_?|.*(dtensor|reshard|shard_tensor).*"
 )
 _OPERATOR_METHOD = re.compile(
-    rf"clone|__r?({_SYMBOLS.replace(' ', '|')}|and|or|xor|[lr]shift)__"
+    rf"clone|contiguous|copy_|__r?({_SYMBOLS.replace(' ', '|')}|and|or|xor|[lr]shift)__"
     r"|__(lt|le|gt|ge|eq|ne|neg|abs|invert|getitem|setitem)__"
 )
 _FIRST_ONLY = re.compile(r"_C_ops\.(dropout|batch_norm|sync_batch_norm|instance_norm|rnn|rrelu)_?")
@@ -192,16 +208,12 @@ def _call(function: Any, main: Any, /, *args: Any, **attrs: Any) -> Any:
             ]
         if type(value) is not paddle.Tensor:
             return value
-        if not (value._is_initialized() or (value.is_dense() and 0 in value.shape)):
+        is_empty = value.is_dense() and 0 in value.shape and len(value.shape) > 1
+        if not (value._is_initialized() or is_empty):
             return None  # An optional result that the kernel has left alone.
         return value if has_gradient or value.stop_gradient else value.detach()
 
-    try:
-        result = function(*map(native, args), **{key: native(x) for key, x in attrs.items()})
-    except RuntimeError as error:
-        if found := re.search(r"The kernel [^`]*`\w+` is not registered", str(error)):
-            raise NotImplementedError(f"{found[0]}. {error}") from None
-        raise
+    result = function(*map(native, args), **{key: native(x) for key, x in attrs.items()})
     return finished(result, True)
 
 
@@ -211,6 +223,8 @@ def _operator(name: str) -> Callable[..., Any]:
     is_method = f"{path}." == _METHOD
     if is_method and _OPERATOR_METHOD.fullmatch(last):
         return functools.partial(_call_method, last)
+    if path == "_legacy_C_ops":
+        raise Unsupported("it is an operator of Paddle's old registry")
     if last.startswith("_"):
         raise Unsupported(f"{name} is not among Paddle's operators")
     if _OUTSIDE.fullmatch(last):

@@ -141,7 +141,7 @@ def _wide_arithmetic(method: Callable[..., Any]) -> Callable[..., Any]:
 
 def backward_steps(forward: Callable[..., list[Any]], inputs: list[Any]) -> set[str]:
     """The names are the same in both modes: "layernorm" for `LayerNormGradNode`."""
-    inputs = [tensor if is_symbol(tensor) else tensor.detach().clone() for tensor in inputs]
+    inputs = [tensor if is_symbol(tensor) else tensor.detach() for tensor in inputs]
     for tensor in inputs:
         tensor.stop_gradient = False
     with paddle.set_grad_enabled(True), _uncompiled():
