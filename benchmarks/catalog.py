@@ -15,6 +15,17 @@ from pathlib import Path
 BACKENDS = ("numpy", "onnxruntime", "paddle", "torch", "jax")
 
 
+def reach(kernels: dict[str, dict[str, str]]) -> str:
+    """A kernel is reached if it is verified or found wrong in some dtype."""
+    forward = [set(own.values()) for name, own in kernels.items() if not name.endswith("_grad")]
+    reached = sum(standings != {"never"} for standings in forward)
+    verified = sum("verified" in standings for standings in forward)
+    return (
+        f"{reached} of {len(forward)} forward kernels reached ({reached / len(forward):.1%}), "
+        f"{verified} verified in some dtype ({verified / len(forward):.1%})"
+    )
+
+
 def run(backend: str, seed: int) -> bool:
     """Whether it is green."""
     find = [sys.executable, "-m", "pytest_opverify", "catalog", "--expectations", backend]
@@ -30,10 +41,13 @@ def run(backend: str, seed: int) -> bool:
         start = time.perf_counter()
         code = subprocess.run(command, cwd=folder, env=env, stdout=subprocess.DEVNULL).returncode
         seconds = time.perf_counter() - start
-        cases = json.loads((Path(folder) / "run.json").read_text("utf-8"))["cases"]
+        report = json.loads((Path(folder) / "run.json").read_text("utf-8"))
+    cases = report["cases"]
     operators = {case["operator"] for case in cases if case["outcome"] != "empty"}
     outcomes = Counter(case["outcome"] for case in cases if case["outcome"] != "empty")
     print(f"{backend}, seed {seed}: {seconds:.0f} s, {len(operators)} operators, {dict(outcomes)}")
+    if backend == "paddle":
+        print(reach(report["coverage"][0]["kernels"]))
     for case in (case for case in cases if "message" in case and case["outcome"] != "xfailed"):
         print(case["message"], case.get("rerun", ""), sep="\n")
     sys.stdout.flush()

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, Literal
 
 from pytest_opverify.core.data import Gen
 from pytest_opverify.core.dtypes import Array, DType, is_inexact
@@ -21,6 +22,10 @@ ORDERED = "bool integer floating"
 ANY = "bool integer floating complex"
 
 Range = tuple[float | None, float | None]
+FINITE: Range = (-sys.float_info.max, sys.float_info.max)
+# Exact in float32, which is all that many frameworks keep of an attribute.
+EPS = 2.0**-16
+USUAL_LENGTH = 5
 
 
 class X:
@@ -58,6 +63,10 @@ def mask(*shape: int) -> X:
     return X(*shape, dtype="bool")
 
 
+LIKE = X(1)
+"""The first argument of an operator that takes no array. It gives the dtype and the device."""
+
+
 class Call:
     def __init__(self, *args: Any, **attrs: Any) -> None:
         self.args, self.attrs = args, attrs
@@ -86,6 +95,14 @@ class Operator:
     """The floating arguments that are no variables, such as running statistics."""
     steps: bool = False
     """Its result is a matter of the dtype's steps. The reference gets `dtype`, and it is exact."""
+    in_place: tuple[int, ...] = ()
+    """The arguments that it updates. They are its first results."""
+    random: bool = False
+    """The reference is another sampler, and only the distributions are compared."""
+    explore: Literal["wide", "plain", "never"] | Callable[[int], Call] = "wide"
+    """How far to go beyond the first call, or a function that gives the call of each length."""
+    longest: int = 1100
+    """Of the lengths that such a function gets."""
 
     def domain_of(self, dtype: DType) -> dict[int, Range | None]:
         """For the first call. No framework promises that an index may be negative."""
@@ -120,7 +137,25 @@ def binary(
     return Operator(name, ref, calls, dtypes, **options)
 
 
+def plain(name: str, ref: Callable[..., Any], *calls: Call, **options: Any) -> Operator:
+    """For a reference that takes more than the operator does: ranks and attributes stay."""
+    return Operator(name, ref, list(calls), explore="plain", **options)
+
+
+def fixed(name: str, ref: Callable[..., Any], *calls: Call, **options: Any) -> Operator:
+    """For calls that no other shapes or values would fit."""
+    return Operator(name, ref, list(calls), explore="never", **options)
+
+
+def sized(
+    name: str, ref: Callable[..., Any], build: Callable[[int], Call], *more: Call, **options: Any
+) -> Operator:
+    """For values with a structure. `build` makes a call of any length, without keywords."""
+    return Operator(name, ref, [build(USUAL_LENGTH), *more], explore=build, **options)
+
+
 try:
+    from scipy import linalg as linalg
     from scipy import special as special
 except ImportError as error:
     raise UsageError(

@@ -61,6 +61,8 @@ class Spelling:
     """The registry's kernels that it needs, separated by spaces, if not that of its own name."""
     lacks: object = ()
     """The dtypes or groups that it refuses, where no registry tells."""
+    eager_only: bool = False
+    """The backend has it in no other mode."""
     backward: Function | None = None
     """As for `op.check_grad`, with the catalog's arguments."""
     differs: Difference | Sequence[Difference] = ()
@@ -117,3 +119,13 @@ def linear_softplus(source: str) -> Difference:
 
     # No narrower type shows it.
     return Difference("above 20 it is its input", source, ref=ref, dtypes="float64")
+
+
+def in_order(*more: Any, result: int | slice | None = None) -> Function:
+    """An `adapt` that passes the keywords by position, then `more`, and picks from the results."""
+
+    def adapt(operator: Function, /, *args: Any, **attrs: Any) -> Any:
+        found = operator(*args, *attrs.values(), *more)
+        return found if result is None else found[result]
+
+    return adapt

@@ -12,7 +12,7 @@ import pytest
 
 from pytest_opverify import Gen, Op, op_case
 from pytest_opverify.backends.installation import is_builtin
-from pytest_opverify.catalog.declaration import Operator
+from pytest_opverify.catalog.declaration import USUAL_LENGTH, Operator
 from pytest_opverify.catalog.spelling import Difference, Spelling, is_among
 from pytest_opverify.catalog.tables import Tables, tables_of
 from pytest_opverify.checks.explore.options import parse_families
@@ -28,6 +28,7 @@ from pytest_opverify.core.dtypes import (
 from pytest_opverify.core.names import (
     ALL_BACKENDS,
     ALL_MODES,
+    EAGER,
     GRADIENT_FAMILIES,
     WIDE,
     PlaceName,
@@ -84,6 +85,8 @@ class SpelledCases(BackendCases):
             first = self.installation.place(parse_place(case.redirect or case.place_name or "cpu"))
             if isinstance(first, Place) and not case.obstacle and case.dtype not in own(first):
                 case = _not_implemented(case, f"{first.kind} has no kernel for this dtype")
+            if spelling.eager_only and case.mode != EAGER and not case.obstacle:
+                case = _not_implemented(case, f"{self.name} has it only in eager mode")
             yield case
 
     def _lacking(self) -> Iterator[Case]:
@@ -162,11 +165,12 @@ def _oracle(operator: Operator, differences: list[Difference], dtype: DType) -> 
         tolerance = stated_tolerance(difference.rtol, difference.atol) or tolerance
     if operator.steps:
         ref, tolerance = functools.partial(ref, dtype=dtype), tolerance or stated_tolerance(0, 0)
-    return Oracle(ref, out_dtypes, tolerance, in_place=(), explore=frozenset([WIDE]))
+    explore = frozenset([] if operator.explore == "plain" else [WIDE])
+    return Oracle(ref, out_dtypes, tolerance, operator.in_place, explore=explore)
 
 
 @op_case(backends=ALL_BACKENDS)
-class _Forward:
+class _Tests:
     operator: ClassVar[Operator]
 
     @classmethod
@@ -185,16 +189,6 @@ class _Forward:
         )
         return [spec], on_backend
 
-    def test_check(self, op: Op, gen: Gen) -> None:
-        for call in self.operator.calls:
-            args, attrs = call.made(gen)
-            op.check(*args, **attrs)
-
-    def test_explore(self, op: Op, gen: Gen, pytestconfig: pytest.Config) -> None:
-        skip = {"gradients", *self._unpromised(op, pytestconfig)}
-        args, attrs = self.operator.calls[0].made(gen)
-        op._explore_in_catalog(args, attrs, (), domain=self.operator.domain_of(op.dtype), skip=skip)
-
     def _spelling(self, op: Op, config: pytest.Config) -> Spelling:
         return tables_of(config).in_use(op.place.backend, self.operator.name)
 
@@ -205,14 +199,42 @@ class _Forward:
         return parse_families([own, *(difference.skip for difference in differences)])
 
 
-class _Differentiable(_Forward):
+class _Random(_Tests):
+    def test_check_random(self, op: Op, gen: Gen) -> None:
+        for call in self.operator.calls:
+            args, attrs = call.made(gen)
+            op.check_random(*args, **attrs)
+
+
+class _Forward(_Tests):
+    def test_check(self, op: Op, gen: Gen) -> None:
+        for call in self.operator.calls:
+            args, attrs = call.made(gen)
+            op.check(*args, **attrs)
+
+
+class _Explored(_Tests):
+    def test_explore(self, op: Op, gen: Gen, pytestconfig: pytest.Config) -> None:
+        operator, skip = self.operator, {"gradients", *self._unpromised(op, pytestconfig)}
+        if callable(call_of := operator.explore):
+
+            def build(gen: Gen, length: int = USUAL_LENGTH) -> tuple[Any, ...]:
+                return call_of(length).made(gen)[0]
+
+            op.explore_from(build, length=range(1, operator.longest + 1), skip=skip)
+        else:
+            args, attrs = operator.calls[0].made(gen)
+            op._explore_in_catalog(args, attrs, (), domain=operator.domain_of(op.dtype), skip=skip)
+
+
+class _Differentiable(_Tests):
     def test_check_grad(self, op: Op, gen: Gen, pytestconfig: pytest.Config) -> None:
         operator, backward = self.operator, self._spelling(op, pytestconfig).backward
         calls = [call.made(gen) for call in operator.calls]
         for args, attrs in calls:
             op.check_grad(*args, **attrs, no_grad=operator.no_grad, backward=backward)
         skip = self._unpromised(op, pytestconfig) | op._run.case.known.skipped
-        if "gradients" not in skip:
+        if "gradients" not in skip and operator.explore in ("wide", "plain"):
             domain, only = operator.domain_of(op.dtype), GRADIENT_FAMILIES
             op._explore_in_catalog(
                 *calls[0], operator.no_grad, domain=domain, skip=skip, only=only, backward=backward
@@ -222,7 +244,13 @@ class _Differentiable(_Forward):
 def class_of(operator: Operator, module: str) -> type:
     """Makes a test class of an operator's declaration."""
     is_inexact = any(is_among(parse_dtype(d), operator.dtypes) for d in ("float32", "complex64"))
-    base = _Differentiable if operator.smooth and is_inexact else _Forward
+    # pytest runs the tests of the last base first.
+    wanted = {
+        _Differentiable: operator.smooth and is_inexact,
+        _Explored: operator.explore != "never",
+        _Forward: True,
+    }
+    bases = (_Random,) if operator.random else tuple(base for base in wanted if wanted[base])
     # `__test__` has pytest collect it, whatever its name.
     members = {"operator": operator, "__test__": True, "__module__": module}
-    return type(operator.name, (base,), members)
+    return type(operator.name, bases, members)

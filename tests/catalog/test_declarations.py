@@ -73,6 +73,9 @@ def test_without_scipy_it_names_the_extra():
         ("gammaln", [[-np.inf, 5e-324, 5]], {}, [np.inf, 744.44, np.log(24)]),
         ("lcm", [[4, -6, 2**62]], {"y": np.float64(6)}, [12, 6, 6 * 2.0**62]),
         ("conv1d", [[[[1, 2, 3]]], [[[10, 1]]]], {"padding": 1}, [[[1, 12, 23, 30]]]),
+        ("interpolate_linear", [[[[0, 3]]]], {"size": (4,), "align_corners": True}, [[range(4)]]),
+        ("ctc_loss", [[[[0, 0]], [[0, 0]]]], {"labels": np.array([[1]])}, [-np.log(0.75)]),
+        ("causal_softmax", [[[0, 9], [0, 0]]], {}, [[1, 0], [0.5, 0.5]]),
         ("max_pool1d", [[[[-3, -1, -2]]]], {"size": 2, "stride": 2, "padding": 1}, [[[-3, -1]]]),
     ],
 )

@@ -10,7 +10,7 @@ import pytest
 from benchmarks import defects
 from pytest_opverify import catalog as package
 from pytest_opverify.__main__ import main
-from pytest_opverify.catalog.operators import FAMILIES, OPERATORS
+from pytest_opverify.catalog.operators import BASIC, FAMILIES, OPERATORS
 from pytest_opverify.known_failures.file import parse, read_source
 
 FILES = {
@@ -136,12 +136,13 @@ def test_a_defect_fails_unless_it_is_expected(backend, project, capsys):
 
 
 def test_every_operator_is_right_on_its_examples_and_some_everywhere(backend, project):
-    """Every spelling runs. Of each family, the first and the last operator get all their cases."""
-    ends = {family[end].name for family in FAMILIES.values() for end in (0, -1)}
+    """Every spelling runs. The first and the last of each basic family get all their cases."""
+    ends = {family[end].name for family in FAMILIES.values() for end in (0, -1)} & set(BASIC)
     project.conftest(
         f"""
         def pytest_collection_modifyitems(items):
-            items[:] = [i for i in items if "test_check[" in i.name or i.cls.__name__ in {ends}]
+            examples = ("test_check", "test_check_random")
+            items[:] = [i for i in items if i.originalname in examples or i.cls.__name__ in {ends}]
         """
     )
     dtypes = "float32,int32,bool" + ",complex64" * (backend != "onnxruntime")
@@ -152,7 +153,7 @@ def test_every_operator_is_right_on_its_examples_and_some_everywhere(backend, pr
     cases = project.report()["cases"]
     assert {case["outcome"] for case in cases} <= {"verified", "xfailed", "skipped", "empty"}
     verified = {case["operator"] for case in cases if case["outcome"] == "verified"}
-    lacking = {"paddle": 6, "torch": 0, "jax": 1, "numpy": 66, "onnxruntime": 79}[backend]
+    lacking = {"paddle": 9, "torch": 59, "jax": 223, "numpy": 272, "onnxruntime": 300}[backend]
     assert len(OPERATORS) - len(verified) <= lacking, set(OPERATORS) - verified
 
 

@@ -204,3 +204,10 @@ def test_a_failure_that_is_skipped_is_no_coverage(refusing, project, keys):
     (project.path / "k.toml").write_text(f'[[skip]]\n{keys}\nreason = "crashes"')
     refusing("False", "", "--op-expect=k.toml", "--op-report=r.json")
     assert project.report()["coverage"][0]["kernels"] == {"negative": {"float32": "failing"}}
+
+
+@pytest.mark.usefixtures("paddle")
+def test_an_operator_of_eager_mode_alone_is_not_implemented_in_another(catalog, project):
+    flags = ("--op-backend=paddle", "--op-place=cpu", "--op-dtype=float32", "--op-name=fill")
+    catalog(*flags, "--op-mode=eager,static", "-k", "not explore", "--op-report=r.json")
+    assert sorted(project.outcomes()) == ["not implemented", "verified"]

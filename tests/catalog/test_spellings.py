@@ -121,3 +121,44 @@ def test_the_rerun_command_keeps_the_table(project, flags):
     again = project.shell(command)
     assert "= 1 failed in" in again.text, again.text
     assert re.search(r"^ +\(\d, \d+\) .*", again.text, re.M)[0] in run.text
+
+
+def test_only_a_basic_operator_is_looked_up_by_its_name(catalog):
+    """NumPy has a `split`, whose arguments mean something else."""
+    run = catalog(*NUMPY, "--op-name=split")
+    assert "split: expands to nothing (numpy has no such operator)" in run.summary
+
+
+@pytest.mark.parametrize(
+    ("kernel", "code"),
+    [
+        ("lambda p, g, lr: (np.subtract(p, lr * g, out=p),)", 0),
+        ("lambda p, g, lr: None", 1),
+        ("lambda p, g, lr: (np.subtract(p, g.__imul__(lr), out=p),)", 1),
+    ],
+)
+def test_an_optimizer_writes_its_parameter_and_not_its_gradient(project, catalog, kernel, code):
+    spell(project, f"{{'sgd': {kernel}}}")
+    run = catalog(*NUMPY, "--op-name=sgd")
+    assert run.code == code, run.text
+
+
+@pytest.mark.parametrize(("rate", "outcome"), [("p", "passed"), ("1.1 * p", "failed")])
+def test_a_random_operator_has_one_case_for_its_distribution(project, catalog, rate, outcome):
+    kernel = f"lambda x, p: x * (np.random.random(x.shape) >= {rate}) / (1 - p)"
+    spell(project, f"{{'dropout': {kernel}}}")
+    run = catalog(*NUMPY, "--op-name=dropout")
+    assert run.outcomes == {"dropout::test_check_random[numpy-cpu-float32]": outcome}
+
+
+def test_an_operator_with_a_structure_is_explored_at_other_lengths(project, catalog):
+    spell(project, "{'cholesky': lambda x: np.linalg.cholesky(x) * (x.shape[-1] <= 32)}")
+    run = catalog(*NUMPY, "--op-name=cholesky")
+    assert run.having("failed") == ["cholesky::test_explore[numpy-cpu-float32]"]
+    assert "length=33" in run.text
+
+
+def test_a_fixed_operator_is_not_explored(project, catalog):
+    spell(project, "{'allclose': 'allclose'}")
+    run = catalog(*NUMPY, "--op-name=allclose")
+    assert run.outcomes == {"allclose::test_check[numpy-cpu-float32]": "passed"}

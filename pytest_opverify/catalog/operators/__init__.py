@@ -2,9 +2,22 @@
 
 from __future__ import annotations
 
-from pytest_opverify.catalog.operators import layers, pointwise, rearranging
+from pytest_opverify.catalog.operators import (
+    convolution,
+    fused,
+    layers,
+    linalg,
+    optimizers,
+    pointwise,
+    quantization,
+    rearranging,
+    sampling,
+    sequences,
+    structure,
+    vision,
+)
 
-FAMILIES = {
+_BASIC_FAMILIES = {
     "elementwise": pointwise.ELEMENTWISE,
     "comparison": pointwise.COMPARISON,
     "special": pointwise.SPECIAL,
@@ -16,7 +29,27 @@ FAMILIES = {
     "activations": layers.ACTIVATIONS,
     "normalisation": layers.NORMALISATION,
     "losses": layers.LOSSES,
-    "convolution": layers.CONVOLUTION,
+    "convolution": convolution.CONVOLUTION,
     "creation": rearranging.CREATION,
 }
+FAMILIES = {
+    **_BASIC_FAMILIES,
+    "optimizers": optimizers.OPTIMIZERS,
+    "scaling": optimizers.SCALING,
+    "quantization": quantization.QUANTIZATION,
+    "fused": fused.FUSED,
+    "gates": fused.GATES,
+    "sequences": sequences.SEQUENCES,
+    "windows": convolution.WINDOWS,
+    "resampling": vision.RESAMPLING,
+    "detection": vision.DETECTION,
+    "linalg": linalg.LINALG,
+    "fourier": linalg.FOURIER,
+    "random": sampling.RANDOM,
+    "filling": structure.FILLING,
+    "slicing": structure.SLICING,
+    "counting": structure.COUNTING,
+    "graphs": structure.GRAPHS,
+}
+BASIC = [operator.name for family in _BASIC_FAMILIES.values() for operator in family]
 OPERATORS = {operator.name: operator for family in FAMILIES.values() for operator in family}

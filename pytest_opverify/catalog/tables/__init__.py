@@ -1,6 +1,8 @@
 """Each backend's spellings: a built-in table, and over it those of `pytest_opverify_spellings`.
 
-A table lists only what departs from the catalog's own name and signature.
+A table lists only what departs from the catalog's own name and signature. The catalog's name
+is tried for the operators in the table's `BY_NAME`, by default the basic ones. Beyond those, a
+function of the same name too often means something else.
 """
 
 from __future__ import annotations
@@ -13,7 +15,7 @@ from typing import Any
 import pytest
 
 from pytest_opverify.backends.installation import Installation, is_builtin
-from pytest_opverify.catalog.operators import OPERATORS
+from pytest_opverify.catalog.operators import BASIC, OPERATORS
 from pytest_opverify.catalog.spelling import Spelling
 from pytest_opverify.core.errors import UsageError, unknown
 from pytest_opverify.core.names import listed
@@ -24,7 +26,8 @@ _TABLES = pytest.StashKey["Tables"]()
 def built_in_table(backend: str) -> dict[str, Spelling | None]:
     """With every operator. Reading it may import the framework."""
     module = importlib.import_module(f"{__name__}.{backend}")
-    table = {name: _parse(module.SPELLINGS.get(name, name)) for name in OPERATORS}
+    entries = {name: name for name in getattr(module, "BY_NAME", BASIC)} | module.SPELLINGS
+    table = {name: _parse(entries.get(name)) for name in OPERATORS}
     shared = listed(getattr(module, "EVERYWHERE", ()))
     return {
         name: own and dataclasses.replace(own, differs=[*own.differences, *shared])

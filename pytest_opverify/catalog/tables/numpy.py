@@ -67,5 +67,8 @@ SPELLINGS = {
     "put_along_axis": Spelling("put_along_axis", _put_along_axis),
     "bmm": "matmul",
     "assign": "copy",
+    **{name: name for name in ("heaviside", "angle", "bincount", "diag")},
+    **{name: f"fft.{name}" for name in ("fft", "ifft", "fft2", "rfft", "rfft2", "irfft")},
+    **{name: f"linalg.{name}" for name in ("cholesky", "det", "inv", "solve", "pinv", "eigvalsh")},
     "meshgrid": Spelling("meshgrid", having(indexing="ij")),
 }

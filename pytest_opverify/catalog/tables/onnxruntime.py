@@ -158,6 +158,14 @@ SPELLINGS = {
     "max_pool2d": _pool("MaxPool"),
     "avg_pool2d": _pool("AveragePool", count_include_pad=1),
     "global_avg_pool2d": "GlobalAveragePool",
+    "rotary_embedding": Spelling(
+        "RotaryEmbedding",
+        lambda f, x, sin, cos, interleaved: f(
+            x.swapaxes(1, 2),
+            *(np.stack([a] * len(x)) for a in (cos, sin)),
+            interleaved=int(interleaved),
+        ).swapaxes(1, 2),
+    ),
     "assign": "Identity",
     "argwhere": Spelling("NonZero", lambda f, x: f(x).T),
     "tensor_array_to_tensor": "ConcatFromSequence",

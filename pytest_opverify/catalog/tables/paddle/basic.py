@@ -1,4 +1,4 @@
-"""Paddle's Python API. `kernel` names the registry's kernel that gives the dtypes."""
+"""The basic operators in Paddle's Python API."""
 
 from __future__ import annotations
 
