@@ -89,6 +89,11 @@ def _renorm(x: Array, most: float) -> Any:
     return x * np.minimum(most / np.linalg.norm(x, axis=1, keepdims=True), 1)
 
 
+def _long_and_short(x: Array) -> Any:
+    """No row's norm is near 1.25, where rounding would decide which slope it has."""
+    return x / np.linalg.norm(x.astype(float), axis=1, keepdims=True) * np.c_[[0.5, 2, -3] * 2]
+
+
 def _matrix(*shape: int, then: Function = lambda x: x) -> X:
     """Small noise on a diagonal that rises from 1 to 2: well conditioned, with distinct values."""
     diagonal = np.eye(shape[-1]) * np.linspace(1, 2, shape[-1])
@@ -217,7 +222,10 @@ LINALG = [
     plain("mv", np.matmul, Call(X(5, 9), X(9))),
     plain("dot", np.dot, Call(X(37), X(37))),
     sized("cross", np.cross, lambda n: Call(X(n, 3), X(n, 3))),
-    sized("renorm_rows", _renorm, lambda n: Call(X(7, n), 1.25), aliases="renorm"),
+    sized(
+        "renorm_rows", _renorm, lambda n: Call(X(6, n, low=0.1, then=_long_and_short), 1.25),
+        aliases="renorm",
+    ),
     plain("dist", lambda x, y: np.sqrt(((x - y) ** 2).sum()), Call(X(3, 37), X(3, 37))),
 ]  # fmt: skip
 

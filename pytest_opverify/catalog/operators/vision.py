@@ -123,8 +123,18 @@ def _padding(name: str, mode: Any) -> Operator:
     )
 
 
-def _grid(length: int, *options: Any) -> Call:
-    return Call(X(2, 3, 6, 7), X(2, 4, length, 2, low=-1.3, high=1.3), *options)
+def _off_pixels(places: Array) -> Any:
+    """The slope jumps at a pixel, and rounding would decide on which side a place lies."""
+    return np.floor(places := places.astype(float)) + 0.25 + places % 1 / 2
+
+
+def _grid(length: int, padding_mode: str, align_corners: bool) -> Call:
+    inset = 0 if align_corners else 1
+    spans = np.array([6, 5]) + inset
+    grid = X(
+        2, 4, length, 2, low=-2, high=7, then=lambda x: (2 * _off_pixels(x) + inset) / spans - 1
+    )
+    return Call(X(2, 3, 6, 7), grid, padding_mode, align_corners)
 
 
 RESAMPLING = [
@@ -259,7 +269,7 @@ DETECTION = [
     sized("nms", _nms, lambda n: Call(_boxes(n + 8, 1), 0.4999), smooth=False, longest=130),
     fixed(
         "deformable_conv2d", _deformable_conv,
-        Call(X(2, 3, 5, 6), X(2, 12, 4, 4), X(4, 3, 2, 3), X(2, 6, 4, 4)),
+        Call(X(2, 3, 5, 6), X(2, 12, 4, 4, then=_off_pixels), X(4, 3, 2, 3), X(2, 6, 4, 4)),
     ),
     sized(
         "encode_boxes", _encode_boxes, lambda n: Call(_boxes(n), _boxes(3)), smooth=False,
