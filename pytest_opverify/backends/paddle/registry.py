@@ -142,6 +142,8 @@ def kernel_dtypes(keys: Iterable[str], kind: str) -> list[str]:
 
 # A program turns each number among the arguments into one of these.
 _CONSTANTS = ("full", "full_int_array")
+# Paddle has new names for these, but has registered their kernels under the old ones.
+_RENAMED_IN_VAIN = ("determinant", "graph_reindex", "hard_shrink", "reshape")
 
 
 def traced(function: Callable[..., Any], place: Place) -> Callable[..., Any]:
@@ -175,4 +177,5 @@ def _kernel(operator: str) -> str:
     name = operator.removeprefix("pd_op.")
     is_old_name = paddle.in_dynamic_mode() or not paddle.framework.in_pir_mode()
     name = name.removesuffix("_")  # In place, it is the same kernel.
+    is_old_name = is_old_name and name not in _RENAMED_IN_VAIN
     return str(core._get_phi_kernel_name(name)) if is_old_name else name
