@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import functools
 import importlib.util
-from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,11 +18,7 @@ from pytest_opverify.core.arguments import arrays_in, arrays_of
 from pytest_opverify.core.arrays import same_bits
 from pytest_opverify.core.data import Gen
 from pytest_opverify.core.dtypes import Array, DType, is_half, is_inexact, widened
-from pytest_opverify.core.errors import (
-    Unsupported,
-    UsageError,
-    WrongPlaceError,
-)
+from pytest_opverify.core.errors import Unsupported, UsageError, WrongPlaceError
 from pytest_opverify.core.evidence import RESULT, Match, is_disagreement
 from pytest_opverify.core.names import EAGER
 from pytest_opverify.core.oracle import Oracle
@@ -57,7 +52,9 @@ class Replay:
     def __init__(self, op: Op, call: Call) -> None:
         self._op, self._call, self._run, self._place = op, call, op._run, op.place
         self._name = call.plain_name
-        self._rng = Gen(op.dtype, op._gen._seed, call.key).rng
+        # A call and its gradient get the same values.
+        key = repr((call.name, [tensor.shape for tensor in call.tensors]))
+        self._rng = Gen(op.dtype, op._gen._seed, key).rng
 
     def judge(self) -> None:
         """Returns with the verdict on the case's run, or raises a disagreement."""
@@ -82,10 +79,8 @@ class Replay:
             if run.case.mode == EAGER or is_wrong:
                 raise
             # Nobody has promised that an eager program's call can be traced.
-            run.gap = (
-                "skipped",
-                f"{NOT_REBUILT}{run.case.mode} mode refuses it ({reason_in(error)})",
-            )
+            refusal = f"{run.case.mode} mode refuses it ({reason_in(error)})"
+            run.gap = ("skipped", NOT_REBUILT + refusal)
         if run.gap and not run.attempts:
             run.has_op = False  # Or else the test would be blamed for never running it.
 
@@ -120,12 +115,12 @@ class Replay:
         """Those without a verdict are only counted, unless no other has one."""
         assert self._call.samples is not None
         reasons: list[Unsupported] = []
-        random = Counter[bool]()
+        random = 0
         for recipe in self._call.samples(self._op.dtype, self._place, self._op._gen._seed):
             try:
                 rehearsal = self._rehearsed(recipe)
-                random[rehearsal.is_random] += 1
-                if rehearsal.is_random and random[True] > _MOST_RANDOM_SAMPLES:
+                random += rehearsal.is_random
+                if rehearsal.is_random and random > _MOST_RANDOM_SAMPLES:
                     raise Unsupported("two random samples stand for the others")
                 self._check(rehearsal)
             except Unsupported as reason:
@@ -135,6 +130,9 @@ class Replay:
                 self._run.samples["checked"] += 1
         if not self._run.samples["checked"]:
             raise next(iter(reasons), Unsupported("the corpus has no sample of it in this dtype"))
+        constant = self._run.agreements[RESULT].constant
+        if constant and not traits.FILLING.fullmatch(self._name):
+            raise Uncompared(f"a result of all {constant} would have passed")
 
     def _first_valid(self) -> Rehearsal:
         taken: list[Rehearsal] = []
@@ -198,9 +196,8 @@ class Replay:
         if self._place.kind == "cpu" and not (has_reference or recipe.gradients):
             is_exact = not (rehearsal.is_random or any(map(is_inexact, every)))
             is_bitwise = bool(traits.BITWISE.fullmatch(self._name))
-            if not (
-                is_exact and (expected := rehearsal.by_another_kernel(case, dtypes, is_bitwise))
-            ):
+            expected = rehearsal.by_another_kernel(case, dtypes, is_bitwise) if is_exact else None
+            if not expected:
                 raise Uncompared(_ITSELF)
         with self._blaming_the_reference():
             if recipe.gradients:
@@ -271,10 +268,14 @@ class Replay:
         except WrongPlaceError:
             raise
         except AssertionError:
-            if self._run.kernels.in_backward:
-                raise
-            # The forward has a case of its own, which fails.
-            pytest.skip(f"{NOT_REBUILT}its forward is wrong")
+            if self._call.is_gradient and not self._run.kernels.in_backward:
+                try:
+                    self._check(
+                        self._rehearsed(dataclasses.replace(rehearsal.recipe, gradients=()))
+                    )
+                except AssertionError:  # Then so does the forward's own case.
+                    pytest.skip(f"{NOT_REBUILT}its forward is wrong")
+            raise
 
     def _of_a_mask(self, op: Op, rehearsal: Rehearsal) -> dict[str, Any]:
         """Dropout's gradient keeps and scales the very elements that its forward did."""
@@ -285,9 +286,8 @@ class Replay:
 
         def seeded(function: Any, /, *args: Any, **attrs: Any) -> Any:
             self._place._seed(seed)
-            return (functools.partial(kernel.adapt, function) if kernel.adapt else function)(
-                *args, **attrs
-            )
+            own = functools.partial(kernel.adapt, function) if kernel.adapt else function
+            return own(*args, **attrs)
 
         oracle = dataclasses.replace(op._oracle, ref=None)
         op = op._for(dataclasses.replace(kernel, adapt=seeded), oracle, ())

@@ -144,7 +144,8 @@ class Rehearsal:
             untouched = backend.random_tensor(4, self._cpu)
             self._cpu._seed(seed)
             args, attrs = map_leaves((args, attrs), self._for_reference)
-            own["tensors"] = [leaves((args, attrs))[i] for i in self.arguments.positions]
+            values = leaves((args, attrs))
+            own["tensors"] = [values[position] for position in self.arguments.positions]
             own["result"] = self.recipe.function(*args, **attrs)
             return own["result"], own["tensors"], untouched, backend.random_tensor(4, self._cpu)
 
@@ -173,12 +174,8 @@ class Rehearsal:
             raise Unsupported("it gives no tensor and no number")
         require_memory(sum(a.size for a in (*wide.arrays, *results)), bool(self.recipe.gradients))
         is_bare = backend.is_tensor(own["result"]) and not more
-        found: dict[str, Any] = {
-            "written": tuple(sorted(written)),
-            "is_random": is_random,
-            "is_bare": is_bare,
-        }
-        return dataclasses.replace(self, results=results + more, **found)
+        found = (results + more, tuple(sorted(written)), is_random, is_bare)
+        return Rehearsal(self.recipe, self.place, self.takes_boxes, *found)
 
     @property
     def returns_its_input(self) -> bool:
@@ -192,19 +189,14 @@ class Rehearsal:
         backend: Any = self.place._backend
         given = self.arguments
         wanted = [index for index in given.floating if given.keys[index] in self.recipe.gradients]
+        reference = backend.bind_function(self.reference, self._cpu, EAGER)
         found: set[Key] = set()
 
         def run(*tensors: Any) -> None:
             def forward(*inputs: Any) -> list[Any]:
-                own = dict(enumerate(tensors)) | {
-                    i: x * 1 for i, x in zip(wanted, inputs, strict=True)
-                }
-                call = given.with_arrays(own.values())
-                return leaves(
-                    backend.bind_function(self.reference, self._cpu, EAGER)(
-                        *call.args, **call.attrs
-                    )
-                )
+                own = {i: x * 1 for i, x in zip(wanted, inputs, strict=True)}  # It may be in place.
+                call = given.with_arrays(own.get(i, tensor) for i, tensor in enumerate(tensors))
+                return leaves(reference(*call.args, **call.attrs))
 
             inputs = [tensors[index] for index in wanted]
             gradients = backend.differentiate(forward, inputs, forward(*inputs), self._cpu)

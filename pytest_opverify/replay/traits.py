@@ -15,6 +15,8 @@ def _names(pattern: str) -> re.Pattern[str]:
 
 UNWRITTEN = _names(r"(new_)?empty(_like|_strided|_permuted)?|resize(_as)?")
 """Only the form of the result is defined."""
+FILLING = _names(r"(new_)?(zeros?|ones|full)(_like)?|fill")
+"""Their result is a constant, whatever the input."""
 OF_STORAGE = _names(r"as_strided\w*|reshape_alias|set")
 """They read the memory behind a view."""
 INDEXING = re.compile(
