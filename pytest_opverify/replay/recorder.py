@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import errno
 import functools
 import json
 import os
@@ -28,7 +29,6 @@ from pytest_opverify.core.arrays import packed_strides
 from pytest_opverify.core.backend import Backend
 from pytest_opverify.core.dtypes import DType, is_inexact, parse_dtype
 from pytest_opverify.core.errors import Unsupported, UsageError, describe
-from pytest_opverify.core.files import require_writable
 from pytest_opverify.core.recording import Observer, SupportsRecording
 from pytest_opverify.core.trees import leaves, map_leaves
 from pytest_opverify.replay.calls import STAMP, Call, is_written_out, to_fields
@@ -77,13 +77,21 @@ def record(path: str | os.PathLike[str], backend: Backend | None = None) -> Iter
 
 
 def _opened(path: Path) -> BinaryIO:
-    require_writable(path)
-    with contextlib.suppress(FileNotFoundError), path.open("rb") as old:
-        if (start := old.read(200)) and STAMP.fields["format"].encode() not in start:
-            raise UsageError(f"record: {path} exists, and is no recording. Choose another path.")
-    # A new file, since another process may still be writing to the old one.
-    (path := path.resolve()).unlink(missing_ok=True)
-    return path.open("wb", buffering=0)
+    target = path.resolve()
+    try:
+        if target.exists():
+            if not target.is_file():
+                raise OSError(errno.EINVAL, "it is a folder or a device")
+            with target.open("r+b") as old:
+                start = old.read(200)
+            if start and STAMP.fields["format"].encode() not in start:
+                raise OSError(errno.EEXIST, "it exists, and is no recording")
+            target.unlink(missing_ok=True)  # Another process may still be writing to it.
+        target.parent.mkdir(parents=True, exist_ok=True)
+        return target.open("wb", buffering=0)
+    except OSError as error:
+        problem = f"cannot write {path}: {error.strerror}"
+        raise UsageError(f"record: {problem}. Choose another path.") from None
 
 
 @dataclass
