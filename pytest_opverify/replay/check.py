@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import importlib.util
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,7 +15,7 @@ import pytest
 
 from pytest_opverify.checks.failure import failure
 from pytest_opverify.checks.reference import quietly
-from pytest_opverify.core.arguments import arrays_in, arrays_of
+from pytest_opverify.core.arguments import Arguments, arrays_in, arrays_of
 from pytest_opverify.core.arrays import same_bits
 from pytest_opverify.core.data import Gen
 from pytest_opverify.core.dtypes import Array, DType, is_half, is_inexact, widened
@@ -26,7 +27,14 @@ from pytest_opverify.core.recording import DEVICE, Recipe, SupportsRecording, Wo
 from pytest_opverify.op import Op
 from pytest_opverify.replay import traits
 from pytest_opverify.replay.calls import Call
-from pytest_opverify.replay.inputs import EXTREMES, VALID, Style, arguments_of, telling_styles
+from pytest_opverify.replay.inputs import (
+    EXTREMES,
+    VALID,
+    Style,
+    arguments_of,
+    restyled,
+    telling_styles,
+)
 from pytest_opverify.replay.rehearsal import (
     TOO_LARGE,
     Rehearsal,
@@ -97,16 +105,18 @@ class Replay:
         is_unchanged, tried, same = first.returns_its_input, 0, 0
         for style in telling_styles(call):
             # A kernel would pass that writes a constant, its input, or nothing.
-            if agreements.count and not (agreements.constant or is_unchanged):
+            is_weak = bool(agreements.constant or not agreements.count)
+            if not (is_weak or is_unchanged):
                 return
             with contextlib.suppress(Unsupported):
                 other = self._rehearsed(self._recipe(style))
                 is_same = all(map(same_bits, other.results, first.results))
-                is_news = not other.returns_its_input if is_unchanged else not is_same
+                is_changed = is_unchanged and not other.returns_its_input
                 # One element decides the result of `any`, so an equal one tells something too.
-                if is_news or (style.last is not None and other.results[0].dtype == np.bool_):
+                is_decisive = style.last is not None and other.results[0].dtype == np.bool_
+                if is_changed or (is_weak and (is_decisive or not is_same)):
                     self._check(other)
-                tried, same, is_unchanged = tried + 1, same + is_same, is_unchanged and not is_news
+                tried, same, is_unchanged = tried + 1, same + is_same, is_unchanged != is_changed
         # Otherwise the constant is the operator's own, as for `zeros_like`.
         if agreements.constant and not 0 < same == tried:
             raise Uncompared(f"a result of all {agreements.constant} would have passed")
@@ -114,8 +124,9 @@ class Replay:
     def _samples(self) -> None:
         """Those without a verdict are only counted, unless no other has one."""
         assert self._call.samples is not None
+        checked: list[Recipe] = []
         reasons: list[Unsupported] = []
-        random = 0
+        random, agreements = 0, self._run.agreements[RESULT]
         for recipe in self._call.samples(self._op.dtype, self._place, self._op._gen._seed):
             try:
                 rehearsal = self._rehearsed(recipe)
@@ -123,16 +134,23 @@ class Replay:
                 if rehearsal.is_random and random > _MOST_RANDOM_SAMPLES:
                     raise Unsupported("two random samples stand for the others")
                 self._check(rehearsal)
+                checked.append(recipe)
             except Unsupported as reason:
                 reasons.append(reason)
-                self._run.samples["dropped from a corpus, for want of a verdict"] += 1
-            else:
-                self._run.samples["checked"] += 1
-        if not self._run.samples["checked"]:
+        if not checked:
             raise next(iter(reasons), Unsupported("the corpus has no sample of it in this dtype"))
-        constant = self._run.agreements[RESULT].constant
-        if constant and not traits.FILLING.fullmatch(self._name):
-            raise Uncompared(f"a result of all {constant} would have passed")
+        self._run.samples += Counter({"checked": len(checked), "without a verdict": len(reasons)})
+        if traits.FILLING.fullmatch(self._name):
+            return
+        for style in telling_styles(self._call):
+            for recipe in checked:
+                if not agreements.constant:
+                    return
+                given = restyled(Arguments(recipe.args, recipe.attrs), self._rng, style)
+                with contextlib.suppress(Unsupported):
+                    self._check(self._rehearsed(dataclasses.replace(recipe, args=given.args)))
+        if agreements.constant:
+            raise Uncompared(f"a result of all {agreements.constant} would have passed")
 
     def _first_valid(self) -> Rehearsal:
         taken: list[Rehearsal] = []

@@ -86,6 +86,14 @@ def arguments_of(call: Call, rng: np.random.Generator, style: Style) -> Argument
     return given
 
 
+def restyled(given: Arguments, rng: np.random.Generator, style: Style) -> Arguments:
+    """For a sample that has brought its own values. Its integers stay."""
+    return given.with_arrays(
+        _drawn(Tensor(a.shape, a.dtype), rng, style, False) if a.dtype.kind not in "iu" else a
+        for a in given.arrays
+    )
+
+
 def _plant(indices: Array, named: Sequence[int], rng: np.random.Generator) -> None:
     """A repeat, and each index that an attribute names, as `padding_idx` does."""
     first, second, *others = rng.choice(indices.size, min(indices.size, 2 + len(named)), False)

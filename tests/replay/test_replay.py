@@ -225,10 +225,10 @@ def test_on_the_cpu_a_kernel_is_not_its_own_reference(files, torch):
 
 
 def test_constant_empty_and_ambiguous_results(files, torch):
-    x, nothing = torch.rand(6, 6), torch.rand(0, 3)
+    x, nothing, zero = torch.rand(6, 6), torch.rand(0, 3), torch.tensor([0])
     with record("a.jsonl"):
         torch.zeros_like(x), nothing.exp(), x.mul_(1), (x > 5).any(), torch.linalg.svd(x)
-        x.topk(2, sorted=False), x.sum().item()
+        x.topk(2, sorted=False), x.sum().item(), zero.expand(1), zero.item()
     run = files.replay()
     open_ones = {name for name, own in run.by_operator.items() if own != {"verified"}}
     assert run.code == 0 and open_ones == {"_linalg_svd", "topk"}
@@ -327,7 +327,8 @@ def test_pruning_keeps_the_entries_of_what_did_not_run(files, recorded):
 def test_torchs_own_samples(files, torch, torch_toy):
     pytest.importorskip("expecttest")
     torch_toy()
-    names = "--op-name=abs,nn.functional.relu,sort,zeros,uniform,empty_like"
+    names = "--op-name=abs,nn.functional.relu,sort,zeros,uniform,empty_like,isnan"
+    names += ",shifted_chebyshev_polynomial_v"
     run = files.replay(names, name="opinfo", place="cpu,toy", spawn=True)
     found = {(case["operator"], case["place"]): case["outcome"] for case in run.cases}
     assert {outcome for (_, place), outcome in found.items() if place == "cpu"} == {"verified"}

@@ -91,6 +91,9 @@ class _InFloat64(TorchDispatchMode):  # type: ignore[misc]
         if name == "grid_sampler_3d":  # It has no decomposition to show that it shifts the grid.
             with self:
                 call = (call[0][0], (call[0][1] + 1) * 1 - 1, *call[0][2:]), call[1]
+        if name.startswith("special_shifted_") and _is_wide(call[0][0]):  # Nor have these.
+            with self:
+                call = ((call[0][0] * 2 - 1 + 1) / 2, *call[0][1:]), call[1]
         role = _role(op, name, call)
         if role == "cast":
             result = op(*call[0], **call[1])
