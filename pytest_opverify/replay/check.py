@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import importlib.util
+import math
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -106,7 +107,8 @@ class Replay:
         for style in telling_styles(call):
             # A kernel would pass that writes a constant, its input, or nothing.
             is_weak = bool(agreements.constant or not agreements.count)
-            if not (is_weak or is_unchanged):
+            # What becomes of an infinity may depend on the dtype, as in Paddle's `clip`.
+            if not (is_weak or (is_unchanged and math.inf not in style.pool)):
                 return
             with contextlib.suppress(Unsupported):
                 other = self._rehearsed(self._recipe(style))

@@ -49,7 +49,8 @@ EXTREMES = (Style(last=2), Style(last=-2))
 def telling_styles(call: Call) -> list[Style]:
     """Those that may bring out another result than a constant or the input, as for `x == y`."""
     numbers = [x for x in leaves((call.args, call.attrs)) if type(x) in (int, float)]
-    pools = ([0, 1, -1, 2, *numbers[:4]], [0], [1], [1, math.nan], [1, math.inf, -math.inf])
+    near = [0, 1, -1, 2, *numbers[:4], *(2 * number for number in numbers[:4])]
+    pools = (near, [0], [1], [1, math.nan], [1, math.inf, -math.inf])
     return [Style(pool=[0], last=1), Style(pool=[1], last=0), *(Style(pool=p) for p in pools)]
 
 

@@ -141,6 +141,7 @@ paddle.Tensor.__getitem__(Tensor([4, 8],"float32"), tuple(Ellipsis,slice(None,-1
 paddle.Tensor.astype(Tensor([4, 8],"float32"), Dtype(bfloat16), )
 paddle.Tensor.erfinv(x=Tensor([4, 8],"float32"), )
 paddle.acosh(Tensor([4, 8],"float32"), )
+paddle.clip(x=Tensor([3, 9],"float32"), min=None, max=5, )
 paddle.concat(list[Tensor([2],"int64"),Tensor([30],"int64"),], axis=0, )
 paddle.full(list[3,9,], -math.inf, dtype=type(numpy.float32), )
 paddle.gather(Tensor([5, 8],"float32"), Tensor([40],"int64"), )
@@ -153,8 +154,8 @@ paddle.sum(Tensor([0, 3],"float32"), list[], )
 def test_traces_replay_as_they_are(files, paddle):
     (files.project.path / "api.txt").write_text(TRACES)
     run = files.replay(name="api.txt")
-    run.assert_green(12)
-    assert "100% of 13 calls verified (12 of 12 distinct calls)" in run.text
+    run.assert_green(13)
+    assert "100% of 14 calls verified (13 of 13 distinct calls)" in run.text
     assert {"scale", "getitem", "cholesky"} <= run.by_operator.keys()
 
 
