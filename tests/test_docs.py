@@ -227,8 +227,8 @@ def test_the_readme_shows_the_first_example_and_its_real_output(project):
 @pytest.mark.usefixtures("torch")
 def test_the_readme_records_and_replays_a_model(project):
     pytest.importorskip("scipy")
-    shutil.copytree(ROOT / "examples", project.path / "examples")
-    recording, replay = blocks("README.md", "sh")[1].splitlines()[1].split(" && ")
+    shutil.copy(ROOT / "examples/record_model.py", project.path)
+    _, recording, replay = re.search(r"\((.*)\)", blocks("README.md", "sh")[1])[1].split(" && ")
     assert project.pytester.run(sys.executable, recording.split()[1]).ret == 0
     run = project.run(*shlex.split(replay, comments=True)[1:])
     # The processor and the version of torch change these.
