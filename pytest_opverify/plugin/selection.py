@@ -12,7 +12,7 @@ from typing import Any
 
 import pytest
 
-from pytest_opverify.core.errors import UsageError, counted, unknown
+from pytest_opverify.core.errors import UsageError, counted, printable, unknown
 from pytest_opverify.core.names import LACKING
 from pytest_opverify.plugin.collection import OPERATOR_NAMES, case_of, is_stand_in
 from pytest_opverify.plugin.options import SELECTION, Filter, Selection, has_harness
@@ -141,6 +141,10 @@ def find_shortfalls(
             yield from (f"{choice}: {_NO_CASE}." for choice in unmet)
             if not unmet and not ran:
                 yield f"{chosen}: no case ran ({terminal.why_none_ran(results)})."
+    for name in sorted({r.recording for r in results} - {r.recording for r in ran} - {""}):
+        if not (is_shard or selection.places or selection.backends):  # Those have their own line.
+            own = [result for result in results if result.recording == name]
+            yield f"{printable(name)}: no call was judged ({terminal.why_none_ran(own[:3])})."
     for backend in sorted({r.backend for r in results if r.outcome == "broken"}):
         yield f"{backend} is broken, so cases of it did not run."
     # With a choice of backends, one that the plugin withheld has its own line above.

@@ -47,6 +47,13 @@ def test_a_file_that_cannot_be_read_fails_and_the_others_run(files, torch, tenso
     assert problem in run.text and "Traceback" not in run.text
 
 
+def test_a_recording_of_which_nothing_runs_fails_the_run(files, torch, tensor):
+    files.write(("aten::not_yet", tensor(5)))
+    run = files.project.run("--op-replay=a.jsonl")
+    assert run.code == 1 and "a.jsonl: no call was judged" in run.text
+    assert files.project.run("--op-replay=a.jsonl", "--op-allow-missing").code == 0
+
+
 def test_a_path_that_is_no_file_is_refused(project):
     for path in ("missing.jsonl", ".", ""):
         project.run(f"--op-replay={path}").assert_refused("is no file")
