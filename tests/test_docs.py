@@ -201,7 +201,7 @@ def anchors(path):
 
 @pytest.mark.parametrize("page", [*PAGES.values(), ROOT / "CHANGELOG.md"], ids=lambda p: p.name)
 def test_links_resolve(page):
-    for link in re.findall(r"\]\((?!\w+:)([^)\s]+)\)", prose(page)):
+    for link in re.findall(r"\]\((?!\w+:)([^)\s]+)\)", re.sub("`[^`\n]*`", "", prose(page))):
         name, _, anchor = link.partition("#")
         target = page.parent / name if name else page
         assert target.exists(), link

@@ -1,4 +1,5 @@
 import json
+import sys
 
 import pytest
 
@@ -36,6 +37,13 @@ class Files:
             found.by_operator.setdefault(case["operator"], set()).add(case["outcome"])
         found.reasons = {case["operator"]: case.get("reason", "") for case in found.cases}
         return found
+
+
+@pytest.fixture(autouse=True)
+def nothing_compiled():
+    """A recording would name the compiled code that an earlier test has left in the process."""
+    if "torch._dynamo" in sys.modules:
+        sys.modules["torch"].compiler.reset()
 
 
 @pytest.fixture

@@ -183,10 +183,14 @@ def test_compiled_code_runs_compiled_and_is_named_as_unseen(files, torch):
         with torch.compiler.set_stance("force_eager"), pytest_opverify.record("b.jsonl"):
             function(x)
         assert seen == [1]
+        torch.compiler.reset()
+        with pytest_opverify.record("c.jsonl"):
+            x.cos()
     """)
     assert files.project.pytester.run(sys.executable, script).ret == 0
     assert "force_eager" in files.lines()[-1]["problem"]
     assert counts(files.lines("b.jsonl")) == {"aten::sin": 1, "aten::add.Tensor": 1}
+    assert counts(files.lines("c.jsonl")) == {"aten::cos": 1}
 
 
 def test_paddle_is_watched_only_inside_and_a_gradient_only_if_it_is_taken(files, paddle):
