@@ -64,7 +64,6 @@ class TorchObserver:
         # Nothing tells whether compiled code has run inside the block, only whether there is any.
         codes = getattr(sys.modules.get("torch._dynamo.convert_frame"), "output_codes", None)
         stance = getattr(sys.modules.get("torch._dynamo.eval_frame"), "_stance", None)
-        graphs = counters.get("stats", {}).get("unique_graphs")
         if not getattr(codes, "seen", ()) or getattr(stance, "stance", "") == "force_eager":
             return None
         way_out = "Record it inside torch.compiler.set_stance('force_eager')"
