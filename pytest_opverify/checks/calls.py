@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import itertools
 import reprlib
 from collections.abc import Callable, Mapping
@@ -18,6 +17,7 @@ from pytest_opverify.checks.failure import Exhibit, exhibits_of
 from pytest_opverify.core.arguments import Arguments
 from pytest_opverify.core.arrays import packed_strides, strided, view_of
 from pytest_opverify.core.backend import Place
+from pytest_opverify.core.dtypes import spelled
 from pytest_opverify.core.errors import UsageError, printable
 from pytest_opverify.core.evidence import is_disagreement
 from pytest_opverify.core.run import CaseRun
@@ -90,11 +90,8 @@ def _describe_all(members: Any, place: Place, depth: int) -> str:
     return f"[{text}]" if isinstance(members, list) else f"{{{text}}}"
 
 
-_spelled = functools.cache(str)  # NumPy is slow to spell a dtype.
-
-
 def _name_of(dtype: Any) -> str:
-    return _spelled(dtype) if isinstance(dtype, np.dtype) else str(dtype).rpartition(".")[2]
+    return spelled(dtype) if isinstance(dtype, np.dtype) else str(dtype).rpartition(".")[2]
 
 
 def _layout(value: Any, place: Place) -> Layout | None:

@@ -113,6 +113,12 @@ def is_half(dtype: DType) -> bool:
     return is_inexact(dtype) and dtype.itemsize == 2
 
 
+@functools.cache
+def spelled(dtype: DType) -> str:
+    """NumPy is slow to spell one."""
+    return str(dtype)
+
+
 def is_inexact(dtype: DType) -> bool:
     return kind_of(dtype) in ("floating", "complex")
 

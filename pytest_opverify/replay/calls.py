@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from pytest_opverify.core.backend import Place
-from pytest_opverify.core.dtypes import DType, is_inexact, parse_dtype, real_part
+from pytest_opverify.core.dtypes import DType, is_inexact, parse_dtype, real_part, spelled
 from pytest_opverify.core.names import GRADIENT_SUFFIX
 from pytest_opverify.core.recording import Recipe, Word
 from pytest_opverify.core.trees import leaves
@@ -34,7 +34,6 @@ _SYMBOLS = {
 _SCALING = ("add", "subtract", "multiply", "divide")
 _MOST_AXES = 32
 _DEFAULTS = vars(Tensor)
-_name_of = functools.cache(str)  # NumPy is slow to spell a dtype.
 
 
 @dataclass(frozen=True)
@@ -132,7 +131,7 @@ def to_fields(call: Call) -> dict[str, Any]:
 
 def _encoded(value: Any) -> Any:
     if isinstance(value, Tensor):
-        fields = vars(value) | {"dtype": _name_of(value.dtype), "marker": _encoded(value.marker)}
+        fields = vars(value) | {"dtype": spelled(value.dtype), "marker": _encoded(value.marker)}
         return {k: v for k, v in fields.items() if v != _DEFAULTS.get(k, NotImplemented)}
     if isinstance(value, list):
         return [*map(_encoded, value)]
@@ -221,8 +220,8 @@ def checked(tensor: Tensor) -> Tensor:
             0 <= n < 2**63 for n in (*tensor.shape, *map(abs, tensor.strides), tensor.offset)
         )
         or len(tensor.strides) not in (0, rank)
-        or list(tensor.range) != sorted(tensor.range[:1] + tensor.range[1:][-1:])
-        or len(tensor.range) == 1
+        or len(tensor.range) not in (0, 2)
+        or list(tensor.range) != sorted(tensor.range)
         or list(tensor.distinct) != [axis for axis in range(rank) if axis in tensor.distinct]
         or tensor.shares not in (None, *range(rank))
     ):

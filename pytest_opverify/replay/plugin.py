@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections import Counter
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +43,7 @@ class _Source:
 
 class Replays:
     def __init__(self, config: pytest.Config) -> None:
-        self._sources: dict[Path | None, _Source] = {}
+        sources: dict[Path | None, _Source] = {}
         for text in config.getoption("op_replay"):
             given, _, test = text.partition("::")
             path = None if given == OPINFO else _absolute(config, given)
@@ -52,7 +52,8 @@ class Replays:
                     f"--op-replay: {given!r} is no file. Name a recording, a file of "
                     f"PaddleAPITest's calls, or {OPINFO}."
                 )
-            self._sources.setdefault(path, _Source(given, path)).tests.update(filter(None, [test]))
+            sources.setdefault(path, _Source(given, path)).tests.update(filter(None, [test]))
+        self._by_name = {_name_of(path, sources): source for path, source in sources.items()}
         # Without a path pytest would also run the project's tests.
         paths = config.args if config.args_source == config.ArgsSource.ARGS else []
         config.args = [text for text in paths if not self._take(config, text)]
@@ -60,27 +61,11 @@ class Replays:
     def _take(self, config: pytest.Config, text: str) -> bool:
         """An id of one of our tests may stand among the paths too."""
         given, _, test = text.partition("::")
-        for name, source in self._by_name().items():
+        for name, source in self._by_name.items():
             if given == name or _absolute(config, given) == source.path:
                 source.tests.update(filter(None, [test]))
                 return True
         return False
-
-    def _by_name(self) -> dict[str, _Source]:
-        """By the file's name, with only as many folders as tell two apart."""
-        named: dict[str, _Source] = {}
-        for path, source in self._sources.items():
-            parts, others = (
-                path.parts if path else (OPINFO,),
-                [p for p in self._sources if p and p != path],
-            )
-            count = next(
-                n
-                for n in range(1, len(parts) + 2)
-                if all(p.parts[-n:] != parts[-n:] for p in others)
-            )
-            named["/".join(parts[-count:])] = source
-        return named
 
     @pytest.hookimpl(wrapper=True)
     def pytest_make_collect_report(
@@ -91,9 +76,19 @@ class Replays:
             # Not as files among the paths, for which pytest would load the conftest beside each.
             report.result += [
                 Recording.from_parent(collector, name=name, nodeid=name, source=source)
-                for name, source in self._by_name().items()
+                for name, source in self._by_name.items()
             ]
         return report
+
+
+def _name_of(path: Path | None, every: Iterable[Path | None]) -> str:
+    """The file's name, with only as many folders as tell it from the others."""
+    parts = path.parts if path else (OPINFO,)
+    others = [other.parts for other in every if other and other != path]
+    count = 1
+    while any(other[-count:] == parts[-count:] for other in others):
+        count += 1
+    return "/".join(parts[-count:])
 
 
 def _absolute(config: pytest.Config, text: str) -> Path:
@@ -163,8 +158,9 @@ class Recording(pytest.Collector):
                     dtype = case.dtype if call.tensors or call.results else None
                     case = dataclasses.replace(case, obstacle=obstacle, dtype=dtype)
                 name = f"{operator.replace('::', '.')}[{case.id}]"
-                if not wanted or (found := wanted & {name, name.partition("[")[0]}):
-                    met.update(found if wanted else ())
+                found = wanted & {name, name.partition("[")[0]}
+                met |= found
+                if found or not wanted:
                     yield name, call, case
         if wanted - met:
             raise UsageError(f"{self.name} has no test {min(wanted - met)} that the flags allow.")
